@@ -1,0 +1,1 @@
+"""Private Pallas kernels: arrays in, arrays out."""
