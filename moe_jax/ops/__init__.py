@@ -1,0 +1,1 @@
+"""Public operations: they check arguments and choose an implementation."""

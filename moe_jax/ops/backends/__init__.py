@@ -1,0 +1,84 @@
+"""The contract between the ops and their kernels.
+
+A back end is a module in this package, imported when first needed. It computes forward passes on
+one device. Gradients, `vmap`, meshes and empty arrays are handled before it is reached.
+
+Operands go by position and options by keyword. Both are checked, and no axis is empty. Integer
+operands are int32 but hold whatever the user put there. Weights are float arrays or QArrays in any
+layout. `activation_group` is None unless a weight is int8 or int4.
+
+    route(logits[T,E], bias f32[E] | None, *, top_k, scoring, num_groups, top_groups, group_score,
+          normalize, scale) -> (experts i32[T,K], weights f32[T,K])
+    dispatch(x[T,H], experts[T,K], *, num_experts, quantize, group_size)
+        -> (rows[T*K,H], group_sizes i32[E], positions i32[T,K])
+    combine(y[M,H], positions[T,K], weights f32[T,K]) -> [T,H]
+    matmul(x[M,I], w[I,O], *, activation_group, out_dtype) -> [M,O]
+    grouped_matmul(x[M,I], w[E,I,O], group_sizes[E], *, activation_group, out_dtype) -> [M,O]
+    moe_ffn(x[T,H], experts[T,K], weights f32[T,K], gate, up, down, *, activation_group) -> [T,H]
+    mla_attention(q_latent, q_rope, latent_cache, rope_cache, block_table, kv_lens, q_lens | None,
+                  *, scale, max_q_len, causal) -> (out[T,N,L], lse f32[T,N])
+    paged_attention(q, k_cache, v_cache, block_table, kv_lens, q_lens | None,
+                    *, scale, max_q_len, causal, window) -> (out[T,N,V], lse f32[T,N])
+    post_projection(attention[T,N,L], w_uv, w_o, *, activation_group) -> [T,H]
+
+`positions` is the row of each slot, or -1 for a skipped one; rows that no slot fills are zero in
+every leaf. `dispatch` may get a plain-layout QArray, or a float array and `quantize="int8"`. The
+`x` of the two products may be a plain int8 QArray in groups of `activation_group`, but only with
+int8 or int4 weights. `attention` already has the dtype of the result.
+"""
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, cast
+
+from moe_jax.quant import QArray
+
+Tiles = Mapping[str, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One op in one back end. All but `run` get `jax.ShapeDtypeStruct`s in place of arrays.
+
+    Attributes:
+        run: computes the op. It also takes `tiles=`, from the tuning table, and has its own
+            default for each setting that is missing there.
+        refusal: says why the kernel cannot take the call, or returns None.
+        regime: names the calls that share an entry of the tuning table, such as "int8 decode".
+        candidates: lists the tile settings worth timing.
+    """
+
+    run: Callable[..., Any]
+    refusal: Callable[..., str | None]
+    regime: Callable[..., str] = lambda *operands, **options: "any"
+    candidates: Callable[..., Sequence[Tiles]] = lambda *operands, **options: ({},)
+
+
+class Backend(Protocol):
+    def unavailable(self) -> str | None:
+        """Why nothing here can run, such as too old a jax, or None. It is asked first."""
+
+    def kernel(self, op: str) -> Kernel | None:
+        """The kernel for the op of this name, if there is one."""
+
+    def preferred_layout(self, w: QArray) -> str:
+        """The layout that `pack` gives a weight `[..., in, out]`, quantized along `in`."""
+
+
+class PallasBackend(Backend, Protocol):
+    def interpret(self) -> AbstractContextManager[Any]:
+        """Kernels that are traced and lowered in this context run in the interpreter."""
+
+    def finish_interpreting(self) -> None:
+        """Raises if the interpreter saw a race since the last call, and resets it either way."""
+
+
+def load(name: str) -> Backend:
+    """Imports "native", "hopper" or "tpu"."""
+    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+
+
+def load_pallas(name: str) -> PallasBackend:
+    return cast(PallasBackend, load(name))
