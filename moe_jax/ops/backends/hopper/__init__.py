@@ -1,0 +1,48 @@
+"""Binds the Mosaic GPU kernels for Hopper to the ops."""
+
+import importlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+
+from moe_jax.ops.backends import Kernel
+from moe_jax.quant import QArray
+
+_OLDEST_JAX = (0, 11, 2)
+
+# The module of this package whose KERNELS has each op.
+_MODULES = {
+    "route": "routing",
+    "dispatch": "routing",
+    "combine": "routing",
+}
+
+
+def unavailable() -> str | None:
+    if jax.__version_info__ < _OLDEST_JAX:
+        oldest = ".".join(map(str, _OLDEST_JAX))
+        return f"the Hopper kernels need jax {oldest} or newer, and this is {jax.__version__}"
+    return None
+
+
+def kernel(op: str) -> Kernel | None:
+    if op not in _MODULES:
+        return None
+    return importlib.import_module(f"{__name__}.{_MODULES[op]}").KERNELS[op]
+
+
+def preferred_layout(w: QArray) -> str:
+    return "plain"
+
+
+def interpret() -> AbstractContextManager[Any]:
+    from pallas_kernels.gpu.interpret import interpret_mode
+
+    return interpret_mode()
+
+
+def finish_interpreting() -> None:
+    from pallas_kernels.gpu.interpret import reset
+
+    reset()  # A race has already raised, from the computation that had it.

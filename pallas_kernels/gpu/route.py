@@ -1,0 +1,149 @@
+"""Group-limited top-k routing without a sort.
+
+A warp holds one token's scores in registers. Scores become integers of the same order, because
+Hopper reduces integers across a warp in one instruction; each pick is then a maximum and a mask.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int32
+
+from pallas_kernels.gpu.lanes import COMPILER_PARAMS, LANES, WARPS, Spread, share, store, tile_for
+
+MAX_EXPERTS = 1024  # with each group padded to whole warps; more would spill registers
+MAX_TOP_K = 32
+_BARRED = np.int32(-(2**31))  # below the key of -inf: padding, excluded or already taken
+
+
+def padded_experts(num_experts: int, num_groups: int) -> int:
+    return num_groups * pl.cdiv(num_experts // num_groups, LANES) * LANES
+
+
+def route(
+    logits: Float[Array, "T E"],
+    bias: Float[Array, " E"] | None,
+    *,
+    top_k: int,
+    scoring: str,
+    num_groups: int,
+    top_groups: int,
+    group_score: str,
+    normalize: bool,
+    scale: float,
+) -> tuple[Int32[Array, "T K"], Float[Array, "T K"]]:
+    """The chosen experts of each token, best first, and their float32 weights."""
+    tokens, num_experts = logits.shape
+    group_size = num_experts // num_groups
+    width = padded_experts(num_experts, num_groups) // num_groups
+    rows = tile_for(tokens, WARPS)
+    shape = (rows, num_groups, width)
+    spread = Spread((rows, 1, 1), (1, 1, LANES))
+    per_token = Spread((rows, 1), (1, 1))
+
+    def over_experts(x: Array) -> Array:
+        return spread.broadcast(x, shape, 0)
+
+    def highest(x: Array) -> Array:
+        return x.max(axis=1).max(axis=1)
+
+    def body(*refs: Any) -> None:
+        share(lax.axis_index("block"), rows, tokens)(lambda block: route_block(block, *refs))
+
+    def route_block(
+        block: Any, logits_ref: Any, bias_ref: Any, experts_ref: Any, weights_ref: Any
+    ) -> None:
+        member = spread.iota(shape, 2)
+        is_expert = member < group_size
+        expert = spread.iota(shape, 1) * group_size + member
+
+        x = spread.load(logits_ref.at[block]).astype(jnp.float32)
+        if scoring == "softmax":
+            x = jnp.where(is_expert, x, -jnp.inf)
+            x = jnp.exp(x - over_experts(highest(x)))
+            scores = x / over_experts(x.sum(axis=1).sum(axis=1))
+        else:
+            scores = lax.logistic(x)
+        biased = scores
+        if bias_ref is not None:
+            shared = plgpu.load(bias_ref, layout=spread.layout.reduce(0), optimized=False)
+            biased += spread.broadcast(shared.astype(jnp.float32), shape, 1, 2)
+        keys = jnp.where(is_expert, _to_key(biased), _BARRED)
+        if top_groups < num_groups:
+            keys = _keep_best_groups(
+                keys, spread, top_groups, group_score == "top2" and group_size > 1
+            )
+
+        picks = (rows, top_k)
+        slot = per_token.iota(picks, 1)
+        experts, weights = slot, slot.astype(jnp.float32)
+        score_bits = lax.bitcast_convert_type(scores, jnp.int32)
+        for k in range(top_k):
+            is_best = keys == over_experts(highest(keys))
+            best = -highest(jnp.where(is_best, -expert, _BARRED))
+            taken = is_expert & (expert == over_experts(best))
+            keys = jnp.where(taken, _BARRED, keys)
+            weight = lax.bitcast_convert_type(
+                highest(jnp.where(taken, score_bits, _BARRED)), jnp.float32
+            )
+            experts = jnp.where(slot == k, per_token.broadcast(best, picks, 0), experts)
+            weights = jnp.where(slot == k, per_token.broadcast(weight, picks, 0), weights)
+        if normalize:
+            weights /= per_token.broadcast(weights.sum(axis=1) + 1e-20, picks, 0)
+        store(experts_ref.at[block], experts)
+        store(weights_ref.at[block], weights * scale)
+
+    def by_group(x: Array) -> Array:
+        x = x.reshape(*x.shape[:-1], num_groups, group_size)
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - group_size)])
+
+    return plgpu.kernel(
+        body,
+        out_type=(
+            jax.ShapeDtypeStruct((tokens, top_k), jnp.int32),
+            jax.ShapeDtypeStruct((tokens, top_k), jnp.float32),
+        ),
+        grid=(tokens // rows,),
+        grid_names=("block",),
+        compiler_params=COMPILER_PARAMS,
+        kernel_name="route",
+    )(by_group(logits), None if bias is None else by_group(bias))
+
+
+def _flip_negatives(bits: Array) -> Array:
+    return bits ^ ((bits >> 31) & np.int32(2**31 - 1))
+
+
+def _to_key(x: Array) -> Array:
+    """Integers ordered as the floats are, with NaN as -inf and both zeros equal."""
+    x = jnp.where(x == x, jnp.where(x == 0, 0.0, x), -jnp.inf)
+    return _flip_negatives(lax.bitcast_convert_type(x, jnp.int32))
+
+
+def _from_key(key: Array) -> Array:
+    return lax.bitcast_convert_type(_flip_negatives(key), jnp.float32)
+
+
+def _keep_best_groups(keys: Array, spread: Spread, top_groups: int, sum_top_two: bool) -> Array:
+    """Bars every expert of the other groups. `keys` is [tokens, groups, members]."""
+    shape = keys.shape
+    group_keys = keys.max(axis=2)
+    if sum_top_two:
+        is_first = keys == spread.broadcast(group_keys, shape, 0, 1)
+        tied = jnp.where(is_first, 1, 0).sum(axis=2) > 1
+        second = jnp.where(tied, group_keys, jnp.where(is_first, _BARRED, keys).max(axis=2))
+        group_keys = _to_key(_from_key(group_keys) + _from_key(second))
+
+    # Every lane now has all the groups' keys, so the rest needs no communication.
+    by_group = Spread(spread.warps[:2], (1, 1))
+    group = by_group.iota(shape[:2], 1)
+    for _ in range(top_groups):
+        is_best = group_keys == by_group.broadcast(group_keys.max(axis=1), shape[:2], 0)
+        best = jnp.where(is_best, group, shape[1]).min(axis=1)
+        group_keys = jnp.where(group == by_group.broadcast(best, shape[:2], 0), _BARRED, group_keys)
+    return jnp.where(spread.broadcast(group_keys, shape, 0, 1) == _BARRED, keys, _BARRED)
