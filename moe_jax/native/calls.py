@@ -1,0 +1,238 @@
+"""Each op as a call into the library, in the order that `src/ops` takes its operands."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import ShapeDtypeStruct
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from moe_jax.quant import QArray, Weight, to_layout
+
+Tiles = Mapping[str, int]
+
+_BITS = {"int8": 8, "int4": 4}
+_ROWS_PER_TILE = 192
+# Integer weights are read panel by panel. Float ones are row-major and want long runs.
+_INTEGER_COLUMNS, _FLOAT_COLUMNS = 64, 1024
+_ATTENTION_TILES = {"rows": 96, "keys": 128}
+_LONGEST_WINDOW = 2**62
+
+
+def route(
+    logits: Array,
+    bias: Array | None,
+    *,
+    top_k: int,
+    scoring: str,
+    num_groups: int,
+    top_groups: int,
+    group_score: str,
+    normalize: bool,
+    scale: float,
+    tiles: Tiles,
+) -> tuple[Array, Array]:
+    tokens, experts = logits.shape
+    return _call(
+        "route",
+        tuple(ShapeDtypeStruct((tokens, top_k), dtype) for dtype in (jnp.int32, jnp.float32)),
+        logits,
+        jnp.zeros(experts, jnp.float32) if bias is None else bias,
+        softmax=scoring == "softmax",
+        num_groups=num_groups,
+        top_groups=top_groups,
+        group_terms=2 if group_score == "top2" else 1,
+        normalize=bool(normalize),
+        scale=np.float32(scale),
+    )
+
+
+def dispatch(
+    x: Array | QArray,
+    experts: Array,
+    *,
+    num_experts: int,
+    quantize: str | None,
+    group_size: int | None,
+    tiles: Tiles,
+) -> tuple[Array | QArray, Array, Array]:
+    slots, width = experts.size, x.shape[1]
+    group = min(group_size or width, width) if quantize else 0
+    rows = jax.tree.map(lambda leaf: ShapeDtypeStruct((slots, leaf.shape[1]), leaf.dtype), x)
+    if quantize:
+        codes: Any = ShapeDtypeStruct((slots, width), jnp.int8)
+        scales: Any = ShapeDtypeStruct((slots, -(-width // group)), jnp.float32)
+        rows = QArray(codes, scales, "int8", -1, group_size)
+    row_leaves, structure = jax.tree.flatten(rows)
+    counts = ShapeDtypeStruct((num_experts,), jnp.int32)
+    group_sizes, positions, *leaves = _call(
+        "dispatch",
+        (counts, ShapeDtypeStruct(experts.shape, jnp.int32), *row_leaves),
+        experts,
+        *jax.tree.leaves(x),
+        leaves=len(row_leaves),
+        quantize_group=group,
+    )
+    return structure.unflatten(leaves), group_sizes, positions
+
+
+def combine(y: Array, positions: Array, weights: Array, *, tiles: Tiles) -> Array:
+    out = ShapeDtypeStruct((len(positions), y.shape[1]), y.dtype)
+    return _call("combine", out, y, positions, weights)
+
+
+def matmul(x: Array | QArray, w: Weight, **options: Any) -> Array:
+    return grouped_matmul(x, w, jnp.array([x.shape[0]], jnp.int32), **options)
+
+
+def grouped_matmul(
+    x: Array | QArray,
+    w: Weight,
+    group_sizes: Array,
+    *,
+    activation_group: int | None,
+    out_dtype: DTypeLike,
+    tiles: Tiles,
+) -> Array:
+    leaves, description = _describe(w, activation_group)
+    return _call(
+        "grouped_matmul",
+        ShapeDtypeStruct((x.shape[0], w.shape[-1]), out_dtype),
+        *leaves,
+        group_sizes,
+        *jax.tree.leaves(x),
+        weights=description,
+        **_product_tiles(w, tiles),
+    )
+
+
+def moe_ffn(
+    x: Array,
+    experts: Array,
+    weights: Array,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    *,
+    activation_group: int | None,
+    tiles: Tiles,
+) -> Array:
+    described = {
+        name: _describe(w, activation_group)
+        for name, w in {"gate": gate, "up": up, "down": down}.items()
+    }
+    return _call(
+        "moe_ffn",
+        ShapeDtypeStruct((len(x), down.shape[-1]), x.dtype),
+        *(leaf for leaves, _ in described.values() for leaf in leaves),
+        x,
+        experts,
+        weights,
+        **{name: description for name, (_, description) in described.items()},
+        **_product_tiles(gate, tiles),
+        down_columns=tiles.get("down_columns", _default_columns(down)),
+    )
+
+
+def post_projection(
+    attention: Array, w_uv: Weight, w_o: Weight, *, activation_group: int | None, tiles: Tiles
+) -> Array:
+    tokens, heads, _ = attention.shape
+    leaves, description = _describe(w_uv, activation_group)
+    values = _call(
+        "head_matmul",
+        ShapeDtypeStruct((tokens, heads * w_uv.shape[-1]), attention.dtype),
+        *leaves,
+        attention,
+        weights=description,
+        **_product_tiles(w_uv, {}),
+    )
+    return matmul(
+        values, w_o, activation_group=activation_group, out_dtype=values.dtype, tiles=tiles
+    )
+
+
+def mla_attention(
+    q_latent: Array,
+    q_rope: Array,
+    latent_cache: Array,
+    rope_cache: Array,
+    *sequences: Any,
+    **options: Any,
+) -> tuple[Array, Array]:
+    key_parts = [(q_latent, latent_cache), (q_rope, rope_cache)]
+    return _attention(key_parts, latent_cache, *sequences, kv_heads=1, window=None, **options)
+
+
+def paged_attention(
+    q: Array, k_cache: Array, v_cache: Array, *sequences: Any, **options: Any
+) -> tuple[Array, Array]:
+    return _attention([(q, k_cache)], v_cache, *sequences, kv_heads=k_cache.shape[2], **options)
+
+
+def _attention(
+    key_parts: list[tuple[Array, Array]],
+    values: Array,
+    block_table: Array,
+    kv_lens: Array,
+    q_lens: Array | None,
+    *,
+    kv_heads: int,
+    scale: float,
+    max_q_len: int,
+    causal: bool,
+    window: int | None,
+    tiles: Tiles,
+) -> tuple[Array, Array]:
+    q = key_parts[0][0]
+    out = ShapeDtypeStruct((*q.shape[:2], values.shape[-1]), q.dtype)
+    return _call(
+        "attention",
+        (out, ShapeDtypeStruct(q.shape[:2], jnp.float32)),
+        values,
+        *(array for part in key_parts for array in part),
+        block_table,
+        kv_lens,
+        jnp.ones_like(kv_lens) if q_lens is None else q_lens,
+        key_parts=len(key_parts),
+        kv_heads=kv_heads,
+        scale=np.float32(scale),
+        causal=bool(causal),
+        window=min(window or 0, _LONGEST_WINDOW),
+        **{name: tiles.get(name, default) for name, default in _ATTENTION_TILES.items()},
+    )
+
+
+def _describe(w: Weight, activation_group: int | None) -> tuple[list[Array], np.ndarray]:
+    """The operands of a weight, and the seven numbers that `Product` reads about it."""
+    experts, inputs, outputs = (1, *w.shape)[-3:]
+    bits, is_packed, group_size = 0, False, None
+    if isinstance(w, QArray):
+        # Plain weights are packed by the kernel, one panel at a time and only for experts in use.
+        w = w if w.layout == "plain" else to_layout(w, "cpu")
+        bits, is_packed, group_size = _BITS[w.kind], w.layout == "cpu", w.group_size
+    groups = (min(size or inputs, inputs) for size in (group_size, activation_group))
+    description = np.array([bits, is_packed, experts, inputs, outputs, *groups], np.int64)
+    return jax.tree.leaves(w), description
+
+
+def _default_columns(w: Weight) -> int:
+    return _INTEGER_COLUMNS if isinstance(w, QArray) else _FLOAT_COLUMNS
+
+
+def _product_tiles(w: Weight, tiles: Tiles) -> dict[str, int]:
+    return {
+        "rows": tiles.get("rows", _ROWS_PER_TILE),
+        "columns": tiles.get("columns", _default_columns(w)),
+    }
+
+
+def _call(name: str, results: Any, *operands: Array, **attributes: Any) -> Any:
+    typed = {
+        key: np.int64(value) if isinstance(value, int | np.integer) else value
+        for key, value in attributes.items()
+    }
+    return jax.ffi.ffi_call(f"moe_jax_{name}", results)(*operands, **typed)

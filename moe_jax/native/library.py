@@ -1,0 +1,70 @@
+"""Finds and loads the compiled library, and chooses its instruction set."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+import jax
+
+from moe_jax import native
+
+_FILE = "libmoe_jax_native.so"
+_HANDLERS = (
+    "route",
+    "dispatch",
+    "combine",
+    "grouped_matmul",
+    "head_matmul",
+    "moe_ffn",
+    "attention",
+)
+
+
+def path() -> Path:
+    """Where the library is, or would be."""
+    if override := os.environ.get("MOE_JAX_NATIVE_LIBRARY"):
+        return Path(override)
+    # An editable install has two folders: the source and what was built from it.
+    candidates = [Path(folder, _FILE) for folder in native.__path__]
+    return next((file for file in candidates if file.is_file()), candidates[0])
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why the kernels cannot run, or None once they are loaded and registered."""
+    if not path().is_file():
+        return (
+            f"the native library is not built (no {path()}); reinstall moe-jax with a C++ "
+            "compiler, or run `make native` in a checkout"
+        )
+    try:
+        library = _load()
+    except OSError as error:
+        return f"the native library does not load: {error}"
+    use_instruction_set(os.environ.get("MOE_JAX_INSTRUCTION_SET", ""))
+    for name in _HANDLERS:
+        handler = jax.ffi.pycapsule(getattr(library, f"moe_jax_{name}"))
+        jax.ffi.register_ffi_target(f"moe_jax_{name}", handler, platform="cpu")
+    return None
+
+
+def use_instruction_set(name: str) -> str:
+    """Switches every kernel, compiled programs included, and returns the set now in use.
+
+    An empty name means the best that this processor has.
+    """
+    chosen = _load().moe_jax_select_instruction_set(name.encode())
+    if chosen is None:
+        raise ValueError(
+            f"MOE_JAX_INSTRUCTION_SET: this processor has no instruction set {name!r}; "
+            "'portable' runs anywhere"
+        )
+    return chosen.decode()
+
+
+@functools.cache
+def _load() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path()))
+    library.moe_jax_select_instruction_set.restype = ctypes.c_char_p
+    return library

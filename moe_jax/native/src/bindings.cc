@@ -1,0 +1,99 @@
+// The library's exported symbols: one XLA FFI handler per op, and the choice of instruction set.
+#include <string>
+
+#include "call.h"
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace moe {
+namespace {
+
+namespace ffi = xla::ffi;
+
+template <class T>
+T checked(ffi::ErrorOr<T> value) {
+  if (value.has_error()) throw std::invalid_argument(value.error().message());
+  return *value;
+}
+
+Array view(ffi::AnyBuffer buffer) {
+  const ffi::DataType type = buffer.element_type();
+  const DType dtype = type == ffi::F32    ? DType::kFloat32
+                      : type == ffi::BF16 ? DType::kBFloat16
+                      : type == ffi::F16  ? DType::kFloat16
+                                          : DType::kOther;
+  const auto dims = buffer.dimensions();
+  return {static_cast<byte*>(buffer.untyped_data()), dtype, int64_t(ffi::ByteWidth(type)),
+          dims.begin(), int64_t(dims.size())};
+}
+
+class XlaCall final : public Call {
+ public:
+  XlaCall(ffi::ThreadPool& threads, ffi::RemainingArgs operands, ffi::RemainingRets results,
+          ffi::Dictionary attributes)
+      : pool_(threads.num_threads(),
+              [&threads](std::function<void()> task) { threads.Schedule(std::move(task)); }),
+        operands_(operands),
+        results_(results),
+        attributes_(attributes) {}
+
+  Array operand() override { return view(checked(operands_.get<ffi::AnyBuffer>(next_operand_++))); }
+  Array result() override { return view(*checked(results_.get<ffi::AnyBuffer>(next_result_++))); }
+  int64_t integer(std::string_view name) const override {
+    return checked(attributes_.get<int64_t>(name));
+  }
+  const int64_t* integers(std::string_view name, size_t count) const override {
+    const auto values = checked(attributes_.get<ffi::Span<const int64_t>>(name));
+    require(values.size() == count, "an attribute has the wrong length");
+    return values.begin();
+  }
+  float real(std::string_view name) const override { return checked(attributes_.get<float>(name)); }
+  const Pool& pool() const override { return pool_; }
+
+ private:
+  Pool pool_;
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  ffi::Dictionary attributes_;
+  size_t next_operand_ = 0, next_result_ = 0;
+};
+
+template <void (*op)(Call&)>
+ffi::Error handle(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  try {
+    XlaCall call(threads, operands, results, attributes);
+    op(call);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "moe-jax: no memory for a kernel's scratch space"};
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(std::string("moe-jax: ") + error.what());
+  }
+}
+
+}  // namespace
+}  // namespace moe
+
+#pragma GCC visibility push(default)
+
+#define MOE_EXPORT(op)                                                                    \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                          \
+      moe_jax_##op, moe::handle<moe::op>,                                                 \
+      xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())
+
+MOE_EXPORT(route);
+MOE_EXPORT(dispatch);
+MOE_EXPORT(combine);
+MOE_EXPORT(grouped_matmul);
+MOE_EXPORT(head_matmul);
+MOE_EXPORT(moe_ffn);
+MOE_EXPORT(attention);
+
+// Returns the name of the set now in use, or null if this processor cannot run the one asked for.
+extern "C" const char* moe_jax_select_instruction_set(const char* name) {
+  const moe::Kernels* kernels = moe::select_kernels(name);
+  return kernels ? kernels->name : nullptr;
+}
+
+#pragma GCC visibility pop

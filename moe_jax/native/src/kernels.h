@@ -1,0 +1,121 @@
+// The inner loops that each instruction set supplies. Everything else is compiled once.
+#pragma once
+
+// Every standard header that simd/ needs comes in here, ahead of any target pragma. Otherwise the
+// linker could hand the portable path a copy of a library function compiled for AVX2.
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "array.h"
+
+namespace moe {
+
+// Products work on panels of this many output columns.
+constexpr int64_t kPanel = 16;
+// A panel of integer weights is a run of lines, each holding four bytes of every column: four int8
+// codes, or eight int4 codes plus 8, the first four in the low nibbles.
+constexpr int64_t kLineBytes = 4 * kPanel;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// A stretch of the input axis over which both scales are constant. Neighbours may share a line;
+// each then has its own copy of the activations, with zeros for the other's.
+struct Segment {
+  int64_t begin, end;
+  int64_t first_line, lines;
+  int64_t weight_group, activation_group;
+};
+
+// A prepared row of integer activations is one header per segment, then the encoded segments.
+struct SegmentHeader {
+  float scale;
+  int32_t code_sum;
+};
+
+struct IntegerPanel {
+  const byte* codes;
+  int64_t lines;
+  const float* scales;  // [groups][kPanel]
+  const Segment* segments;
+  int64_t segment_count;
+};
+
+struct IntegerKernels {
+  int64_t encoded_line_bytes;  // of the activations that meet one line of weights
+  int32_t (*encode)(const int8_t* codes, int64_t lines, byte* encoded);  // returns code_sum
+  // out[row][0 .. kPanel) = prepared row x panel
+  void (*multiply)(const IntegerPanel& panel, const byte* const* rows, int64_t count, float* out,
+                   int64_t out_stride);
+};
+
+struct FloatMatrix {
+  const byte* data;
+  DType dtype;
+  int64_t rows, columns, stride;
+};
+
+// Vectors scattered through a paged cache: vector i is at data + slots[i] * stride. `slots` goes
+// on for another `lookahead` entries, which are only prefetched.
+struct CacheRows {
+  const byte* data;
+  DType dtype;
+  int64_t width, stride;
+  const int64_t* slots;
+  int64_t count, lookahead;
+};
+
+// Float32 rows a fixed distance apart, each with room for a whole number of panels.
+struct Rows {
+  float* data;
+  int64_t count, stride;
+  float* operator[](int64_t row) const { return data + row * stride; }
+};
+
+struct Softmax {
+  float max = -kInfinity;
+  float sum = 0;
+};
+
+struct Kernels {
+  const char* name;
+
+  void (*to_float)(const byte* from, DType dtype, int64_t count, float* to);
+  void (*from_float)(const float* from, int64_t count, DType dtype, byte* to);
+  float (*quantize)(const float* x, int64_t count, int8_t* codes);  // returns the scale
+  void (*add_scaled)(const float* x, float factor, int64_t count, float* sum);
+  void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
+
+  IntegerKernels int8, int4;
+  // out = rows x weights, where each of `rows` points at float32 values.
+  void (*multiply_floats)(const byte* const* rows, const FloatMatrix& weights, Rows out);
+
+  // scores += queries x keys^T, and out += probabilities x values. With kManyRows rows or more,
+  // `panels` is room for the keys or values as float32, both sizes rounded up to kPanel.
+  void (*score_keys)(Rows queries, const CacheRows& keys, float* panels, Rows scores);
+  void (*sum_values)(Rows probabilities, const CacheRows& values, float* panels, Rows out);
+  // Folds a block of scores, padded with -inf to whole panels, into an online softmax. Leaves
+  // unnormalized probabilities in their place and rescales `out` to match.
+  void (*update_softmax)(float* scores, int64_t count, Softmax& state, float* out, int64_t width);
+
+  void (*sigmoid)(float* x, int64_t count);
+  // Integers that order as x + bias does, with NaN as -inf. All are above INT32_MIN.
+  void (*rank_keys)(const float* x, const float* bias, int64_t count, int32_t* keys);
+  // The sum of the one or two largest values that `keys` stand for.
+  float (*sum_largest)(const int32_t* keys, int64_t count, int64_t terms);
+  // The first largest key's index; that key becomes INT32_MIN. `count` is whole panels.
+  int64_t (*take_largest)(int32_t* keys, int64_t count);
+};
+
+constexpr int64_t kManyRows = 8;
+
+// A file in isa/ announces itself by defining one of these. The highest supported rank wins.
+struct InstructionSet {
+  InstructionSet(const Kernels& kernels, int rank, bool supported);
+};
+
+// Switches to the named set, or to the best for an empty name. Returns null if it cannot run here.
+const Kernels* select_kernels(const char* name);
+const Kernels& kernels();
+
+}  // namespace moe

@@ -1,0 +1,107 @@
+// Dispatch, experts and combine in one call. Rows are never gathered: each token is prepared once,
+// and every expert it goes to reads that copy.
+#include <optional>
+
+#include "../product.h"
+#include "slots.h"
+
+namespace moe {
+namespace {
+
+class PreparedRows {
+ public:
+  PreparedRows(const Product& product, const Activations& x, int64_t count, const Pool& pool)
+      : stride_(product.prepared_bytes()), data_(count * stride_) {
+    pool.for_rows(count, product.inputs(),
+                  [&](int64_t begin, int64_t end) { product.prepare(x, begin, end, data_.get()); });
+  }
+  const byte* operator[](int64_t row) const { return data_ + row * stride_; }
+
+ private:
+  int64_t stride_;
+  Scratch<byte> data_;
+};
+
+}  // namespace
+
+void moe_ffn(Call& call) {
+  const Pool& pool = call.pool();
+  const Kernels& simd = kernels();
+  const Product gate(call, "gate"), up(call, "up"), down(call, "down");
+  const Array x = call.operand(), ids = call.operand(), out = call.result();
+  const int64_t tokens = ids.dim(0), top_k = ids.dim(1);
+  const int64_t inputs = gate.inputs(), width = gate.outputs(), outputs = down.outputs();
+  const float* weights = call.operand().as<float>(tokens * top_k);
+  x.require_floats(tokens * inputs);
+  out.require_floats(tokens * outputs);
+  require(up.inputs() == inputs && up.outputs() == width && down.inputs() == width &&
+              up.experts() == gate.experts() && down.experts() == gate.experts(),
+          "gate, up and down do not fit together");
+
+  const SortedSlots sorted =
+      sort_slots(ids.as<int32_t>(tokens * top_k), tokens * top_k, gate.experts());
+  const PreparedRows gate_input(gate, {x.data, x.dtype}, tokens, pool);
+  std::optional<PreparedRows> own_up_input;
+  if (!up.prepares_like(gate)) own_up_input.emplace(up, Activations{x.data, x.dtype}, tokens, pool);
+  const PreparedRows& up_input = own_up_input ? *own_up_input : gate_input;
+
+  const Scratch<float> totals(tokens * outputs);
+  pool.for_rows(tokens, outputs, [&](int64_t begin, int64_t end) {
+    std::fill(totals + begin * outputs, totals + end * outputs, 0.0f);
+  });
+
+  const int64_t tile_rows = call.integer("rows");
+  for (const Wave& wave : plan_waves(sorted.group_sizes, tile_rows)) {
+    const Scratch<const byte*> gate_rows(wave.count), up_rows(wave.count), down_rows(wave.count);
+    const Scratch<int64_t> token(wave.count);
+    for (int64_t i = 0; i < wave.count; ++i) {
+      token[i] = sorted.slots[wave.first + i] / top_k;
+      gate_rows[i] = gate_input[token[i]];
+      up_rows[i] = up_input[token[i]];
+    }
+
+    const Scratch<float> hidden(wave.count * width);
+    const int64_t up_strip = strip_width(call.integer("columns"), width, wave.blocks.size(), pool);
+    const int64_t up_strips = ceil_div(width, up_strip);
+    pool.for_each(wave.blocks.size() * up_strips, [&](int64_t task) {
+      const Block& block = wave.blocks[task / up_strips];
+      const int64_t first = block.first - wave.first, column = task % up_strips * up_strip;
+      const int64_t count = std::min(up_strip, width - column);
+      const Scratch<float> sums(2 * block.count * up_strip);
+      const Rows gates{sums.get(), block.count, up_strip};
+      const Rows ups{gates[block.count], block.count, up_strip};
+      gate.multiply(block.expert, gate_rows + first, column, count, gates);
+      up.multiply(block.expert, up_rows + first, column, count, ups);
+      for (int64_t i = 0; i < block.count; ++i) {
+        simd.swiglu(gates[i], ups[i], count, hidden + (first + i) * width + column);
+      }
+    });
+
+    const PreparedRows down_input(
+        down, {reinterpret_cast<const byte*>(hidden.get()), DType::kFloat32}, wave.count, pool);
+    for (int64_t i = 0; i < wave.count; ++i) down_rows[i] = down_input[i];
+
+    // A task owns its columns of every token, so sums need no lock and keep a fixed order.
+    const int64_t strip = strip_width(call.integer("down_columns"), outputs, 1, pool);
+    pool.for_each(ceil_div(outputs, strip), [&](int64_t task) {
+      const int64_t column = task * strip, count = std::min(strip, outputs - column);
+      const Scratch<float> sums(std::min(tile_rows, wave.count) * strip);
+      for (const Block& block : wave.blocks) {
+        const int64_t first = block.first - wave.first;
+        down.multiply(block.expert, down_rows + first, column, count,
+                      {sums.get(), block.count, strip});
+        for (int64_t i = 0; i < block.count; ++i) {
+          simd.add_scaled(sums + i * strip, weights[sorted.slots[block.first + i]], count,
+                          totals + token[first + i] * outputs + column);
+        }
+      }
+    });
+  }
+
+  pool.for_rows(tokens, outputs, [&](int64_t begin, int64_t end) {
+    simd.from_float(totals + begin * outputs, (end - begin) * outputs, out.dtype,
+                    out.at(begin * outputs));
+  });
+}
+
+}  // namespace moe

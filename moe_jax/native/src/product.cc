@@ -1,0 +1,188 @@
+#include "product.h"
+
+namespace moe {
+namespace {
+
+constexpr int64_t kWaveRows = 512;
+constexpr int64_t kTasksPerThread = 2;
+
+}  // namespace
+
+std::vector<Wave> plan_waves(const std::vector<int64_t>& group_sizes, int64_t tile_rows) {
+  require(tile_rows > 0, "tile sizes must be positive");
+  std::vector<Wave> waves;
+  int64_t first = 0;
+  for (size_t expert = 0; expert < group_sizes.size(); ++expert) {
+    for (int64_t left = group_sizes[expert]; left > 0;) {
+      const int64_t count = ceil_div(left, ceil_div(left, tile_rows));
+      if (waves.empty() || waves.back().count >= kWaveRows) waves.push_back({{}, first, 0});
+      waves.back().blocks.push_back({int64_t(expert), first, count});
+      waves.back().count += count;
+      first += count;
+      left -= count;
+    }
+  }
+  return waves;
+}
+
+int64_t strip_width(int64_t wanted, int64_t columns, int64_t blocks, const Pool& pool) {
+  require(wanted > 0, "tile sizes must be positive");
+  const int64_t strips = ceil_div(kTasksPerThread * pool.threads(), blocks);
+  return round_up(std::min(wanted, ceil_div(columns, strips)), kPanel);
+}
+
+Product::Product(Call& call, std::string_view name) : values_(call.operand()) {
+  const int64_t* description = call.integers(name, 7);
+  bits_ = description[0];
+  is_packed_ = description[1];
+  experts_ = description[2];
+  inputs_ = description[3];
+  outputs_ = description[4];
+  weight_group_ = description[5];
+  activation_group_ = description[6];
+  require(*std::min_element(description + 2, description + 7) > 0, "weights have an empty axis");
+
+  if (!is_integer()) {
+    values_.require_floats(experts_ * inputs_ * outputs_);
+    prepared_bytes_ = inputs_ * sizeof(float);
+  } else {
+    require(bits_ == 8 || bits_ == 4, "integer weights have 8 or 4 bits");
+    lines_ = ceil_div(inputs_, line_codes());
+    weight_groups_ = ceil_div(inputs_, weight_group_);
+    const int64_t columns = experts_ * (is_packed_ ? round_up(outputs_, kPanel) : outputs_);
+    values_.as<int8_t>(columns * (is_packed_ ? 4 * lines_ : ceil_div(inputs_ * bits_, 8)));
+    scales_ = call.operand().as<float>(columns * weight_groups_);
+    plan_segments();
+  }
+  // An odd number of cache lines keeps the rows of a tile in different cache sets.
+  prepared_bytes_ = (ceil_div(prepared_bytes_, kCacheLine) | 1) * kCacheLine;
+}
+
+void Product::plan_segments() {
+  prepared_bytes_ = 0;
+  segments_.reserve(weight_groups_ + activation_groups());
+  for (int64_t begin = 0, weight_group = 0, activation_group = 0; begin < inputs_;) {
+    const int64_t weight_end = (weight_group + 1) * weight_group_;
+    const int64_t activation_end = (activation_group + 1) * activation_group_;
+    const int64_t end = std::min({weight_end, activation_end, inputs_});
+    const int64_t first_line = begin * bits_ / 32, lines = ceil_div(end * bits_, 32) - first_line;
+    segments_.push_back({begin, end, first_line, lines, weight_group, activation_group});
+    prepared_bytes_ += sizeof(SegmentHeader) + lines * integer_kernels().encoded_line_bytes;
+    weight_group += end == weight_end;
+    activation_group += end == activation_end;
+    begin = end;
+  }
+}
+
+bool Product::prepares_like(const Product& other) const {
+  return &simd_ == &other.simd_ && bits_ == other.bits_ && inputs_ == other.inputs_ &&
+         weight_group_ == other.weight_group_ && activation_group_ == other.activation_group_;
+}
+
+void Product::prepare(const Activations& x, int64_t begin, int64_t end, byte* prepared,
+                      const std::function<int64_t(int64_t)>& row_of) const {
+  const int64_t groups = activation_groups();
+  const Scratch<float> widened(inputs_), scales(groups);
+  const Scratch<int8_t> codes(inputs_);
+  for (int64_t index = begin; index < end; ++index) {
+    const int64_t row = row_of ? row_of(index) : index;
+    byte* to = prepared + index * prepared_bytes_;
+    if (x.scales) {
+      encode(reinterpret_cast<const int8_t*>(x.data) + row * inputs_, x.scales + row * groups, to);
+      continue;
+    }
+    const byte* from = x.data + row * inputs_ * float_bytes(x.dtype);
+    if (!is_integer()) {
+      simd_.to_float(from, x.dtype, inputs_, reinterpret_cast<float*>(to));
+      continue;
+    }
+    const float* values = reinterpret_cast<const float*>(from);
+    if (x.dtype != DType::kFloat32) {
+      simd_.to_float(from, x.dtype, inputs_, widened.get());
+      values = widened.get();
+    }
+    for (int64_t group = 0, k = 0; group < groups; ++group, k += activation_group_) {
+      scales[group] =
+          simd_.quantize(values + k, std::min(activation_group_, inputs_ - k), codes + k);
+    }
+    encode(codes.get(), scales.get(), to);
+  }
+}
+
+void Product::encode(const int8_t* codes, const float* scales, byte* prepared) const {
+  const IntegerKernels& integer = integer_kernels();
+  const int64_t per_line = line_codes();
+  auto* header = reinterpret_cast<SegmentHeader*>(prepared);
+  byte* encoded = prepared + segments_.size() * sizeof(SegmentHeader);
+  std::vector<int8_t> padded;
+  for (const Segment& segment : segments_) {
+    const int8_t* lines = codes + segment.begin;
+    if (segment.end - segment.begin != segment.lines * per_line) {
+      padded.assign(segment.lines * per_line, 0);
+      std::copy(lines, codes + segment.end, padded.begin() + segment.begin % per_line);
+      lines = padded.data();
+    }
+    *header++ = {scales[segment.activation_group], integer.encode(lines, segment.lines, encoded)};
+    encoded += segment.lines * integer.encoded_line_bytes;
+  }
+}
+
+// Gathers one panel from row-major codes, in which int4 rows 2k and 2k + 1 share their bytes.
+void Product::pack_panel(int64_t expert, int64_t column, byte* codes, float* scales) const {
+  const int64_t width = std::min(kPanel, outputs_ - column), rows = ceil_div(inputs_ * bits_, 8);
+  const byte* source = values_.at(expert * rows * outputs_ + column);
+  for (int64_t line = 0; line < lines_; ++line) {
+    uint8_t in[4][kPanel] = {}, out[kPanel][4];
+    for (int64_t row = 4 * line; row < std::min(rows, 4 * line + 4); ++row) {
+      // The constant size lets whole panels be copied inline.
+      if (width == kPanel) std::memcpy(in[row % 4], source + row * outputs_, kPanel);
+      if (width != kPanel) std::memcpy(in[row % 4], source + row * outputs_, width);
+    }
+    if (bits_ == 4) {
+      for (int c = 0; c < kPanel; ++c) {
+        const uint8_t k01 = in[0][c], k23 = in[1][c], k45 = in[2][c], k67 = in[3][c];
+        in[0][c] = ((k01 & 15) | k45 << 4) ^ 0x88;
+        in[1][c] = (k01 >> 4 | (k45 & 0xf0)) ^ 0x88;
+        in[2][c] = ((k23 & 15) | k67 << 4) ^ 0x88;
+        in[3][c] = (k23 >> 4 | (k67 & 0xf0)) ^ 0x88;
+      }
+    }
+    for (int c = 0; c < kPanel; ++c) {
+      for (int i = 0; i < 4; ++i) out[c][i] = in[i][c];
+    }
+    std::memcpy(codes + line * kLineBytes, out, kLineBytes);
+  }
+  std::fill_n(scales, weight_groups_ * kPanel, 0.0f);
+  for (int64_t group = 0; group < weight_groups_; ++group) {
+    std::copy_n(scales_ + (expert * weight_groups_ + group) * outputs_ + column, width,
+                scales + group * kPanel);
+  }
+}
+
+void Product::multiply(int64_t expert, const byte* const* rows, int64_t column, int64_t width,
+                       Rows out) const {
+  if (!is_integer()) {
+    const byte* corner = values_.at(expert * inputs_ * outputs_ + column);
+    return simd_.multiply_floats(rows, {corner, values_.dtype, inputs_, width, outputs_}, out);
+  }
+  const int64_t panel_bytes = lines_ * kLineBytes, panel_scales = weight_groups_ * kPanel;
+  const auto run = [&](int64_t offset, const byte* codes, const float* scales) {
+    const IntegerPanel panel{codes, lines_, scales, segments_.data(), int64_t(segments_.size())};
+    integer_kernels().multiply(panel, rows, out.count, out.data + offset, out.stride);
+  };
+  if (is_packed_) {
+    int64_t panel = expert * ceil_div(outputs_, kPanel) + column / kPanel;
+    for (int64_t offset = 0; offset < width; offset += kPanel, ++panel) {
+      run(offset, values_.at(panel * panel_bytes), scales_ + panel * panel_scales);
+    }
+    return;
+  }
+  const Scratch<byte> codes(panel_bytes);
+  const Scratch<float> scales(panel_scales);
+  for (int64_t offset = 0; offset < width; offset += kPanel) {
+    pack_panel(expert, column + offset, codes.get(), scales.get());
+    run(offset, codes.get(), scales.get());
+  }
+}
+
+}  // namespace moe

@@ -1,0 +1,103 @@
+"""The C++ kernels for the CPU."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from moe_jax.native import calls, library
+from moe_jax.ops.backends import Kernel, Tiles
+from moe_jax.quant import QArray, Weight, is_integer
+
+_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+# Below this many rows for each weight or key that is read, memory is the limit.
+_PREFILL_ROWS = 8
+
+
+def unavailable() -> str | None:
+    return library.unavailable()
+
+
+def kernel(op: str) -> Kernel | None:
+    return _KERNELS.get(op)
+
+
+def preferred_layout(w: QArray) -> str:
+    return "cpu" if is_integer(w) else "plain"
+
+
+def _refusal(*operands: Any, out_dtype: Any = jnp.float32, **options: Any) -> str | None:
+    if any(isinstance(x, QArray) and not is_integer(x) for x in operands):
+        return "the native kernels take float, int8 and int4 weights, not fp8"
+    for dtype in (out_dtype, *(leaf.dtype for leaf in jax.tree.leaves(operands))):
+        if jnp.issubdtype(dtype, jnp.floating) and dtype not in _FLOATS:
+            return f"the native kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"
+    return None
+
+
+def _dispatch_refusal(x: Any, experts: Any, *, quantize: str | None, **options: Any) -> str | None:
+    if any(jax.dtypes.itemsize_bits(leaf.dtype) < 8 for leaf in jax.tree.leaves(x)):
+        return f"the native dispatch moves whole bytes, not {x.dtype}"
+    return _refusal(x) if quantize else None
+
+
+def _phase(rows: float) -> str:
+    return "prefill" if rows >= _PREFILL_ROWS else "decode"
+
+
+def _product_regime(rows: int, w: Weight) -> str:
+    experts = w.shape[0] if len(w.shape) == 3 else 1
+    return f"{w.kind if isinstance(w, QArray) else 'float'} {_phase(rows / experts)}"
+
+
+def _matmul_regime(x: Any, w: Weight, *operands: Any, **options: Any) -> str:
+    return _product_regime(x.shape[0], w)
+
+
+def _ffn_regime(x: Any, experts: Any, weights: Any, gate: Weight, *rest: Any, **options: Any) -> str:
+    return _product_regime(experts.size, gate)
+
+
+def _post_regime(attention: Any, w_uv: Weight, w_o: Weight, **options: Any) -> str:
+    return _product_regime(attention.shape[0], w_o)
+
+
+def _attention_regime(*operands: Any, max_q_len: int, **options: Any) -> str:
+    return _phase(1 if operands[-1] is None else max_q_len)
+
+
+def _grid(**settings: Sequence[int]) -> list[Tiles]:
+    """The defaults, then every combination of the settings."""
+    combinations = itertools.product(*settings.values())
+    return [{}, *(dict(zip(settings, values, strict=True)) for values in combinations)]
+
+
+def _product_candidates(*operands: Any, **options: Any) -> list[Tiles]:
+    return _grid(columns=(32, 128, 512))
+
+
+def _ffn_candidates(*operands: Any, **options: Any) -> list[Tiles]:
+    return _grid(columns=(32, 256), down_columns=(32, 256))
+
+
+def _attention_candidates(*operands: Any, **options: Any) -> list[Tiles]:
+    return _grid(rows=(48, 192), keys=(64, 256))
+
+
+_KERNELS = {
+    "route": Kernel(calls.route, _refusal),
+    "dispatch": Kernel(calls.dispatch, _dispatch_refusal),
+    "combine": Kernel(calls.combine, _refusal),
+    "matmul": Kernel(calls.matmul, _refusal, _matmul_regime, _product_candidates),
+    "grouped_matmul": Kernel(calls.grouped_matmul, _refusal, _matmul_regime, _product_candidates),
+    "moe_ffn": Kernel(calls.moe_ffn, _refusal, _ffn_regime, _ffn_candidates),
+    "post_projection": Kernel(calls.post_projection, _refusal, _post_regime, _product_candidates),
+    "mla_attention": Kernel(
+        calls.mla_attention, _refusal, _attention_regime, _attention_candidates
+    ),
+    "paged_attention": Kernel(
+        calls.paged_attention, _refusal, _attention_regime, _attention_candidates
+    ),
+}

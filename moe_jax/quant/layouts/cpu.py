@@ -1,0 +1,48 @@
+"""Weights `[..., in, out]` as the CPU kernels stream them: in panels of 16 output columns.
+
+Codes are int8 `[..., panels, lines, 64]`. A line fills one cache line with four bytes of each of
+the 16 columns: four consecutive int8 codes, or eight int4 codes plus 8, the first four in the low
+nibbles. Scales are `[..., panels, groups, 16]`.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from moe_jax.quant.layouts import Format
+
+_PANEL = 16
+_CODES_PER_LINE = {"int8": 4, "int4": 8}
+
+
+def encode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
+    if format.kind not in _CODES_PER_LINE or format.axis != -2:
+        raise ValueError(f"the cpu layout holds int8 or int4 quantized along axis -2, got {format}")
+    lines = _to_panels(codes, _CODES_PER_LINE[format.kind])
+    if format.kind == "int4":
+        lines = (lines[..., :4] + 8) | ((lines[..., 4:] + 8) << 4)
+    return lines.reshape(*lines.shape[:-2], 4 * _PANEL), _to_panels(scales, 1)[..., 0]
+
+
+def decode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
+    lines = codes.reshape(*codes.shape[:-1], _PANEL, 4)
+    if format.kind == "int4":
+        lines = jnp.concatenate([lines & 15, (lines >> 4) & 15], axis=-1) - 8
+    return _from_panels(lines), _from_panels(scales[..., None])
+
+
+def padded_shape(stored_shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
+    *leading, panels, lines, _ = stored_shape
+    return (*leading, lines * _CODES_PER_LINE[format.kind], panels * _PANEL)
+
+
+def _to_panels(x: Array, depth: int) -> Array:
+    """[..., rows, columns] -> [..., panels, rows / depth, 16, depth], padded with zeros."""
+    *leading, rows, columns = x.shape
+    lines, panels = -(-rows // depth), -(-columns // _PANEL)
+    x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, -rows % depth), (0, -columns % _PANEL)])
+    return jnp.einsum("...ldpc->...plcd", x.reshape(*leading, lines, depth, panels, _PANEL))
+
+
+def _from_panels(x: Array) -> Array:
+    *leading, panels, lines, _, depth = x.shape
+    return jnp.einsum("...plcd->...ldpc", x).reshape(*leading, lines * depth, panels * _PANEL)
