@@ -1,5 +1,72 @@
 """The DeepSeek-style decoder block as JAX functions that mean the same on CPU, GPU and TPU."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from moe_jax import compat
+from moe_jax.ops import (
+    Dispatch,
+    Routing,
+    combine,
+    dispatch,
+    grouped_matmul,
+    matmul,
+    mla_attention,
+    moe_ffn,
+    pack,
+    paged_attention,
+    post_projection,
+    route,
+    tuning,
+    write_cache,
+)
+from moe_jax.ops.choice import Choice
+from moe_jax.ops.explain import explain
 from moe_jax.quant import QArray, dequantize, quantize
 
-__all__ = ["QArray", "dequantize", "quantize"]
+if TYPE_CHECKING:
+    from moe_jax import nn
+    from moe_jax.models import load
+    from moe_jax.serving import Completion, Engine
+
+__all__ = [
+    "Choice",
+    "Completion",
+    "Dispatch",
+    "Engine",
+    "QArray",
+    "Routing",
+    "combine",
+    "compat",
+    "dequantize",
+    "dispatch",
+    "explain",
+    "grouped_matmul",
+    "load",
+    "matmul",
+    "mla_attention",
+    "moe_ffn",
+    "nn",
+    "pack",
+    "paged_attention",
+    "post_projection",
+    "quantize",
+    "route",
+    "tuning",
+    "write_cache",
+]
+
+# These bring in Flax and the Hugging Face libraries, which the ops do not need.
+_IMPORTED_ON_USE = {"load": "models", "Completion": "serving", "Engine": "serving"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("moe_jax.nn")
+    if name in _IMPORTED_ON_USE:
+        return getattr(importlib.import_module(f"moe_jax.{_IMPORTED_ON_USE[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,1 +1,25 @@
 """Public operations: they check arguments and choose an implementation."""
+
+from moe_jax.ops.attention import mla_attention, paged_attention, write_cache
+from moe_jax.ops.call import Implementation
+from moe_jax.ops.packing import pack
+from moe_jax.ops.permute import Dispatch, combine, dispatch
+from moe_jax.ops.products import grouped_matmul, matmul, moe_ffn, post_projection
+from moe_jax.ops.routing import Routing, route
+
+__all__ = [
+    "Dispatch",
+    "Implementation",
+    "Routing",
+    "combine",
+    "dispatch",
+    "grouped_matmul",
+    "matmul",
+    "mla_attention",
+    "moe_ffn",
+    "pack",
+    "paged_attention",
+    "post_projection",
+    "route",
+    "write_cache",
+]

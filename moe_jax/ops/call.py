@@ -1,0 +1,81 @@
+"""What an op is made of, and the static description of one call to it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+
+from moe_jax.ops.tuning import Snapshot
+
+Implementation = Literal["reference", "xla", "native", "pallas"] | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    """The parts of an op that every device shares. Each takes the op's options by keyword.
+
+    Attributes:
+        name: its name in back ends and in the tuning table.
+        results: maps the operands' shapes and dtypes to those of the results.
+        reference: the plain statement of the op.
+        xla: the efficient version for any device. It also takes `target=`.
+        backward: maps (operands, results, cotangents) and `target=` to a gradient or None for each
+            operand. By default `xla` is differentiated.
+        row_operands: how many leading operands hold independent rows, as each result then does.
+    """
+
+    name: str
+    results: Callable[..., Any] = dataclasses.field(repr=False)
+    reference: Callable[..., Any] = dataclasses.field(repr=False)
+    xla: Callable[..., Any] = dataclasses.field(repr=False)
+    backward: Callable[..., Any] | None = dataclasses.field(default=None, repr=False)
+    row_operands: int = dataclasses.field(default=0, repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """All that is static about a call but its shapes."""
+
+    op: Op
+    option_items: tuple[tuple[str, Any], ...]
+    implementation: Implementation
+    table: Snapshot
+    interpreters: tuple[str, ...] = ()  # The back ends to try if "pallas" lands on a CPU.
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A request with the shapes and dtypes of its operands."""
+
+    request: Request
+    tree: Any
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, request: Request, operands: tuple[Any, ...]) -> "Call":
+        leaves, tree = jax.tree.flatten(operands)
+        return cls(request, tree, tuple(spec(leaf) for leaf in leaves))
+
+    @property
+    def op(self) -> Op:
+        return self.request.op
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        return self.tree.unflatten(self.leaves)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.request.option_items)
+
+    @property
+    def results(self) -> Any:
+        return self.op.results(*self.operands, **self.options)
+
+    def __repr__(self) -> str:
+        return f"{self.op.name}(implementation={self.request.implementation!r})"
+
+
+def spec(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)

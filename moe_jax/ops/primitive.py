@@ -1,0 +1,149 @@
+"""One JAX primitive for all ops, which picks an implementation when it is lowered.
+
+Only then are the platform and the number of devices known. `lax.platform_dependent` would trace
+every platform's kernels on every call, and let one platform's refusal break another's program.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax._src.config import _check_vma  # No public switch reaches inside a shard_map.
+from jax.experimental import io_callback
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jax.sharding import AbstractMesh
+from jaxtyping import Array
+
+from moe_jax.ops import backends, choice
+from moe_jax.ops.call import Call, Request
+from moe_jax.ops.target import Target
+
+# For each enclosing vmap, outermost first: its size, and which leaves it maps.
+Maps = tuple[tuple[int, tuple[bool, ...]], ...]
+
+op_p = Primitive("moe_jax")
+op_p.multiple_results = True
+
+
+def bind(request: Request, operands: tuple[Any, ...]) -> Any:
+    """Stages the op. It cannot be differentiated."""
+    call = Call.of(request, operands)
+    results = op_p.bind(*jax.tree.leaves(operands), call=call, maps=())
+    return jax.tree.structure(call.results).unflatten(results)
+
+
+def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
+    """The mesh in force, or else that of the operands."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
+    return next((mesh for mesh in meshes if not mesh.empty or mesh.abstract_device), meshes[0])
+
+
+@functools.partial(jax.jit, static_argnames=("call", "maps"))
+def _run_eagerly(*leaves: Array, call: Call, maps: Maps) -> list[Array]:
+    return op_p.bind(*leaves, call=call, maps=maps)
+
+
+@op_p.def_impl
+def _impl(*leaves: Array, call: Call, maps: Maps) -> list[Array]:
+    with jax.disable_jit(False):
+        return _run_eagerly(*leaves, call=call, maps=maps)
+
+
+@op_p.def_effectful_abstract_eval
+def _abstract_eval(*avals: Any, call: Call, maps: Maps) -> tuple[list[Any], Any]:
+    sizes = tuple(size for size, _ in maps)
+    most_varying = max(avals, key=lambda aval: len(aval.manual_axis_type.varying))
+    sharding = jax.NamedSharding(mesh_of(avals), jax.P())
+    results = [
+        most_varying.update(
+            shape=sizes + result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
+        )
+        for result in jax.tree.leaves(call.results)
+    ]
+    return results, _interpreter_effects() if call.request.interpreters else frozenset()
+
+
+@functools.cache
+def _interpreter_effects() -> frozenset[Any]:
+    traced = jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))()
+    return frozenset(traced.effects)
+
+
+def _batch(
+    leaves: Sequence[Array], axes: Sequence[int | None], *, call: Call, maps: Maps
+) -> tuple[list[Array], list[int]]:
+    is_mapped = tuple(axis is not None for axis in axes)
+    leaves = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(leaves, axes, strict=True)]
+    size = len(leaves[is_mapped.index(True)])
+    count = len(jax.tree.leaves(call.operands[: call.op.row_operands]))
+    if maps or any(is_mapped[count:]) or size == 0:
+        results = op_p.bind(*leaves, call=call, maps=((size, is_mapped), *maps))
+    else:  # The batch is just more rows, so the weights are read once.
+        for i in range(count):
+            rows = leaves[i] if is_mapped[i] else lax.broadcast(leaves[i], (size,))
+            leaves[i] = lax.collapse(rows, 0, 2)
+        folded = jax.tree.leaves(bind(call.request, call.tree.unflatten(leaves)))
+        results = [y.reshape(size, -1, *y.shape[1:]) for y in folded]
+    return results, [0] * len(results)
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *values: Any, platform: str, call: Call, maps: Maps
+) -> Any:
+    mesh = mesh_of(ctx.avals_in)
+    target = Target.of_lowering(ctx, platform, mesh)
+    plan = choice.plan(call, target)
+    run = functools.partial(_run, call, plan, target)
+    for _, is_mapped in reversed(maps):
+        if plan.kernel is None:
+            run = jax.vmap(run, in_axes=tuple(0 if flag else None for flag in is_mapped))
+        else:
+            run = functools.partial(_one_by_one, run, is_mapped)
+
+    with contextlib.ExitStack() as stack:
+        # The results' varying axes are settled, so implementations need not track them.
+        stack.enter_context(_check_vma(False))
+        stack.enter_context(jax.disable_jit(False))
+        stack.enter_context(jax.numpy_rank_promotion("allow"))
+        stack.enter_context(jax.numpy_dtype_promotion("standard"))
+        if plan.kernel is not None:
+            stack.enter_context(jax.enable_x64(False))
+            stack.enter_context(jax.sharding.use_abstract_mesh(mesh))  # Pallas reads the chip here.
+        if plan.interpreter is not None:
+            stack.enter_context(backends.load_pallas(plan.interpreter).interpret())
+        avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+        inner = dataclasses.replace(ctx, avals_in=avals)
+        results = mlir.lower_fun(run, multiple_results=True)(inner, *values)
+    ctx.set_tokens_out(inner.tokens_out)
+    return results
+
+
+def _run(call: Call, plan: choice.Plan, target: Target, *leaves: Array) -> list[Array]:
+    operands = call.tree.unflatten(leaves)
+    with jax.named_scope(f"{call.op.name}_{plan.choice.implementation}"):
+        if plan.kernel is not None:
+            results = plan.kernel.run(*operands, tiles=plan.choice.tiles, **call.options)
+        elif plan.choice.implementation == "xla":
+            results = call.op.xla(*operands, target=target, **call.options)
+        else:
+            results = call.op.reference(*operands, **call.options)
+    return jax.tree.leaves(results)
+
+
+def _one_by_one(run: Callable[..., Any], is_mapped: tuple[bool, ...], *leaves: Array) -> Any:
+    def step(slices: list[Array | None]) -> Any:
+        return run(*(x if s is None else s for x, s in zip(leaves, slices, strict=True)))
+
+    return lax.map(step, [x if flag else None for x, flag in zip(leaves, is_mapped, strict=True)])
+
+
+batching.primitive_batchers[op_p] = _batch
+mlir.register_lowering(op_p, functools.partial(_lower, platform="other"))
+for _platform in ("cpu", "cuda", "tpu"):
+    mlir.register_lowering(op_p, functools.partial(_lower, platform=_platform), _platform)

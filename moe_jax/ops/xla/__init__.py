@@ -1,0 +1,34 @@
+"""Each operation as efficient XLA, for any device, and every backward pass.
+
+These take the checked arguments that `moe_jax.ops.backends` describes, and `target=`.
+"""
+
+from moe_jax.ops.xla.attention import (
+    mla_attention,
+    mla_attention_backward,
+    paged_attention,
+    paged_attention_backward,
+)
+from moe_jax.ops.xla.cache import write_cache
+from moe_jax.ops.xla.dense import matmul, post_projection
+from moe_jax.ops.xla.experts import grouped_matmul, moe_ffn
+from moe_jax.ops.xla.permute import combine, dispatch, dispatch_backward
+from moe_jax.ops.xla.routing import choose_experts, route, route_backward
+
+__all__ = [
+    "choose_experts",
+    "combine",
+    "dispatch",
+    "dispatch_backward",
+    "grouped_matmul",
+    "matmul",
+    "mla_attention",
+    "mla_attention_backward",
+    "moe_ffn",
+    "paged_attention",
+    "paged_attention_backward",
+    "post_projection",
+    "route",
+    "route_backward",
+    "write_cache",
+]

@@ -1,0 +1,74 @@
+"""The float and integer products that the XLA versions are built from."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from moe_jax.ops.target import Target
+from moe_jax.quant import QArray, Weight, dequantize, is_integer, quantize
+
+
+def contract(spec: str, a: Array, b: Array, target: Target) -> Array:
+    """A float einsum that accumulates in float32 and means the same on every device."""
+    # XLA's CPU back end has no fast 16-bit products, and fails on some batched ones.
+    dtype = jnp.float32 if target.platform == "cpu" else jnp.promote_types(a.dtype, b.dtype)
+    is_default = jax.default_matmul_precision.value is None
+    precision = "highest" if dtype == jnp.float32 and is_default else None
+    a, b = a.astype(dtype), b.astype(dtype)
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def prepare(x: Array | QArray, w: Weight, activation_group: int | None) -> Array | QArray:
+    """The activations as a product with `w` reads them."""
+    if isinstance(x, QArray) or not is_integer(w):
+        return x
+    return quantize(x, "int8", axis=-1, group_size=activation_group)
+
+
+def product(x: Any, w: Any, target: Target) -> Float[Array, "M O"]:
+    """Prepared activations `[M, I]` times weights `[I, O]`, in float32."""
+    if is_integer(w):
+        return _integer_product(x, w, target)
+    if not isinstance(w, QArray):
+        return contract("mi,io->mo", x, w, target)
+    if w.scales.shape[0] == 1:  # fp8 codes are exact in any 16-bit type.
+        return contract("mi,io->mo", x, w.codes.astype(x.dtype), target) * w.scales
+    is_narrow = target.platform != "cpu" and x.dtype == jnp.bfloat16
+    return contract("mi,io->mo", x, dequantize(w, x.dtype if is_narrow else jnp.float32), target)
+
+
+def transposed_product(dy: Float[Array, "M O"], w: Weight, target: Target) -> Float[Array, "M I"]:
+    return contract("mo,io->mi", dy, dequantize(w) if isinstance(w, QArray) else w, target)
+
+
+def _integer_product(x: QArray, w: QArray, target: Target) -> Array:
+    """Sums exactly over each run of columns in which neither operand changes its scale."""
+    rows, length = x.shape
+    groups = [q.group_size for q in (x, w) if q.group_size and q.group_size < length]
+    if not groups:
+        return _exact("mi,io->mo", x.codes, w.codes, length, target) * x.scales * w.scales
+
+    run = math.gcd(*groups)
+    count = -(-length // run)
+    starts = jnp.arange(count) * run
+    x_codes = jnp.pad(x.codes, ((0, 0), (0, -length % run))).reshape(rows, count, run)
+    w_codes = jnp.pad(w.codes, ((0, -length % run), (0, 0))).reshape(count, run, -1)
+    x_scales = x.scales[:, starts // (x.group_size or length)].T[:, :, None]
+    w_scales = w.scales[starts // (w.group_size or length)][:, None, :]
+    if 4 * rows <= run or target.is_sharded:  # All runs' sums take less memory than the weights.
+        return (_exact("msi,sio->smo", x_codes, w_codes, run, target) * x_scales * w_scales).sum(0)
+
+    def add_run(s: Array, total: Array) -> Array:
+        sums = _exact("mi,io->mo", x_codes[:, s], w_codes[s], run, target)
+        return total + sums * x_scales[s] * w_scales[s]
+
+    return lax.fori_loop(0, count, add_run, jnp.zeros((rows, w.shape[1]), jnp.float32))
+
+
+def _exact(spec: str, a: Array, b: Array, terms: int, target: Target) -> Array:
+    """An exact einsum of int8 arrays, rounded once to float32."""
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.int32).astype(jnp.float32)

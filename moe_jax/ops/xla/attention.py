@@ -1,0 +1,146 @@
+"""Paged attention by online softmax, forward and backward.
+
+Work follows the lengths, and memory is one batch of tiles by one chunk of keys. Both attentions
+are one computation: the logits sum over pairs of a query and a cache, and one cache holds the values.
+In the einsums x is the tile, q its query, g the key head, n the query head within it, c the key.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from moe_jax.ops.target import Target
+from moe_jax.ops.xla.arithmetic import contract
+from moe_jax.ops.xla.permute import take_rows
+from moe_jax.ops.xla.tiles import Chunk, Schedule, Tiles
+
+
+def paged_attention(
+    q: Array, k_cache: Array, v_cache: Array, *sequences: Any, **options: Any
+) -> tuple[Array, Array]:
+    return _Attention([q], [k_cache, v_cache], 1, sequences, **options).forward()
+
+
+def paged_attention_backward(operands: Any, results: Any, cotangents: Any, **options: Any) -> Any:
+    q, k_cache, v_cache, *sequences = operands
+    attention = _Attention([q], [k_cache, v_cache], 1, sequences, **options)
+    return *attention.backward(*results, *cotangents), None, None, None
+
+
+def mla_attention(*operands: Any, **options: Any) -> tuple[Array, Array]:
+    return _latent_attention(operands, options).forward()
+
+
+def mla_attention_backward(operands: Any, results: Any, cotangents: Any, **options: Any) -> Any:
+    *dq, d_latent, d_rope = _latent_attention(operands, options).backward(*results, *cotangents)
+    return *dq, d_latent[:, :, 0], d_rope[:, :, 0], None, None, None
+
+
+def _latent_attention(operands: Any, options: dict[str, Any]) -> "_Attention":
+    caches = [cache[:, :, None] for cache in operands[2:4]]
+    return _Attention(operands[:2], caches, 0, operands[4:], window=None, **options)
+
+
+class _Attention:
+    def __init__(
+        self,
+        queries: Sequence[Array],
+        caches: Sequence[Array],
+        value_index: int,
+        sequences: Sequence[Any],
+        *,
+        scale: float,
+        target: Target,
+        **masking: Any,
+    ) -> None:
+        self.queries, self.caches, self.value_index = queries, caches, value_index
+        self.scale, self.target = scale, target
+        self.schedule = Schedule.of(queries[0], caches[0], *sequences, target=target, **masking)
+        is_narrow = target.platform != "cpu" and queries[0].dtype == caches[0].dtype
+        self.dtype = queries[0].dtype if is_narrow else jnp.dtype(jnp.float32)
+
+    def forward(self) -> tuple[Array, Array]:
+        q, width = self.queries[0], self.caches[self.value_index].shape[-1]
+
+        def attend(tiles: Tiles, results: tuple[Array, Array]) -> tuple[Array, Array]:
+            queries = [self._gather(q, tiles) for q in self.queries]
+
+            def absorb(chunk: Chunk, state: Any) -> Any:
+                old_peak, total, out = state
+                keys = [self.schedule.read(cache, chunk) for cache in self.caches]
+                logits = self._logits(queries, keys, chunk)
+                peak = jnp.maximum(old_peak, logits.max(-1, keepdims=True))
+                weights, decay = jnp.exp(logits - peak), jnp.exp(old_peak - peak)
+                new = self._contract("xgqnc,xcgd->xgqnd", weights, keys[self.value_index])
+                return peak, total * decay + weights.sum(-1, keepdims=True), out * decay + new
+
+            zeros = jnp.zeros((*queries[0].shape[:-1], 1), jnp.float32)
+            # A finite first peak keeps -inf - -inf out of rows that have seen no key yet.
+            state = (zeros + jnp.finfo(jnp.float32).min, zeros, zeros.repeat(width, -1))
+            peak, total, out = self.schedule.fold_chunks(tiles, absorb, state)
+            out, lse = jnp.where(total == 0, 0, out / total), peak + jnp.log(total)
+            return self._scatter(results[0], out, tiles), self._scatter(results[1], lse, tiles)
+
+        out = jnp.zeros((*q.shape[:2], width), self.dtype)
+        lse = jnp.full((*q.shape[:2], 1), -jnp.inf, jnp.float32)
+        out, lse = self.schedule.fold_batches(attend, (out, lse))
+        return out.astype(q.dtype), lse[..., 0]
+
+    def backward(self, out: Array, lse: Array, d_out: Array, d_lse: Array) -> list[Array]:
+        """The gradients of the queries and then of the caches. Weights are computed again."""
+        baseline = (out.astype(jnp.float32) * d_out).sum(-1) - d_lse
+        rows = (jnp.where(lse == -jnp.inf, 0, lse)[..., None], baseline[..., None], d_out)
+
+        def attend(tiles: Tiles, gradients: Any) -> Any:
+            queries = [self._gather(q, tiles) for q in self.queries]
+            lse, baseline, d_out = (self._gather(x, tiles) for x in rows)
+
+            def absorb(chunk: Chunk, state: Any) -> Any:
+                d_queries, d_caches = list(state[0]), list(state[1])
+                keys = [self.schedule.read(cache, chunk) for cache in self.caches]
+                weights = jnp.exp(self._logits(queries, keys, chunk) - lse)
+                d_weights = self._contract("xgqnd,xcgd->xgqnc", d_out, keys[self.value_index])
+                d_logits = self.scale * weights * (d_weights - baseline)
+                d_keys: list[Any] = [0] * len(keys)
+                for i, q in enumerate(queries):
+                    d_queries[i] += self._contract("xgqnc,xcgd->xgqnd", d_logits, keys[i])
+                    d_keys[i] += self._contract("xgqnc,xgqnd->xcgd", d_logits, q)
+                d_keys[self.value_index] += self._contract("xgqnc,xgqnd->xcgd", weights, d_out)
+                for i, d_key in enumerate(d_keys):
+                    spans = d_key.reshape(*chunk.spans.shape, *d_caches[i].shape[1:])
+                    d_caches[i] = d_caches[i].at[chunk.spans].add(spans)
+                return d_queries, d_caches
+
+            state = ([jnp.zeros(q.shape, jnp.float32) for q in queries], gradients[1])
+            d_queries, d_caches = self.schedule.fold_chunks(tiles, absorb, state)
+            pairs = zip(gradients[0], d_queries, strict=True)
+            return [self._scatter(whole, part, tiles) for whole, part in pairs], d_caches
+
+        zeros = (
+            [jnp.zeros(q.shape, jnp.float32) for q in self.queries],
+            [self.schedule.in_spans(jnp.zeros(c.shape, jnp.float32)) for c in self.caches],
+        )
+        d_queries, d_caches = self.schedule.fold_batches(attend, zeros)
+        pairs = zip([*d_queries, *d_caches], [*self.queries, *self.caches], strict=True)
+        return [gradient.reshape(x.shape).astype(x.dtype) for gradient, x in pairs]
+
+    def _logits(self, queries: Sequence[Array], keys: Sequence[Array], chunk: Chunk) -> Array:
+        pairs = zip(queries, keys, strict=False)
+        logits = sum(self._contract("xgqnd,xcgd->xgqnc", q, k) for q, k in pairs)
+        return jnp.where(chunk.is_seen[:, None, :, None], self.scale * logits, -jnp.inf)
+
+    def _contract(self, spec: str, a: Array, b: Array) -> Array:
+        return contract(spec, a.astype(self.dtype), b.astype(self.dtype), self.target)
+
+    def _gather(self, x: Array, tiles: Tiles) -> Array:
+        """`[T, N, D]` to `[x, g, q, n, D]`, with zeros for queries that see nothing."""
+        rows = jnp.where(tiles.ends[..., None, None] > 0, take_rows(x, tiles.tokens), 0)
+        kv_heads = self.caches[0].shape[2]
+        return rows.reshape(*tiles.tokens.shape, kv_heads, -1, x.shape[-1]).swapaxes(1, 2)
+
+    def _scatter(self, x: Array, rows: Array, tiles: Tiles) -> Array:
+        rows = lax.collapse(rows.swapaxes(1, 2), 2, 4).astype(x.dtype)
+        return x.at[tiles.tokens].set(rows, mode="drop")

@@ -1,0 +1,198 @@
+"""Products over rows sorted by expert, with work that follows the experts in use.
+
+`lax.ragged_dot` multiplies every row by every expert on most devices. Here each expert's rows are
+cut into tiles, and a loop visits only tiles that hold rows.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from moe_jax.ops.target import Target
+from moe_jax.ops.xla.arithmetic import contract, prepare, product, transposed_product
+from moe_jax.ops.xla.permute import combine, sort_slots, take_rows
+from moe_jax.quant import QArray, Weight, is_integer
+
+
+def grouped_matmul(
+    x: Float[Array, "M I"] | QArray,
+    w: Weight,
+    group_sizes: Int[Array, " E"],
+    *,
+    activation_group: int | None,
+    out_dtype: DTypeLike,
+    target: Target,
+) -> Float[Array, "M O"]:
+    rows = prepare(x, w, activation_group)
+    return _grouped(x, rows, w, group_sizes, jnp.dtype(out_dtype), target)
+
+
+def moe_ffn(
+    x: Float[Array, "T H"],
+    experts: Int[Array, "T K"],
+    weights: Float[Array, "T K"],
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    *,
+    activation_group: int | None,
+    target: Target,
+) -> Float[Array, "T H"]:
+    order, group_sizes, positions = sort_slots(experts, gate.shape[0])
+    tokens = order // experts.shape[1]
+    multiply = functools.partial(
+        _grouped, group_sizes=group_sizes, dtype=jnp.dtype(jnp.float32), target=target
+    )
+    source = take_rows(x.astype(jnp.float32), tokens)
+    gate_rows = take_rows(prepare(x, gate, activation_group), tokens)
+    up_rows = gate_rows
+    if is_integer(up) != is_integer(gate):
+        up_rows = take_rows(prepare(x, up, activation_group), tokens)
+    h = jax.nn.silu(multiply(source, gate_rows, gate)) * multiply(source, up_rows, up)
+    if not is_integer(down) and target.platform != "cpu" and x.dtype == jnp.bfloat16:
+        h = h.astype(x.dtype)  # Matrix units need 16-bit operands.
+    y = multiply(h, prepare(h, down, activation_group), down)
+    return combine(y, positions, weights, target=target).astype(x.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _grouped(
+    source: Any, rows: Any, w: Weight, group_sizes: Array, dtype: Any, target: Target
+) -> Array:
+    """Multiplies `rows`. Their gradient goes straight to `source`, from which they were made."""
+    multiply = functools.partial(product, target=target)
+    return _map_tiles(multiply, rows, w, group_sizes, w.shape[2], dtype, target)
+
+
+def _forward(
+    source: Any, rows: Any, w: Weight, group_sizes: Array, dtype: Any, target: Target
+) -> Any:
+    return _grouped(source, rows, w, group_sizes, dtype, target), (source, rows, w, group_sizes)
+
+
+def _backward(dtype: Any, target: Target, saved: Any, dy: Array) -> Any:
+    source, rows, w, group_sizes = saved
+    if not isinstance(rows, QArray) and target.platform != "cpu":
+        dy = dy.astype(rows.dtype)
+    multiply = functools.partial(transposed_product, target=target)
+    dx = _map_tiles(multiply, dy, w, group_sizes, w.shape[1], source.dtype, target)
+    if isinstance(w, QArray):
+        return dx, None, None, None
+    return dx, None, _weight_gradient(rows, dy, group_sizes, target).astype(w.dtype), None
+
+
+_grouped.defvjp(_forward, _backward)
+
+
+class _Tiling(NamedTuple):
+    size: int
+    starts: Int[Array, " E"]
+    ends: Int[Array, " E"]
+    counts: Int[Array, " E"]
+
+    @classmethod
+    def of(cls, group_sizes: Array, num_rows: int, target: Target) -> "_Tiling":
+        mean = -(-num_rows // len(group_sizes))
+        if target.platform == "cpu":
+            size = min(mean, 128)
+        else:  # Few rows are bound by reading weights, so leave room for busier experts.
+            size = min(max(32, min(2 * mean, 128), mean), 1024)
+        size = min(1 << (size - 1).bit_length(), num_rows)
+        ends = jnp.minimum(jnp.cumsum(group_sizes.clip(0, num_rows), dtype=jnp.int32), num_rows)
+        starts = jnp.pad(ends[:-1], (1, 0))
+        return cls(size, starts, ends, (ends - starts + size - 1) // size)
+
+    def rows(self, expert: Any, tile: Array) -> tuple[Array, Array]:
+        """The rows of an expert's tile, and which of them are that expert's."""
+        first = self.starts[expert, None] + tile * self.size
+        rows = first + jnp.arange(self.size, dtype=jnp.int32)
+        return rows, rows < self.ends[expert, None]
+
+
+def _visit_tiles(
+    tiling: _Tiling,
+    one_expert: Callable[[Array, Array, Array], Array],
+    all_experts: Callable[[Array, Array], Array],
+    initial: Array,
+    num_rows: int,
+    target: Target,
+) -> Array:
+    """Folds `one_expert(expert, tile, state)` or `all_experts(tile, state)` over the tiles."""
+    tile_ends = jnp.cumsum(tiling.counts)
+
+    def in_turn() -> Array:
+        def step(index: Array, state: Array) -> Array:
+            expert = (index >= tile_ends).sum(dtype=jnp.int32)
+            return one_expert(expert, index - tile_ends[expert] + tiling.counts[expert], state)
+
+        return lax.fori_loop(0, tile_ends[-1], step, initial)
+
+    def side_by_side() -> Array:
+        return lax.fori_loop(0, tiling.counts.max(), all_experts, initial)
+
+    if target.is_sharded:  # Picking out one expert would make XLA gather sharded weights.
+        return side_by_side()
+    if target.platform == "cpu" or 3 * num_rows < len(tile_ends):
+        return in_turn()
+    # An accelerator does one batched product far faster than many small ones, if enough of it is used.
+    is_dense = tiling.counts.max() * len(tile_ends) <= 3 * tile_ends[-1]
+    return lax.cond(is_dense, side_by_side, in_turn)
+
+
+def _map_tiles(
+    multiply: Callable[[Any, Weight], Array],
+    x: Any,
+    w: Weight,
+    group_sizes: Array,
+    width: int,
+    dtype: Any,
+    target: Target,
+) -> Array:
+    num_rows = x.shape[0]
+    tiling = _Tiling.of(group_sizes, num_rows, target)
+
+    def one_expert(expert: Array, tile: Array, out: Array) -> Array:
+        # The barrier keeps a conversion of the slice from being hoisted onto all the weights.
+        weights, expert = lax.optimization_barrier((w, expert))
+        first = jnp.minimum(tiling.starts[expert] + tile * tiling.size, num_rows - tiling.size)
+        rows = first + jnp.arange(tiling.size)[:, None]
+        is_own = (rows >= tiling.starts[expert]) & (rows < tiling.ends[expert])
+        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=tiling.size)
+        y = multiply(jax.tree.map(cut, x), jax.tree.map(lambda leaf: leaf[expert], weights))
+        y = jnp.where(is_own, y.astype(out.dtype), cut(out))
+        return lax.dynamic_update_slice_in_dim(out, y, first, axis=0)
+
+    def all_experts(tile: Array, out: Array) -> Array:
+        rows, is_own = tiling.rows(slice(None), tile)
+        y = jax.vmap(multiply)(take_rows(x, rows), w).astype(out.dtype)
+        return out.at[jnp.where(is_own, rows, num_rows)].set(y, mode="drop")
+
+    # The CPU would convert all of a 16-bit array to update a slice of it.
+    out = jnp.zeros((num_rows, width), jnp.float32 if target.platform == "cpu" else dtype)
+    return _visit_tiles(tiling, one_expert, all_experts, out, num_rows, target).astype(dtype)
+
+
+def _weight_gradient(x: Array, dy: Array, group_sizes: Array, target: Target) -> Array:
+    tiling = _Tiling.of(group_sizes, len(x), target)
+
+    def outer(expert: Any, tile: Array) -> Array:
+        rows, is_own = tiling.rows(expert, tile)
+        left, right = (jnp.where(is_own[..., None], take_rows(a, rows), 0) for a in (x, dy))
+        return contract("...mi,...mo->...io", left, right, target)
+
+    def one_expert(expert: Array, tile: Array, total: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(
+            total, total[expert] + outer(expert, tile), expert, axis=0
+        )
+
+    def all_experts(tile: Array, total: Array) -> Array:
+        return total + outer(slice(None), tile)
+
+    zeros = jnp.zeros((len(group_sizes), x.shape[1], dy.shape[1]), jnp.float32)
+    return _visit_tiles(tiling, one_expert, all_experts, zeros, len(x), target)

@@ -1,0 +1,23 @@
+"""Each operation in plain jnp: short and plainly right, at any cost in speed.
+
+These take the checked arguments that `moe_jax.ops.backends` describes.
+"""
+
+from moe_jax.reference.attention import mla_attention, paged_attention, write_cache
+from moe_jax.reference.permute import combine, dispatch
+from moe_jax.reference.products import grouped_matmul, matmul, moe_ffn, post_projection
+from moe_jax.reference.routing import choose_experts, route
+
+__all__ = [
+    "choose_experts",
+    "combine",
+    "dispatch",
+    "grouped_matmul",
+    "matmul",
+    "mla_attention",
+    "moe_ffn",
+    "paged_attention",
+    "post_projection",
+    "route",
+    "write_cache",
+]
