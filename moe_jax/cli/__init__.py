@@ -1,0 +1,41 @@
+"""The `moe-jax` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from moe_jax.cli import check, generate, tune
+
+# Each module has `add_arguments(parser)` and `run(args) -> int`; its docstring is its help.
+COMMANDS = [generate, check, tune]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a subcommand and returns the exit status. Bad input gives one line of error."""
+    parser = _Parser(prog="moe-jax", description="DeepSeek-style MoE models in JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in COMMANDS:
+        summary = (module.__doc__ or "").partition("\n")[0]
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError) as error:
+        print("moe-jax: error:", *str(error).split(), file=sys.stderr)
+        return 1

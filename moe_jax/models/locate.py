@@ -1,0 +1,52 @@
+"""Turns a model's name into files: a folder, a shipped config or a hub repository."""
+
+import os
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+# A wheel carries the configs inside the package; a checkout has them at its root.
+CONFIGS = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parents[1] / "configs"
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(CONFIGS.glob("*.json"))}
+
+
+def find_config(name: str | os.PathLike[str], *, shape_only: bool) -> Path:
+    """The model's config.json, downloaded if need be. With `shape_only`, a bare config will do."""
+    path = Path(name).expanduser()
+    if path.is_dir() and name != "":
+        return path / "config.json"
+    bare_config = path if path.is_file() else shipped_configs().get(str(name))
+    if bare_config is None:
+        return _download(name, ["config.json"]) / "config.json"
+    if not shape_only:
+        raise ValueError(
+            f"{name} is not a checkpoint: give a folder or a hub id, "
+            "or ask for random weights if it is a config"
+        )
+    return bare_config
+
+
+def find_weights(name: str | os.PathLike[str]) -> Path:
+    """The checkpoint's folder, downloaded if need be. Code and pickles are never fetched."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    return _download(name, ["model*.safetensors", "*.json", "chat_template.jinja"])
+
+
+def _download(name: str | os.PathLike[str], patterns: list[str]) -> Path:
+    # Imported here because it is slow to import and most users of the package never need it.
+    import huggingface_hub
+    from huggingface_hub.errors import HFValidationError
+
+    unknown = f"{os.fspath(name)!r} is not a folder, a shipped config"
+    if not isinstance(name, str) or "/" not in name:
+        raise ValueError(f"{unknown} ({', '.join(shipped_configs())}) or a hub id (owner/name)")
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except HFValidationError:
+        raise ValueError(f"{unknown} or a hub id (owner/name)") from None
+    except OSError as error:
+        raise ValueError(f"{unknown} or a repository that could be downloaded: {error}") from error

@@ -1,0 +1,8 @@
+"""Flax NNX layers: the parameters around moe-jax's operations."""
+
+from moe_jax.nn.attention import Attention
+from moe_jax.nn.mla import MLA
+from moe_jax.nn.moe import MoE, Router
+from moe_jax.nn.rotary import Yarn
+
+__all__ = ["MLA", "Attention", "MoE", "Router", "Yarn"]

@@ -1,0 +1,126 @@
+"""Grouped-query attention."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from moe_jax import ops
+from moe_jax.nn.basic import DEFAULT_INIT, Linear, check_input, check_sizes
+from moe_jax.nn.causal import causal_attention, per_token
+from moe_jax.nn.paging import place
+from moe_jax.nn.rotary import Rotary, Yarn
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KeyValueCache:
+    keys: Float[Array, "P S G D"]
+    values: Float[Array, "P S G D"]
+
+
+class Attention(nnx.Module):
+    """Causal grouped-query attention with rotary positions.
+
+    >>> layer = Attention(32, 4, num_kv_heads=2, rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((1, 5, 32))).shape
+    (1, 5, 32)
+
+    Args:
+        num_kv_heads: key and value heads; by default `num_heads`.
+        head_dim: by default `hidden // num_heads`.
+        scale: the softmax scale; by default `head_dim ** -0.5`, with YaRN's gain.
+        rope_interleaved: rotate adjacent features together, instead of the two halves.
+        dtype: of the computation and the cache; by default `param_dtype`.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        num_heads: int,
+        *,
+        rngs: nnx.Rngs,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        scale: float | None = None,
+        rope_theta: float = 10_000.0,
+        rope_interleaved: bool = False,
+        yarn: Yarn | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = DEFAULT_INIT,
+    ):
+        check_sizes(hidden=hidden, num_heads=num_heads)
+        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        head_dim = hidden // num_heads if head_dim is None else head_dim
+        check_sizes(num_kv_heads=num_kv_heads, head_dim=head_dim)
+        if num_heads % num_kv_heads:
+            raise ValueError(f"num_kv_heads={num_kv_heads} must divide num_heads={num_heads}")
+        self.hidden = hidden
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_dim = head_dim
+        self.rotary = Rotary(head_dim, rope_theta, rope_interleaved, yarn)
+        self.scale = self.rotary.softmax_scale(head_dim) if scale is None else scale
+        self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
+        qkv_width = (num_heads + 2 * num_kv_heads) * head_dim
+        self.qkv = Linear(hidden, qkv_width, kernel_init, param_dtype, rngs)
+        self.out = Linear(num_heads * head_dim, hidden, kernel_init, param_dtype, rngs)
+
+    def __call__(
+        self,
+        x: Float[Array, "B T H"],
+        *,
+        positions: Int[Array, "B T"] | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
+    ) -> Float[Array, "B T H"]:
+        """Attends over whole sequences, with no cache. Tokens see only their own segment."""
+        check_input(x, self.hidden, ("B", "T"))
+        q, k, v = self._project(x, per_token("positions", positions, jnp.arange(x.shape[1]), x))
+        return self.out(causal_attention(q, k, v, segment_ids, self.scale))
+
+    def init_cache(self, num_pages: int, page_size: int) -> KeyValueCache:
+        """An empty paged cache for `step`."""
+        check_sizes(num_pages=num_pages, page_size=page_size)
+        shape = (num_pages, page_size, self.num_kv_heads, self.head_dim)
+        return KeyValueCache(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype))
+
+    def step(
+        self,
+        x: Float[Array, "T H"],
+        cache: KeyValueCache,
+        block_table: Int[Array, "B _"],
+        kv_lens: Int[Array, " B"],
+        *,
+        q_lens: Int[Array, " B"] | None = None,
+        max_q_len: int | None = None,
+    ) -> tuple[Float[Array, "T H"], KeyValueCache]:
+        """Appends packed tokens to their sequences and attends. `kv_lens` counts them too."""
+        check_input(x, self.hidden, ("T",))
+        block_table, kv_lens = jnp.asarray(block_table), jnp.asarray(kv_lens)
+        q_lens = None if q_lens is None else jnp.asarray(q_lens)
+        placement = place(len(x), block_table, kv_lens, q_lens)
+        q, k, v = self._project(x, placement.position)
+        slots = placement.slots(block_table, *cache.keys.shape[:2])
+        keys = ops.write_cache(cache.keys, k, slots)
+        values = ops.write_cache(cache.values, v, slots)
+        attended = ops.paged_attention(
+            q,
+            keys,
+            values,
+            block_table,
+            kv_lens,
+            scale=self.scale,
+            q_lens=q_lens,
+            max_q_len=max_q_len,
+        )
+        return self.out(attended.reshape(len(x), -1)), KeyValueCache(keys, values)
+
+    def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
+        heads = self.qkv(x.astype(self.dtype)).reshape(*x.shape[:-1], -1, self.head_dim)
+        q, k, v = jnp.split(heads, [self.num_heads, self.num_heads + self.num_kv_heads], axis=-2)
+        return self.rotary(q, positions), self.rotary(k, positions), v

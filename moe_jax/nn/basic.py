@@ -1,0 +1,94 @@
+"""The small parts that every layer is made of."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from moe_jax import ops
+from moe_jax.quant import QArray
+
+DEFAULT_INIT: Initializer = jax.nn.initializers.lecun_normal()
+
+
+class Frozen(nnx.Variable):
+    """State that optimizers leave alone: quantized weights and the routing bias."""
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
+            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+
+
+def check_input(x: Array, hidden: int, leading: tuple[str, ...] | None = None) -> None:
+    """Requires floats of shape [*leading, hidden]; `None` allows any leading axes."""
+    if x.shape[-1:] != (hidden,) or (leading is not None and x.ndim != len(leading) + 1):
+        axes = ", ".join(leading or ("...",))
+        raise ValueError(f"x must have shape [{axes}, {hidden}], got {x.shape}")
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(f"x must have a floating-point dtype, got {x.dtype}")
+
+
+def stacked_param(
+    count: int, shape: tuple[int, int], init: Initializer, dtype: DTypeLike, rngs: nnx.Rngs
+) -> nnx.Variable:
+    """`count` matrices, each initialized with the fan-in of one."""
+    keys = jax.random.split(rngs.params(), count)
+    return nnx.Param(jax.vmap(lambda key: init(key, shape, dtype))(keys))
+
+
+def operand(weight: nnx.Variable, dtype: DTypeLike) -> Array | QArray:
+    """The weight as a product in `dtype` takes it."""
+    value = weight.get_value()
+    return value if isinstance(value, QArray) else value.astype(dtype)
+
+
+def activation_group(weight: Array | QArray) -> int | None:
+    """Activations are quantized in the same groups as the weight that they meet."""
+    return weight.group_size if isinstance(weight, QArray) else None
+
+
+class Linear(nnx.Module):
+    """A product with a float or quantized matrix, in the dtype of its input."""
+
+    def __init__(
+        self, inputs: int, outputs: int, init: Initializer, param_dtype: DTypeLike, rngs: nnx.Rngs
+    ):
+        self.kernel: nnx.Variable = nnx.Param(init(rngs.params(), (inputs, outputs), param_dtype))
+
+    def __call__(
+        self, x: Float[Array, "... I"], out_dtype: DTypeLike | None = None
+    ) -> Float[Array, "... O"]:
+        kernel = operand(self.kernel, x.dtype)
+        return ops.matmul(x, kernel, activation_group=activation_group(kernel), out_dtype=out_dtype)
+
+
+class RMSNorm(nnx.Module):
+    """Normalizes in float32 and rounds once, to `dtype`."""
+
+    def __init__(self, size: int, eps: float, dtype: DTypeLike, param_dtype: DTypeLike):
+        self.scale: nnx.Variable = nnx.Param(jnp.ones(size, param_dtype))
+        self.eps = eps
+        self.dtype = dtype
+
+    def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
+        x = x.astype(jnp.float32)
+        x *= jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
+        return (x * self.scale[...].astype(jnp.float32)).astype(self.dtype)
+
+
+class MLP(nnx.Module):
+    """A SiLU-gated feed-forward layer whose gate and up products are one."""
+
+    def __init__(
+        self, hidden: int, width: int, init: Initializer, param_dtype: DTypeLike, rngs: nnx.Rngs
+    ):
+        self.gate_up = Linear(hidden, 2 * width, init, param_dtype, rngs)
+        self.down = Linear(width, hidden, init, param_dtype, rngs)
+
+    def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
+        gate, up = jnp.split(self.gate_up(x).astype(jnp.float32), 2, axis=-1)
+        return self.down((jax.nn.silu(gate) * up).astype(x.dtype))

@@ -1,0 +1,194 @@
+"""Multi-head latent attention (DeepSeek-V2, arXiv 2405.04434)."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from moe_jax import ops
+from moe_jax.nn.basic import (
+    DEFAULT_INIT,
+    Linear,
+    RMSNorm,
+    activation_group,
+    check_input,
+    check_sizes,
+    operand,
+    stacked_param,
+)
+from moe_jax.nn.causal import causal_attention, per_token
+from moe_jax.nn.paging import place
+from moe_jax.nn.rotary import Rotary, Yarn
+
+# The published models use this in both latent norms, whatever their config says.
+_LATENT_EPS = 1e-6
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LatentCache:
+    latent: Float[Array, "P S L"]
+    rope: Float[Array, "P S R"]
+
+
+class MLA(nnx.Module):
+    """Causal attention whose keys and values are expanded from one small latent per token.
+
+    >>> layer = MLA(32, 4, kv_rank=16, nope_dim=8, rope_dim=4, v_dim=8, rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((1, 5, 32))).shape
+    (1, 5, 32)
+
+    Args:
+        q_rank: width of the compressed query; `None` projects queries directly.
+        kv_rank: width of the latent.
+        nope_dim, rope_dim: a head's query and key features without and with rotation.
+        v_dim: a head's value features.
+        scale: the softmax scale; by default `(nope_dim + rope_dim) ** -0.5`, with YaRN's gain.
+        rope_interleaved: rotate adjacent features together, instead of the two halves.
+        dtype: of the computation and the cache; by default `param_dtype`.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        num_heads: int,
+        *,
+        rngs: nnx.Rngs,
+        q_rank: int | None = None,
+        kv_rank: int = 512,
+        nope_dim: int = 128,
+        rope_dim: int = 64,
+        v_dim: int = 128,
+        scale: float | None = None,
+        rope_theta: float = 10_000.0,
+        rope_interleaved: bool = True,
+        yarn: Yarn | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = DEFAULT_INIT,
+    ):
+        check_sizes(hidden=hidden, num_heads=num_heads, kv_rank=kv_rank)
+        check_sizes(nope_dim=nope_dim, rope_dim=rope_dim, v_dim=v_dim)
+        self.hidden = hidden
+        self.num_heads = num_heads
+        self.kv_rank = kv_rank
+        self.nope_dim = nope_dim
+        self.rotary = Rotary(rope_dim, rope_theta, rope_interleaved, yarn)
+        self.scale = self.rotary.softmax_scale(nope_dim + rope_dim) if scale is None else scale
+        self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
+
+        q_width = num_heads * (nope_dim + rope_dim)
+        if q_rank is not None:
+            check_sizes(q_rank=q_rank)
+        # Everything that reads x is one product: the (compressed) query, latent and rotary key.
+        widths = (q_rank or q_width) + kv_rank + rope_dim
+        self.q_kv = Linear(hidden, widths, kernel_init, param_dtype, rngs)
+        self.q_norm = RMSNorm(q_rank, _LATENT_EPS, self.dtype, param_dtype) if q_rank else None
+        self.q_up = Linear(q_rank, q_width, kernel_init, param_dtype, rngs) if q_rank else None
+        self.kv_norm = RMSNorm(kv_rank, _LATENT_EPS, self.dtype, param_dtype)
+
+        def transposed_init(key: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+            return kernel_init(key, shape[::-1], dtype).T
+
+        # Stored as decoding reads it, from a query's features to the latent.
+        self.w_uk = stacked_param(
+            num_heads, (nope_dim, kv_rank), transposed_init, param_dtype, rngs
+        )
+        self.w_uv = stacked_param(num_heads, (kv_rank, v_dim), kernel_init, param_dtype, rngs)
+        self.out = Linear(num_heads * v_dim, hidden, kernel_init, param_dtype, rngs)
+
+    def __call__(
+        self,
+        x: Float[Array, "B T H"],
+        *,
+        positions: Int[Array, "B T"] | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
+    ) -> Float[Array, "B T H"]:
+        """Attends over whole sequences, with no cache. Tokens see only their own segment.
+
+        Keys and values are expanded, which takes far less arithmetic than `step`'s form.
+        """
+        check_input(x, self.hidden, ("B", "T"))
+        positions = per_token("positions", positions, jnp.arange(x.shape[1]), x)
+        q_nope, q_rope, latent, k_rope = self._project(x, positions)
+        k_nope = jnp.einsum("btl,ndl->btnd", latent, self.w_uk[...].astype(self.dtype))
+        v = jnp.einsum("btl,nlv->btnv", latent, self.w_uv[...].astype(self.dtype))
+        q = jnp.concatenate([q_nope, q_rope], axis=-1)
+        k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, q_rope.shape)], axis=-1)
+        return self.out(causal_attention(q, k, v, segment_ids, self.scale))
+
+    def init_cache(self, num_pages: int, page_size: int) -> LatentCache:
+        """An empty paged cache for `step`. It holds only latents and rotary keys."""
+        check_sizes(num_pages=num_pages, page_size=page_size)
+        return LatentCache(
+            jnp.zeros((num_pages, page_size, self.kv_rank), self.dtype),
+            jnp.zeros((num_pages, page_size, self.rotary.width), self.dtype),
+        )
+
+    def step(
+        self,
+        x: Float[Array, "T H"],
+        cache: LatentCache,
+        block_table: Int[Array, "B _"],
+        kv_lens: Int[Array, " B"],
+        *,
+        q_lens: Int[Array, " B"] | None = None,
+        max_q_len: int | None = None,
+    ) -> tuple[Float[Array, "T H"], LatentCache]:
+        """Appends packed tokens to their sequences and attends. `kv_lens` counts them too.
+
+        The key expansion is absorbed into the query, and the value's into the output.
+        """
+        check_input(x, self.hidden, ("T",))
+        block_table, kv_lens = jnp.asarray(block_table), jnp.asarray(kv_lens)
+        q_lens = None if q_lens is None else jnp.asarray(q_lens)
+        placement = place(len(x), block_table, kv_lens, q_lens)
+        q_nope, q_rope, latent, k_rope = self._project(x, placement.position)
+        slots = placement.slots(block_table, *cache.latent.shape[:2])
+        cache = LatentCache(
+            ops.write_cache(cache.latent, latent, slots),
+            ops.write_cache(cache.rope, k_rope[:, 0], slots),
+        )
+        attended = ops.mla_attention(
+            _per_head_product(q_nope, self.w_uk[...].astype(self.dtype)),
+            q_rope,
+            cache.latent,
+            cache.rope,
+            block_table,
+            kv_lens,
+            scale=self.scale,
+            q_lens=q_lens,
+            max_q_len=max_q_len,
+        )
+        w_uv, w_o = operand(self.w_uv, self.dtype), operand(self.out.kernel, self.dtype)
+        y = ops.post_projection(attended, w_uv, w_o, activation_group=activation_group(w_o))
+        return y, cache
+
+    def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array, Array]:
+        """Each head's query without and with rotation, the latent, and the one rotary key."""
+        projected = self.q_kv(x.astype(self.dtype))
+        rope_start = projected.shape[-1] - self.rotary.width
+        q, latent, k_rope = jnp.split(projected, [rope_start - self.kv_rank, rope_start], axis=-1)
+        if self.q_norm is not None and self.q_up is not None:
+            q = self.q_up(self.q_norm(q))
+        q = q.reshape(*x.shape[:-1], self.num_heads, -1)
+        q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
+        k_rope = self.rotary(k_rope[..., None, :], positions)
+        return q_nope, self.rotary(q_rope, positions), self.kv_norm(latent), k_rope
+
+
+def _per_head_product(x: Float[Array, "T N I"], w: Float[Array, "N I O"]) -> Float[Array, "T N O"]:
+    def as_groups(x: Array, w: Array) -> Array:
+        # XLA:CPU would convert all of a 16-bit w to float32 in every step.
+        tokens, heads, width = x.shape
+        y = ops.grouped_matmul(x.swapaxes(0, 1).reshape(-1, width), w, jnp.full(heads, tokens))
+        return y.reshape(heads, tokens, -1).swapaxes(0, 1)
+
+    def batched(x: Array, w: Array) -> Array:
+        return jnp.einsum("tni,nio->tno", x, w)
+
+    return jax.lax.platform_dependent(x, w, cpu=as_groups, default=batched)

@@ -1,0 +1,5 @@
+"""Text generation over a paged cache."""
+
+from moe_jax.serving.engine import Completion, Engine
+
+__all__ = ["Completion", "Engine"]

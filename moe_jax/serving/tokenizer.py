@@ -1,0 +1,142 @@
+"""A checkpoint's tokenizer and chat template."""
+
+import datetime
+import functools
+import json
+import re
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import tokenizers
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers.decoders import DecodeStream
+
+from moe_jax.models.config import Fields, read_json
+
+
+class NoChatTemplate(ValueError):
+    """The checkpoint is a base model, which continues text rather than answering it."""
+
+
+class Tokenizer:
+    """Reads tokenizer.json, and the chat template beside it."""
+
+    def __init__(self, folder: Path):
+        self._folder = folder
+        self._tokenizer = self._read()
+
+    def encode(self, text: str) -> list[int]:
+        """With the tokens that the tokenizer adds, such as a leading BOS."""
+        return self._tokenizer.encode(_checked(text)).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def streaming_decoder(self) -> Callable[[int], str]:
+        """Takes tokens one by one and returns their text, holding back unfinished characters."""
+        stream = DecodeStream(skip_special_tokens=True)
+        return lambda token: stream.step(self._tokenizer, token) or ""
+
+    @functools.cached_property
+    def chat_template(self) -> str | None:
+        if (path := self._folder / "chat_template.jinja").is_file():
+            return path.read_text(encoding="utf-8-sig")
+        template = self._settings.values.get("chat_template")
+        if isinstance(template, list):
+            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+            template = named.get("default")
+        if template is not None and not isinstance(template, str):
+            raise self._settings.refuse("chat_template", "a string")
+        return template
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The prompt for the assistant's next turn.
+
+        Only the template can write control tokens. Where a message spells one out, it is swapped
+        for a marker during rendering and then encoded as ordinary text.
+        """
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        controls = [token.content for token in added if token.special]
+        any_control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        marker = uuid.uuid4().hex
+
+        def hide(match: re.Match[str]) -> str:
+            return f"{marker}{controls.index(match[0])}{marker}"
+
+        hidden = [{**m, "content": any_control.sub(hide, _checked(m["content"]))} for m in messages]
+        tokens = []
+        for index, piece in enumerate(self._render(hidden).split(marker)):
+            if index % 2:
+                encoding = self._literal.encode(controls[int(piece)], add_special_tokens=False)
+            else:
+                encoding = self._tokenizer.encode(piece, add_special_tokens=False)
+            tokens += encoding.ids
+        return tokens
+
+    def _render(self, messages: list[dict[str, str]]) -> str:
+        if self.chat_template is None:
+            raise NoChatTemplate(f"{self._folder} has no chat template")
+        named_tokens = {
+            key: token.get("content") if isinstance(token, dict) else token
+            for key, token in self._settings.values.items()
+            if key.endswith("_token") and isinstance(token, str | dict)
+        }
+        try:
+            template = _sandbox().from_string(self.chat_template)
+            return template.render(messages=messages, add_generation_prompt=True, **named_tokens)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(f"the chat template of {self._folder} failed: {error}") from error
+
+    @functools.cached_property
+    def _settings(self) -> Fields:
+        path = self._folder / "tokenizer_config.json"
+        return Fields(read_json(path) if path.is_file() else {}, str(path))
+
+    @functools.cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        """The same tokenizer, blind to control tokens."""
+        tokenizer = self._read()
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    def _read(self) -> tokenizers.Tokenizer:
+        path = self._folder / "tokenizer.json"
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise ValueError(f"{path} is not a tokenizer: {error}") from None
+        # Settings left over from training would silently cut or pad prompts.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from None
+    return text
+
+
+@functools.cache
+def _sandbox() -> jinja2.Environment:
+    """The dialect that Hugging Face chat templates are written in."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = tojson
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    return environment

@@ -1,0 +1,75 @@
+"""The small saved checkpoints, and ways to make altered copies of them."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import tokenizers
+from safetensors.numpy import load_file, save_file
+
+import moe_jax as mj
+
+CHECKPOINTS = Path(__file__).parent / "checkpoints"
+SAVED_TYPES = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoe"]
+
+forward = jax.jit(lambda model, tokens: model(tokens))
+
+
+@functools.cache
+def loaded(name, **options):
+    return mj.load(CHECKPOINTS / name, **options)
+
+
+def expected(folder):
+    """Tokens, and the logits that transformers gave for them."""
+    with np.load(CHECKPOINTS / folder / "expected.npz") as saved:
+        return saved["tokens"].astype(np.int32), saved["logits"]
+
+
+def relative_error(actual, wanted):
+    actual, wanted = np.asarray(actual, np.float64), np.asarray(wanted, np.float64)
+    assert actual.shape == wanted.shape
+    return np.linalg.norm(actual - wanted) / np.linalg.norm(wanted)
+
+
+def copy_of(name, parent, **changes):
+    """A copy of a saved checkpoint with changes to its config. `...` removes a key."""
+    folder = Path(shutil.copytree(CHECKPOINTS / name, parent / name))
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != ...}))
+    return folder
+
+
+def edit_tensors(folder, edit):
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+LETTERS = "abcdefghijklmnopqrstuvwxyz <>|:Ã©"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def add_tokenizer(folder, template=TEMPLATE):
+    """A byte-level tokenizer with a token per letter; 0 starts a text and 1 ends it."""
+    symbols = ["<|start|>", "<|end|>", *LETTERS.replace(" ", "Ġ")]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|start|> $A", special_tokens=[("<|start|>", 0)]
+    )
+    tokenizer.add_special_tokens(symbols[:2])
+    tokenizer.enable_truncation(4)  # As some published tokenizers have it.
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": {"content": "<|start|>"}, "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder

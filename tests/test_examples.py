@@ -1,0 +1,59 @@
+"""The code in the README, in examples/ and in the layers' docstrings."""
+
+import doctest
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import moe_jax as mj
+from moe_jax.models import loading
+from moe_jax.nn import attention, mla, moe, rotary
+from moe_jax.serving import engine
+from tests.models.helpers import add_tokenizer, copy_of, loaded
+
+ROOT = Path(__file__).parents[1]
+
+
+def readme_example(containing):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (code,) = (block for block in blocks if containing in block)
+    namespace = {}
+    exec(code, namespace)
+    return namespace
+
+
+def test_the_readmes_flax_example():
+    assert readme_example("nnx.grad")["grads"]["moe"]["gate"][...].any()
+
+
+def test_the_readmes_serving_example_on_a_small_model(tmp_path, monkeypatch):
+    folder = add_tokenizer(copy_of("granitemoe", tmp_path))
+    monkeypatch.setattr(mj, "load", lambda _, **options: loading.load(folder, **options))
+    completions = readme_example("mj.Engine")["completions"]
+    assert [type(completion.text) for completion in completions] == [str, str]
+
+
+@pytest.mark.granite
+def test_the_readmes_serving_example_as_written():
+    first, second = readme_example("mj.Engine")["completions"]
+    assert "Paris" in first.text
+    assert "Jupiter" in second.text
+
+
+def test_the_training_example_learns():
+    assert runpy.run_path(ROOT / "examples/train.py")["main"]() > 0.95
+
+
+def test_the_decode_loop_equals_the_engine():
+    model, prompts = loaded("deepseek_v3"), [[5, 6, 7], [8]]
+    wanted = mj.Engine(model).generate(prompts, max_tokens=8, stop_at_eos=False)
+    decode = runpy.run_path(ROOT / "examples/decode_loop.py")["decode"]
+    assert decode(model, prompts, 8) == [completion.tokens for completion in wanted]
+
+
+@pytest.mark.parametrize("module", [attention, mla, moe, rotary, loading, engine])
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted and not failed
