@@ -1,0 +1,377 @@
+"""Grouped matmul on Hopper: 16-bit floats, int8 x int8 and int8 x int4, optionally gated by SiLU.
+
+The weights are the tensor cores' left operand, 64 channels per warpgroup, and the tokens the right
+one. So a tile can have as few as 8 tokens, and int4 codes are unpacked in registers. Blocks are
+persistent: one warpgroup copies operands into a ring without pausing between tiles, and the
+others multiply. Scales that are constant along the sum are applied once, in the epilogue; grouped
+ones travel through the ring and are applied to each group's exact int32 sum.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int32, Shaped
+
+from pallas_kernels.gpu import warpgroup as wg
+from pallas_kernels.gpu.matmul_operands import CHANNELS, LEAST_REGISTER_DEPTH, PANEL_BYTES, Activations, Weights
+from pallas_kernels.gpu.row_tiles import RowTile, RowTiles, make_row_tiles, most_row_tiles
+from pallas_kernels.gpu.warpgroup import MATRIX, PER_COLUMN, PER_ROW, Ref, plgpu
+
+_BAND = 8  # row tiles that go through the channels together, so that L2 serves the weights
+_MOST_STAGES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    rows: int = 16  # 8, 16, or a multiple of 32 up to 256
+    panels: int = 2  # depth of a step, in runs of 128 bytes of one channel
+    warpgroups: int = 2  # that multiply
+    residents: int = 1  # blocks that share a multiprocessor
+    splits: int = 1  # of the input axis
+    multiprocessors: int = wg.MULTIPROCESSORS
+
+
+class _Scales(NamedTuple):
+    tokens: Ref
+    channels: Sequence[Ref]
+
+
+class _Shared(NamedTuple):
+    x: Ref
+    weights: Sequence[Ref]
+    scales: _Scales | None  # per stage if grouped, else per warpgroup
+    scales_loaded: Ref
+    loaded: Ref
+    consumed: Ref
+
+
+class _Item(NamedTuple):
+    rows: RowTile
+    channel_tile: Array
+    split: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """What follows from the shapes and the tiling."""
+
+    tiling: Tiling
+    depth: int  # inputs per step
+    steps: int  # per item
+    run: int | None  # inputs over which grouped scales are constant
+    zero_unused_rows: bool
+
+
+class _Block:
+    def __init__(
+        self,
+        tiles: RowTiles | None,
+        x: Activations,
+        weights: Sequence[Weights],
+        out: Ref,
+        shared: _Shared,
+        *,
+        plan: _Plan,
+    ) -> None:
+        self.tiles, self.x, self.weights, self.out, self.shared = tiles, x, weights, out, shared
+        self.plan, self.tiling, self.stages = plan, plan.tiling, shared.x.shape[0]
+        self.role, self.rows = lax.axis_index("role"), out.shape[0] // plan.tiling.splits
+        self.shape = (CHANNELS, self.tiling.rows)
+        self.sum_type = jnp.float32 if x.scales is None else jnp.int32
+        self.columns = pl.cdiv(out.shape[1], CHANNELS * self.tiling.warpgroups)
+        self.row_tiles = pl.cdiv(self.rows, self.tiling.rows) if tiles is None else tiles.totals[0]
+
+    def each(self, count: Any, visit: Callable[[Array, Array], None]) -> Array:
+        """Visits this block's numbers below `count`, with their ordinals, and counts them."""
+        first, stride = lax.axis_index("block"), lax.axis_size("block")
+        ours = wg.ceil_div(jnp.maximum(count - first, 0), stride)
+        pl.loop(0, ours)(lambda n: visit(first + n * stride, n))
+        return ours
+
+    def each_item(self, visit: Callable[[_Item, Array], None]) -> Array:
+        """Visits this block's items, with the steps taken before each, and counts the steps."""
+        per_row_tile = self.columns * self.tiling.splits
+
+        def decode(number: Array, ordinal: Array) -> None:
+            band = lax.div(number, _BAND * per_row_tile) * _BAND
+            height = jnp.minimum(self.row_tiles - band, _BAND)
+            number -= band * per_row_tile
+            row_tile, column = band + lax.rem(number, height), lax.div(number, height)
+            if self.tiles is None:
+                rows = RowTile(0, row_tile * self.tiling.rows, 0, self.rows)
+            else:
+                rows = RowTile(*(self.tiles.table[field, row_tile] for field in range(4)))
+            channel_tile = lax.rem(column, self.columns) * self.tiling.warpgroups
+            item = _Item(rows, channel_tile, lax.div(column, self.columns))
+            visit(item, ordinal * self.plan.steps)
+
+        return self.each(self.row_tiles * per_row_tile, decode) * self.plan.steps
+
+    def fetch_scales(self, item: _Item, tile: Array, start: Any, slot: Array, done: Ref) -> None:
+        def fetch(source: Ref, group_size: int | None, left: Any, target: Ref) -> None:
+            groups, width = target.shape[1:]
+            group = lax.div(start, group_size) if group_size else 0
+            window = source.at[pl.ds(group, groups), pl.ds(pl.multiple_of(left, 8), width)]
+            plgpu.copy_gmem_to_smem(window, target.at[slot], done)
+
+        assert self.shared.scales is not None
+        fetch(self.x.scales, self.x.group_size, item.rows.top, self.shared.scales.tokens)
+        for w, target in zip(self.weights, self.shared.scales.channels, strict=True):
+            scales: Ref = w.scales
+            fetch(scales.at[item.rows.expert], w.group_size, tile * CHANNELS, target)
+
+    def produce(self) -> None:
+        shared, depth = self.shared, self.plan.depth
+        x: Ref = self.x.values
+
+        def copy_item(item: _Item, steps_before: Array) -> None:
+            rows = pl.ds(pl.multiple_of(item.rows.top, 8), self.tiling.rows)
+
+            @pl.loop(0, self.plan.steps)
+            def _(i: Array) -> None:
+                stage = lax.rem(steps_before + i, self.stages)
+                step, done = item.split * self.plan.steps + i, shared.loaded.at[stage]
+                reused = steps_before + i >= self.stages
+                pl.when(reused)(lambda: plgpu.barrier_wait(shared.consumed.at[stage]))
+                for w, ring in zip(self.weights, shared.weights, strict=True):
+                    window = w.window(item.rows.expert, item.channel_tile, step, ring.at[stage])
+                    plgpu.copy_gmem_to_smem(window, ring.at[stage], done)
+                window = x.at[rows, pl.ds(step * depth, depth)]
+                plgpu.copy_gmem_to_smem(window, shared.x.at[stage], done)
+                if self.plan.run:
+                    self.fetch_scales(item, item.channel_tile, step * depth, stage, done)
+
+        in_use = jnp.minimum(self.each_item(copy_item), self.stages)
+        pl.loop(0, in_use)(lambda stage: plgpu.barrier_wait(shared.consumed.at[stage]))
+
+    def multiply(self, acc: Ref, left: Any, stage: Array, start: int) -> None:
+        tokens = self.shared.x.at[stage, :, pl.ds(start, left.shape[1])]
+        plgpu.wgmma(acc, left, tokens.transpose((1, 0)))
+
+    def scaled(self, sums: Array, matrix: int, slot: Array, start: int, left: Any) -> Array:
+        assert self.shared.scales is not None
+        w, (tokens, channels) = self.weights[matrix], self.shared.scales
+
+        def load(ref: Ref, group_size: int | None, window: Any, layout: Any) -> Array:
+            group = start // group_size if group_size else 0
+            return plgpu.load(ref.at[slot, group, window], layout=layout, optimized=False)
+
+        tokens = load(tokens, self.x.group_size, pl.ds(0, self.tiling.rows), PER_COLUMN)
+        channels = load(channels[matrix], w.group_size, pl.ds(left, CHANNELS), PER_ROW)
+        if w.bits == 4:
+            channels /= 16  # the nibbles were multiplied in the top half of their bytes
+        sums = sums.astype(jnp.float32) * wg.along_columns(tokens, self.shape)
+        return sums * wg.along_rows(channels, self.shape)
+
+    def whole_sums(self, steps_before: Array) -> list[Array]:
+        shared, in_registers = self.shared, self.weights[0].bits == 4
+
+        def release(step: Array) -> None:
+            plgpu.barrier_arrive(shared.consumed.at[lax.rem(steps_before + step, self.stages)])
+
+        def run(*accs: Ref) -> list[Array]:
+            @pl.loop(0, self.plan.steps)
+            def _(i: Array) -> None:
+                stage, issued = lax.rem(steps_before + i, self.stages), 0
+                plgpu.barrier_wait(shared.loaded.at[stage])
+                for acc, w, ring in zip(accs, self.weights, shared.weights, strict=True):
+                    for left, start, _ in w.operands(ring.at[stage], self.role, self.plan.depth):
+                        self.multiply(acc, left, stage, start)
+                        issued += 1
+                if in_registers:  # which the next step overwrites
+                    plgpu.wgmma_wait(0)
+                    plgpu.commit_smem()
+                    release(i)
+                else:  # leave this step's products running, and free the slot before
+                    plgpu.wgmma_wait(issued)
+                    pl.when(i > 0)(lambda: release(i - 1))
+
+            sums = [acc[...] for acc in accs]
+            if not in_registers:
+                release(self.plan.steps - 1)
+            return sums
+
+        return pl.run_scoped(run, *[plgpu.ACC(self.shape, self.sum_type) for _ in self.weights])
+
+    def grouped_sums(self, steps_before: Array, run: int) -> list[Array]:
+        shared = self.shared
+        at_once = max(64 // self.tiling.rows, 1)  # small products wait together
+
+        def step(i: Array, totals: list[Array]) -> list[Array]:
+            stage, totals = lax.rem(steps_before + i, self.stages), list(totals)
+            plgpu.barrier_wait(shared.loaded.at[stage])
+            products = (
+                (matrix, *operand)
+                for matrix, w in enumerate(self.weights)
+                for operand in w.operands(shared.weights[matrix].at[stage], self.role, run)
+            )
+
+            def exact_sums(batch: list[Any], *accs: Ref) -> list[Array]:
+                for acc, (_, left, start, _) in zip(accs, batch, strict=True):
+                    self.multiply(acc, left, stage, start)
+                return [acc[...] for acc in accs]
+
+            while batch := list(itertools.islice(products, at_once)):
+                accs = [plgpu.ACC(self.shape, jnp.int32) for _ in batch]
+                results = pl.run_scoped(functools.partial(exact_sums, batch), *accs)
+                for sums, (matrix, _, _, start) in zip(results, batch, strict=True):
+                    totals[matrix] += self.scaled(sums, matrix, stage, start, self.role * CHANNELS)
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(shared.consumed.at[stage])
+            return totals
+
+        zeros = [wg.filled(self.shape, 0, MATRIX) for _ in self.weights]
+        return lax.fori_loop(0, self.plan.steps, step, zeros)
+
+    def store(self, result: Array, rows: RowTile, tile: Array, shift: Any = 0) -> None:
+        @pl.when(tile * CHANNELS < self.out.shape[1])
+        def _() -> None:
+            wg.store_rows(
+                self.out,
+                result.astype(self.out.dtype),
+                origin=(rows.top + shift, tile * CHANNELS),
+                rows=(rows.first_row + shift, rows.end_row + shift),
+                transposed=True,
+            )
+
+    def consume_item(self, item: _Item, steps_before: Array) -> None:
+        tile = item.channel_tile + self.role
+        if self.plan.run:
+            results = self.grouped_sums(steps_before, self.plan.run)
+        elif self.shared.scales is None:
+            results = self.whole_sums(steps_before)
+        else:
+            done = self.shared.scales_loaded.at[self.role]
+            plgpu.commit_smem()  # the last item's scales have been read
+            self.fetch_scales(item, tile, 0, self.role, done)
+            results = self.whole_sums(steps_before)
+            plgpu.barrier_wait(done)
+            results = [self.scaled(sums, i, self.role, 0, 0) for i, sums in enumerate(results)]
+        result = results[0]
+        if len(results) == 2:
+            result = result / (1 + jnp.exp(-result)) * results[1]
+        self.store(result, item.rows, tile, item.split * self.rows)
+
+    def consume(self) -> None:
+        self.each_item(self.consume_item)
+        if self.tiles is None or not self.plan.zero_unused_rows:
+            return
+        used = self.tiles.totals[1]
+
+        def zero(number: Array, _: Array) -> None:
+            top = used + lax.div(number, self.columns) * 8
+            tile = lax.rem(number, self.columns) * self.tiling.warpgroups + self.role
+            self.store(wg.filled((CHANNELS, 8), 0, MATRIX), RowTile(0, top, top, self.rows), tile)
+
+        self.each(wg.ceil_div(self.rows - used, 8) * self.columns, zero)
+
+
+def _run_block(*refs: Any, plan: _Plan) -> None:
+    block, tiling = _Block(*refs, plan=plan), plan.tiling
+    # Two warpgroups with large accumulators need the registers that the copying one leaves idle.
+    rebalance = tiling.warpgroups == 2 and tiling.residents == 1 and tiling.rows >= 64
+
+    def produce() -> None:
+        if rebalance:
+            plgpu.set_max_registers(40, action="decrease")
+        block.produce()
+
+    def consume() -> None:
+        if rebalance:
+            plgpu.set_max_registers(232, action="increase")
+        block.consume()
+
+    lax.cond(block.role == tiling.warpgroups, produce, consume)
+
+
+def _shared_memory(x: Activations, weights: Sequence[Weights], plan: _Plan) -> _Shared:
+    """As many stages as fit."""
+    tiling, w = plan.tiling, weights[0]
+    # A split's integer sums are stored unscaled, so that they add up exactly.
+    scaled = x.scales is not None and (plan.run is not None or tiling.splits == 1)
+    tile_bytes = max(plan.run or PANEL_BYTES, LEAST_REGISTER_DEPTH)
+
+    def scale_buffer(slots: int, group_size: int | None, width: int) -> Any:
+        return plgpu.SMEM((slots, pl.cdiv(plan.depth, group_size or plan.depth), width), "float32")
+
+    for stages in range(_MOST_STAGES, 1, -1):
+        slots, width = (stages, tiling.warpgroups) if plan.run else (tiling.warpgroups, 1)
+        buffers = (
+            wg.operand_buffer((stages, tiling.rows, plan.depth), x.values.dtype, tile_bytes),
+            [w.ring(stages, tiling.warpgroups, plan.depth) for w in weights],
+            _Scales(
+                scale_buffer(slots, x.group_size, max(tiling.rows, 32)),  # copies are 128 bytes
+                [scale_buffer(slots, w.group_size, width * CHANNELS) for w in weights],
+            )
+            if scaled
+            else None,
+        )
+        if wg.fits_shared_memory(buffers, tiling.residents):
+            copies = 1 + len(weights)
+            return _Shared(
+                *buffers,
+                plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.warpgroups),
+                plgpu.Barrier(num_arrivals=copies * (2 if plan.run else 1), num_barriers=stages),
+                plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=stages),
+            )
+    raise ValueError(f"two steps of {tiling} with {w.bits}-bit weights exceed shared memory")
+
+
+def grouped_matmul(
+    x: Activations,
+    weights: Sequence[Weights],
+    group_sizes: Int32[Array, " E"] | None,
+    *,
+    out_dtype: DTypeLike,
+    tiling: Tiling,
+    zero_unused_rows: bool = True,
+) -> Shaped[Array, "M O"]:
+    """x @ w for one matrix, and silu(x @ gate) * (x @ up) for two of the same format.
+
+    8 divides M, a row of x is a multiple of 128 bytes, and 64 divides O. Without `group_sizes`
+    there is one expert, and only then may the tiling split the input axis of a single matrix.
+    """
+    (rows, inputs), w = x.values.shape, weights[0]
+    if tiling.splits > 1 and (group_sizes is not None or len(weights) > 1):
+        raise ValueError(f"only a plain product can be split, not {tiling.splits} ways here")
+    depth = tiling.panels * w.panel_inputs
+    groups = [size for size in (x.group_size, w.group_size) if size]
+    plan = _Plan(
+        tiling,
+        depth,
+        steps=pl.cdiv(inputs, depth * tiling.splits),
+        run=min(*groups, PANEL_BYTES) if groups else None,
+        zero_unused_rows=zero_unused_rows,
+    )
+    tiles = None if group_sizes is None else make_row_tiles(group_sizes, rows, tiling.rows)
+    items = most_row_tiles(rows, w.experts, tiling.rows) * tiling.splits
+    items *= pl.cdiv(w.channels, CHANNELS * tiling.warpgroups)
+    shared = _shared_memory(x, weights, plan)
+    unscaled = x.scales is not None and shared.scales is None
+    stored = out_dtype if tiling.splits == 1 else jnp.int32 if unscaled else jnp.float32
+
+    out = plgpu.kernel(
+        functools.partial(_run_block, plan=plan),
+        out_type=jax.ShapeDtypeStruct((tiling.splits * rows, w.channels), stored),
+        scratch_types=[shared],
+        grid=(min(items, tiling.multiprocessors * tiling.residents),),
+        grid_names=("block",),
+        num_threads=tiling.warpgroups + 1,
+        thread_name="role",
+        kernel_name="grouped_matmul",
+        compiler_params=wg.compiler_params(approx_math=True),
+    )(tiles, x, weights)
+    if tiling.splits > 1:
+        out = out.reshape(tiling.splits, rows, -1).sum(axis=0)
+    if unscaled:
+        assert x.scales is not None and w.scales is not None
+        out = out.astype(jnp.float32) * x.scales.T * (w.scales[0] / (16 if w.bits == 4 else 1))
+    return out.astype(out_dtype)

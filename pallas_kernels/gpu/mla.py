@@ -1,0 +1,315 @@
+"""Paged MLA attention on Hopper, for decode and ragged prefill alike.
+
+Each multiprocessor takes 64 rows (heads of queries) through its share of the keys, 64 at a time,
+with three warpgroups working on successive blocks:
+
+- The scorer keeps the latent queries in registers. That frees shared memory for a third block of
+  keys in flight, and halves what the score product reads from it. It writes the probabilities
+  over the block's rope keys, which have the same shape and are no longer needed.
+- Two summers each own half of the output's columns. The second also refills the ring.
+
+A block is copied once and serves as both keys and values. With 16 heads three quarters of the rows
+are padding, which costs nothing: the products still take less time than the copies.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.gpu import warpgroup as wg
+from pallas_kernels.gpu.mla_merge import merge_pieces, piece_slot
+from pallas_kernels.gpu.mla_schedule import BLOCK, Piece, Schedule, make_schedule, read_piece
+from pallas_kernels.gpu.warpgroup import MATRIX, PER_ROW, Ref, Scalar, plgpu
+
+LATENT_RANKS = (128, 256, 384, 512)
+ROPE_WIDTH = BLOCK
+_STAGES, _ROPE_STAGES = 3, 2
+_SCORER_REGISTERS, _SUMMER_REGISTERS = 184, 160
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    blocks: int = wg.MULTIPROCESSORS
+    least_share: int = 4  # in blocks of keys; shorter pieces cost more to merge than they save
+
+
+class _Inputs(NamedTuple):
+    schedule: Schedule
+    block_table: Ref
+    q_latent: Ref
+    q_rope: Ref
+    latent: Ref
+    rope: Ref
+
+
+class _Shared(NamedTuple):
+    latent: Ref
+    rope: Ref  # then the probabilities
+    queries: Ref  # the last 64 latent columns, for which no registers are left, and the rope
+    statistics: Ref  # per rope stage: how much earlier sums shrink, and the denominator so far
+    latent_loaded: Ref
+    rope_loaded: Ref
+    scored: Ref
+    summed: Ref
+
+
+class _Worker:
+    """One multiprocessor's view of the call."""
+
+    def __init__(self, inputs: _Inputs, shared: _Shared, heads: int) -> None:
+        self.inputs, self.shared, self.heads = inputs, shared, heads
+        self.index, self.lane = lax.axis_index("worker"), lax.axis_index("lane")
+        self.first_tile = inputs.schedule.first_tile[self.index]
+        self.end_tile = inputs.schedule.end_tile[self.index]
+        self.pages, self.page_size, self.rank = inputs.latent.shape
+
+    def piece(self, tile: Scalar) -> Piece:
+        return read_piece(self.inputs.schedule, self.index, tile)
+
+    def rows(self, piece: Piece) -> tuple[Array, Array]:
+        """The first row that is ours, and the start of 64 in-bounds rows around ours."""
+        first = piece.tile.first_row + self.lane * BLOCK
+        return first, jnp.minimum(first, self.inputs.q_latent.shape[0] - BLOCK)
+
+    def locate(self, block: Array) -> tuple[Array, Array]:
+        """A block's column in the block table and its offset in that page."""
+        per_page = pl.cdiv(self.page_size, BLOCK)
+        return lax.div(block, per_page), lax.rem(block, per_page) * BLOCK
+
+    def page_of(self, sequence: Array, block: Array) -> Array:
+        table = self.inputs.block_table
+        column = jnp.minimum(self.locate(block)[0], table.shape[1] - 1)
+        return jnp.clip(table[sequence, column], 0, self.pages - 1)
+
+    def fetch(self, part: str, piece: Piece, page: Array, block: Array, stage: Scalar) -> None:
+        """Starts to copy a block's "latent" or "rope" part, if the piece goes that far."""
+
+        @pl.when(block < piece.end_block)
+        def _() -> None:
+            keys = getattr(self.inputs, part).at[page, pl.ds(self.locate(block)[1], BLOCK)]
+            ring, loaded = getattr(self.shared, part), getattr(self.shared, f"{part}_loaded")
+            plgpu.copy_gmem_to_smem(keys, ring.at[stage], loaded.at[stage])
+
+    def fill_rings(self, tile: Array) -> None:
+        piece = self.piece(tile)
+        blocks = [piece.first_block + stage for stage in range(_STAGES)]
+        pages = [self.page_of(piece.tile.sequence, block) for block in blocks]
+        for stage, (page, block) in enumerate(zip(pages, blocks, strict=True)):
+            self.fetch("latent", piece, page, block, stage)
+            if stage < _ROPE_STAGES:
+                self.fetch("rope", piece, page, block, stage)
+
+    def store(self, piece: Piece, value: Array, final: Ref, partial: Ref, *left: Scalar) -> None:
+        """Writes a whole tile to the output, and a piece of one to where it awaits merging."""
+        first, top = self.rows(piece)
+        count = jnp.minimum(piece.tile.end_row - first, BLOCK)
+
+        def write(target: Ref, row: Array) -> None:
+            origin = (row + top - first, *left)
+            wg.store_rows(target, value.astype(target.dtype), origin=origin, rows=(row, row + count))
+
+        slot = piece_slot(self.index, opens_tile=piece.first_block == 0)
+        lax.cond(
+            piece.end_block - piece.first_block == piece.tile.blocks,
+            lambda: write(final, first),
+            lambda: write(partial, (slot * pl.cdiv(self.heads, BLOCK) + self.lane) * BLOCK),
+        )
+
+
+def _stages(step: Array) -> tuple[Array, Array]:
+    return lax.rem(step, _STAGES), lax.rem(step, _ROPE_STAGES)
+
+
+def _zero_rows_from(values: Ref, valid: Array) -> None:
+    """Unused cache may hold NaN, which a probability of zero would not remove."""
+
+    @pl.loop(0, values.shape[1] // BLOCK)
+    def _(i: Array) -> None:
+        part = values.at[:, pl.ds(i * BLOCK, BLOCK)]
+        row = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=MATRIX)
+        part[...] = jnp.where(row < valid, part[...], jnp.zeros((), values.dtype))
+
+
+def _score_tile(
+    worker: _Worker, index: Array, lse: Ref, piece_lse: Ref, scale: float, causal: bool
+) -> None:
+    inputs, shared, piece = worker.inputs, worker.shared, worker.piece(index)
+    _, top = worker.rows(piece)
+    square = (BLOCK, BLOCK)
+
+    in_registers, rest = pl.ds(0, worker.rank - BLOCK), pl.ds(worker.rank - BLOCK, BLOCK)
+
+    def load_queries(queries: Ref, *columns: Any) -> Array:
+        return plgpu.load(queries.at[pl.ds(top, BLOCK), *columns], layout=MATRIX, optimized=False)
+
+    q_rest, q_rope = load_queries(inputs.q_latent, rest), load_queries(inputs.q_rope)
+    q_latent = load_queries(inputs.q_latent, in_registers)
+    shared.queries[0], shared.queries[1] = q_rest, q_rope
+    plgpu.commit_smem()
+    row = top + plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=PER_ROW)
+    visible = piece.tile.keys_at_token_zero + lax.div(row, worker.heads)
+
+    def step(block: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        peak, total = carry
+        stage, rope_stage = _stages(block - piece.first_block)
+        latent, rope = shared.latent.at[stage], shared.rope.at[rope_stage]
+
+        def products(acc: Ref) -> Array:
+            plgpu.wgmma(acc, q_latent, latent.at[:, in_registers].transpose((1, 0)))
+            plgpu.wgmma(acc, shared.queries.at[0], latent.at[:, rest].transpose((1, 0)))
+            plgpu.barrier_wait(shared.rope_loaded.at[rope_stage])
+            plgpu.wgmma(acc, shared.queries.at[1], rope.transpose((1, 0)))
+            return acc[...]
+
+        plgpu.barrier_wait(shared.latent_loaded.at[stage])
+        scores = pl.run_scoped(products, plgpu.ACC(square, jnp.float32))
+
+        column, offset = worker.locate(block)
+        position = column * worker.page_size + offset
+        valid = jnp.minimum(piece.tile.keys - position, worker.page_size - offset)
+        seen = wg.along_rows(jnp.minimum(visible - position, valid), square) if causal else valid
+        key = plgpu.broadcasted_iota(jnp.int32, square, 1, layout=MATRIX)
+        scores = jnp.where(key < seen, scores * (scale * math.log2(math.e)), -jnp.inf)
+
+        new_peak = jnp.maximum(peak, scores.max(axis=1))
+        weights = jnp.exp2(scores - wg.along_rows(new_peak, square))
+        shrink = jnp.exp2(peak - new_peak)
+        total = total * shrink + weights.sum(axis=1)
+        rope[...] = weights.astype(rope.dtype)
+        shared.statistics[rope_stage, 0] = shrink
+        shared.statistics[rope_stage, 1] = total
+        pl.when(valid < BLOCK)(lambda: _zero_rows_from(latent, valid))
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(shared.scored.at[rope_stage])
+        return new_peak, total
+
+    # A finite floor keeps the exponents free of inf - inf while a row has seen no key.
+    floor = wg.filled((BLOCK,), float(jnp.finfo(jnp.float32).min), PER_ROW)
+    peak, total = lax.fori_loop(
+        piece.first_block, piece.end_block, step, (floor, wg.filled((BLOCK,), 0, PER_ROW))
+    )
+    worker.store(piece, (peak + jnp.log2(total)) * math.log(2), lse, piece_lse)
+
+
+def _sum_tile(worker: _Worker, index: Array, out: Ref, piece_out: Ref, half: Array) -> None:
+    shared, piece = worker.shared, worker.piece(index)
+    shape = (BLOCK, worker.rank // 2)
+    left = half * shape[1]
+
+    def step(block: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        stage, rope_stage = _stages(block - piece.first_block)
+        pages = [worker.page_of(piece.tile.sequence, block + n) for n in (_ROPE_STAGES, _STAGES)]
+        plgpu.barrier_wait(shared.scored.at[rope_stage])
+        shrink, total = (
+            plgpu.load(shared.statistics.at[rope_stage, i], layout=PER_ROW, optimized=False)
+            for i in range(2)
+        )
+        weights, values = shared.rope.at[rope_stage], shared.latent.at[stage, :, pl.ds(left, shape[1])]
+        shrunk = plgpu.ACC.init(carry[0] * wg.along_rows(shrink, shape))
+        sums = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, values))(shrunk)
+        plgpu.barrier_arrive(shared.summed.at[rope_stage])
+
+        @pl.when(half == 1)
+        def _() -> None:
+            plgpu.barrier_wait(shared.summed.at[rope_stage])
+            worker.fetch("rope", piece, pages[0], block + _ROPE_STAGES, rope_stage)
+            worker.fetch("latent", piece, pages[1], block + _STAGES, stage)
+
+        return sums, total
+
+    start = wg.filled(shape, 0, MATRIX), wg.filled((BLOCK,), 0, PER_ROW)
+    sums, total = lax.fori_loop(piece.first_block, piece.end_block, step, start)
+    pl.when((half == 1) & (index + 1 < worker.end_tile))(lambda: worker.fill_rings(index + 1))
+    result = sums * wg.along_rows(jnp.where(total == 0, 0, 1 / total), shape)
+    # The piece is read again, since the loop has no registers to hold it in.
+    worker.store(worker.piece(index), result, out, piece_out, left)
+
+
+def _attend(*refs: Any, heads: int, scale: float, causal: bool) -> None:
+    inputs, out, lse, piece_out, piece_lse, shared = refs
+    worker, role = _Worker(inputs, shared, heads), lax.axis_index("role")
+    each_tile = pl.loop(worker.first_tile, worker.end_tile)
+
+    def scorer() -> None:
+        plgpu.set_max_registers(_SCORER_REGISTERS, action="increase")
+        each_tile(lambda i: _score_tile(worker, i, lse, piece_lse, scale, causal))
+
+    def summer() -> None:
+        plgpu.set_max_registers(_SUMMER_REGISTERS, action="decrease")
+        has_work = worker.first_tile < worker.end_tile
+        pl.when((role == 1) & has_work)(lambda: worker.fill_rings(worker.first_tile))
+        each_tile(lambda i: _sum_tile(worker, i, out, piece_out, role))
+
+    lax.cond(role == 2, scorer, summer)
+
+
+def mla_attention(
+    q_latent: Float[Array, "T N L"],
+    q_rope: Float[Array, "T N R"],
+    latent_cache: Float[Array, "P S L"],
+    rope_cache: Float[Array, "P S R"],
+    block_table: Int32[Array, "B pages"],
+    kv_lens: Int32[Array, " B"],
+    q_lens: Int32[Array, " B"] | None,
+    *,
+    scale: float,
+    causal: bool,
+    tiling: Tiling,
+) -> tuple[Float[Array, "T N L"], Float32[Array, "T N"]]:
+    """The output and the log-sum-exp. All four arrays share a 16-bit dtype, and 8 divides S."""
+    (tokens, heads, rank), page_size, dtype = q_latent.shape, latent_cache.shape[1], q_latent.dtype
+    # Lanes take 64 heads each through the same keys at the same time, so L2 serves all but one.
+    lanes = pl.cdiv(heads, BLOCK)
+    workers = max(tiling.blocks // lanes, 1)
+    schedule = make_schedule(
+        jnp.clip(kv_lens, 0, block_table.shape[1] * page_size),
+        q_lens,
+        tokens=tokens,
+        heads=heads,
+        tile_rows=lanes * BLOCK,
+        page_size=page_size,
+        causal=causal,
+        workers=workers,
+        least_share=tiling.least_share,
+    )
+
+    rows, piece_rows = tokens * heads, 2 * workers * lanes * BLOCK
+    queries = [
+        jnp.pad(q.reshape(rows, -1), ((0, max(BLOCK - rows, 0)), (0, 0)))
+        for q in (q_latent, q_rope)
+    ]
+    shared = _Shared(
+        latent=wg.operand_buffer((_STAGES, BLOCK, rank), dtype),
+        rope=wg.operand_buffer((_ROPE_STAGES, BLOCK, ROPE_WIDTH), dtype),
+        queries=wg.operand_buffer((2, BLOCK, BLOCK), dtype),
+        statistics=plgpu.SMEM((_ROPE_STAGES, 2, BLOCK), jnp.float32),
+        latent_loaded=plgpu.Barrier(num_barriers=_STAGES),
+        rope_loaded=plgpu.Barrier(num_barriers=_ROPE_STAGES),
+        scored=plgpu.Barrier(num_barriers=_ROPE_STAGES),
+        summed=plgpu.Barrier(num_arrivals=2, num_barriers=_ROPE_STAGES),
+    )
+    results = plgpu.kernel(
+        functools.partial(_attend, heads=heads, scale=scale, causal=causal and q_lens is not None),
+        out_type=(
+            jax.ShapeDtypeStruct((rows, rank), dtype),
+            jax.ShapeDtypeStruct((rows,), jnp.float32),
+            jax.ShapeDtypeStruct((piece_rows, rank), jnp.float32),
+            jax.ShapeDtypeStruct((piece_rows,), jnp.float32),
+        ),
+        scratch_types=[shared],
+        grid=(workers, lanes),
+        grid_names=("worker", "lane"),
+        num_threads=3,
+        thread_name="role",
+        kernel_name="mla_attention",
+        compiler_params=wg.compiler_params(approx_math=True),
+    )(_Inputs(schedule, block_table, *queries, latent_cache, rope_cache))
+    out, lse = merge_pieces(schedule, *results)
+    return out.reshape(q_latent.shape), lse.reshape(tokens, heads)
