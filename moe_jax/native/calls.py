@@ -15,11 +15,11 @@ from moe_jax.quant import QArray, Weight, to_layout
 Tiles = Mapping[str, int]
 
 _BITS = {"int8": 8, "int4": 4}
+_SCORINGS = ("ready-made", "sigmoid", "softmax")
 _ROWS_PER_TILE = 192
 # Integer weights are read panel by panel. Float ones are row-major and want long runs.
 _INTEGER_COLUMNS, _FLOAT_COLUMNS = 64, 1024
 _ATTENTION_TILES = {"rows": 96, "keys": 128}
-_LONGEST_WINDOW = 2**62
 
 
 def route(
@@ -41,13 +41,17 @@ def route(
         tuple(ShapeDtypeStruct((tokens, top_k), dtype) for dtype in (jnp.int32, jnp.float32)),
         logits,
         jnp.zeros(experts, jnp.float32) if bias is None else bias,
-        softmax=scoring == "softmax",
+        scoring=_SCORINGS.index(scoring),
         num_groups=num_groups,
         top_groups=top_groups,
         group_terms=2 if group_score == "top2" else 1,
         normalize=bool(normalize),
         scale=np.float32(scale),
     )
+
+
+def choose_experts(scores: Array, **selection: Any) -> Array:
+    return route(scores, None, scoring="ready-made", normalize=False, scale=1, **selection)[0]
 
 
 def dispatch(
@@ -155,6 +159,12 @@ def post_projection(
     )
 
 
+def write_cache(cache: Array, rows: Array, slots: Array, *, tiles: Tiles) -> Array:
+    same = ShapeDtypeStruct(cache.shape, cache.dtype)
+    write: Any = jax.ffi.ffi_call("moe_jax_write_cache", same, input_output_aliases={0: 0})
+    return write(cache, rows, slots)
+
+
 def mla_attention(
     q_latent: Array,
     q_rope: Array,
@@ -201,7 +211,7 @@ def _attention(
         kv_heads=kv_heads,
         scale=np.float32(scale),
         causal=bool(causal),
-        window=min(window or 0, _LONGEST_WINDOW),
+        window=window or 0,
         **{name: tiles.get(name, default) for name, default in _ATTENTION_TILES.items()},
     )
 

@@ -17,6 +17,7 @@ _HANDLERS = (
     "grouped_matmul",
     "head_matmul",
     "moe_ffn",
+    "write_cache",
     "attention",
 )
 
@@ -42,11 +43,15 @@ def unavailable() -> str | None:
         library = _load()
     except OSError as error:
         return f"the native library does not load: {error}"
-    use_instruction_set(os.environ.get("MOE_JAX_INSTRUCTION_SET", ""))
+    use_instruction_set(requested_instruction_set())
     for name in _HANDLERS:
         handler = jax.ffi.pycapsule(getattr(library, f"moe_jax_{name}"))
         jax.ffi.register_ffi_target(f"moe_jax_{name}", handler, platform="cpu")
     return None
+
+
+def requested_instruction_set() -> str:
+    return os.environ.get("MOE_JAX_INSTRUCTION_SET", "")
 
 
 def use_instruction_set(name: str) -> str:

@@ -88,6 +88,7 @@ MOE_EXPORT(combine);
 MOE_EXPORT(grouped_matmul);
 MOE_EXPORT(head_matmul);
 MOE_EXPORT(moe_ffn);
+MOE_EXPORT(write_cache);
 MOE_EXPORT(attention);
 
 // Returns the name of the set now in use, or null if this processor cannot run the one asked for.

@@ -29,6 +29,7 @@ void combine(Call& call);
 void grouped_matmul(Call& call);
 void head_matmul(Call& call);
 void moe_ffn(Call& call);
+void write_cache(Call& call);
 void attention(Call& call);
 
 }  // namespace moe

@@ -30,23 +30,28 @@ struct Segment {
 // A prepared row of integer activations is one header per segment, then the encoded segments.
 struct SegmentHeader {
   float scale;
-  int32_t code_sum;
+  int32_t offset;  // what weights that are multiplied as unsigned add to every sum
 };
 
-struct IntegerPanel {
-  const byte* codes;
-  int64_t lines;
-  const float* scales;  // [groups][kPanel]
+// Float32 rows a fixed distance apart, each with room for a whole number of panels.
+struct Rows {
+  float* data;
+  int64_t count, stride;
+  float* operator[](int64_t row) const { return data + row * stride; }
+};
+
+struct IntegerPanels {
+  const byte* codes;    // [count][lines][kLineBytes]
+  const float* scales;  // [count][groups][kPanel]
+  int64_t count, lines, groups;
   const Segment* segments;
   int64_t segment_count;
 };
 
 struct IntegerKernels {
   int64_t encoded_line_bytes;  // of the activations that meet one line of weights
-  int32_t (*encode)(const int8_t* codes, int64_t lines, byte* encoded);  // returns code_sum
-  // out[row][0 .. kPanel) = prepared row x panel
-  void (*multiply)(const IntegerPanel& panel, const byte* const* rows, int64_t count, float* out,
-                   int64_t out_stride);
+  int32_t (*encode)(const int8_t* codes, int64_t lines, byte* encoded);  // returns the offset
+  void (*multiply)(const IntegerPanels& panels, const byte* const* prepared_rows, Rows out);
 };
 
 struct FloatMatrix {
@@ -63,13 +68,6 @@ struct CacheRows {
   int64_t width, stride;
   const int64_t* slots;
   int64_t count, lookahead;
-};
-
-// Float32 rows a fixed distance apart, each with room for a whole number of panels.
-struct Rows {
-  float* data;
-  int64_t count, stride;
-  float* operator[](int64_t row) const { return data + row * stride; }
 };
 
 struct Softmax {

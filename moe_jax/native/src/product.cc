@@ -166,23 +166,23 @@ void Product::multiply(int64_t expert, const byte* const* rows, int64_t column, 
     return simd_.multiply_floats(rows, {corner, values_.dtype, inputs_, width, outputs_}, out);
   }
   const int64_t panel_bytes = lines_ * kLineBytes, panel_scales = weight_groups_ * kPanel;
-  const auto run = [&](int64_t offset, const byte* codes, const float* scales) {
-    const IntegerPanel panel{codes, lines_, scales, segments_.data(), int64_t(segments_.size())};
-    integer_kernels().multiply(panel, rows, out.count, out.data + offset, out.stride);
+  const int64_t count = ceil_div(width, kPanel);
+  const auto run = [&](const byte* codes, const float* scales) {
+    integer_kernels().multiply(
+        {codes, scales, count, lines_, weight_groups_, segments_.data(), int64_t(segments_.size())},
+        rows, out);
   };
   if (is_packed_) {
-    int64_t panel = expert * ceil_div(outputs_, kPanel) + column / kPanel;
-    for (int64_t offset = 0; offset < width; offset += kPanel, ++panel) {
-      run(offset, values_.at(panel * panel_bytes), scales_ + panel * panel_scales);
-    }
-    return;
+    const int64_t first = expert * ceil_div(outputs_, kPanel) + column / kPanel;
+    return run(values_.at(first * panel_bytes), scales_ + first * panel_scales);
   }
-  const Scratch<byte> codes(panel_bytes);
-  const Scratch<float> scales(panel_scales);
-  for (int64_t offset = 0; offset < width; offset += kPanel) {
-    pack_panel(expert, column + offset, codes.get(), scales.get());
-    run(offset, codes.get(), scales.get());
+  const Scratch<byte> codes(count * panel_bytes);
+  const Scratch<float> scales(count * panel_scales);
+  for (int64_t panel = 0; panel < count; ++panel) {
+    pack_panel(expert, column + panel * kPanel, codes + panel * panel_bytes,
+               scales + panel * panel_scales);
   }
+  run(codes.get(), scales.get());
 }
 
 }  // namespace moe

@@ -1,6 +1,8 @@
 """The C++ kernels for the CPU."""
 
+import functools
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +18,11 @@ _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 _PREFILL_ROWS = 8
 
 
+@functools.cache
 def unavailable() -> str | None:
-    return library.unavailable()
+    if reason := library.unavailable():
+        logging.getLogger("moe_jax").warning("moe-jax is using the slower XLA path: %s", reason)
+    return reason
 
 
 def kernel(op: str) -> Kernel | None:
@@ -37,9 +42,9 @@ def _refusal(*operands: Any, out_dtype: Any = jnp.float32, **options: Any) -> st
     return None
 
 
-def _dispatch_refusal(x: Any, experts: Any, *, quantize: str | None, **options: Any) -> str | None:
+def _copy_refusal(x: Any, *rest: Any, quantize: str | None = None, **options: Any) -> str | None:
     if any(jax.dtypes.itemsize_bits(leaf.dtype) < 8 for leaf in jax.tree.leaves(x)):
-        return f"the native dispatch moves whole bytes, not {x.dtype}"
+        return f"the native kernels copy whole bytes, not {x.dtype}"
     return _refusal(x) if quantize else None
 
 
@@ -88,12 +93,14 @@ def _attention_candidates(*operands: Any, **options: Any) -> list[Tiles]:
 
 _KERNELS = {
     "route": Kernel(calls.route, _refusal),
-    "dispatch": Kernel(calls.dispatch, _dispatch_refusal),
+    "choose_experts": Kernel(calls.choose_experts, _refusal),
+    "dispatch": Kernel(calls.dispatch, _copy_refusal),
     "combine": Kernel(calls.combine, _refusal),
     "matmul": Kernel(calls.matmul, _refusal, _matmul_regime, _product_candidates),
     "grouped_matmul": Kernel(calls.grouped_matmul, _refusal, _matmul_regime, _product_candidates),
     "moe_ffn": Kernel(calls.moe_ffn, _refusal, _ffn_regime, _ffn_candidates),
     "post_projection": Kernel(calls.post_projection, _refusal, _post_regime, _product_candidates),
+    "write_cache": Kernel(calls.write_cache, _copy_refusal),
     "mla_attention": Kernel(
         calls.mla_attention, _refusal, _attention_regime, _attention_candidates
     ),

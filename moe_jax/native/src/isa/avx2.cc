@@ -40,16 +40,11 @@ MOE_INLINE void store_float16(void* to, Floats x) {
   store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// Stops the compiler from regrouping a chain of integer sums, which would spill the tile.
-template <class Vector>
-MOE_INLINE Vector pinned(Vector x) {
-  asm volatile("" : "+x"(x));
-  return x;
-}
-
-// vpmaddwd is exact for every int8 pair; vpmaddubsw would saturate.
-MOE_INLINE Ints add_pair_products(Ints sum, Shorts a, Shorts b) {
-  return pinned(sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+// vpmaddwd is exact for every int8 pair, where vpmaddubsw would saturate. Given intrinsics, the
+// compiler regroups the chain of sums and spills the tile; assembly keeps each in its register.
+MOE_INLINE void add_pair_products(Ints& sum, Shorts a, Shorts b) {
+  const Ints products = Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
 }
 
 MOE_INLINE void transpose(Floats (&x)[kLanes]) {
@@ -84,8 +79,8 @@ MOE_INLINE unsigned lane_mask(Ints x) { return _mm256_movemask_ps(__m256(x)); }
 // and eight of its results (each at most 2 * 15 * 128) still fit in int16.
 struct NibbleDot {
   static constexpr int kEncodedLineBytes = 8;
-  static constexpr int kExpandedLineBytes = 2 * kLineBytes;
-  static constexpr int kWeightOffset = 8;
+  static constexpr int kSteps = 2;
+  static constexpr bool kNeedsOffset = true;
   static constexpr int kDirectRows = 4;
   static constexpr int kExpandedRows = 4;
   static constexpr int kLinesPerWidening = 4;
@@ -94,42 +89,38 @@ struct NibbleDot {
     std::memcpy(encoded, codes, 8 * lines);
     int32_t sum = 0;
     for (int64_t i = 0; i < 8 * lines; ++i) sum += codes[i];
-    return sum;
+    return 8 * sum;
   }
 
-  static constexpr int kSteps = 2;
   MOE_INLINE static Shorts expand(const byte* line, int step, int vector) {
     return Shorts(load<UnsignedShorts>(line + vector * sizeof(Shorts)) >> 4 * step & 0x0f0f);
   }
 
-  template <int kRows, bool kExpanded>
-  MOE_INLINE static void accumulate(Cursor<kRows>& at, int64_t lines,
-                                    Ints (&sums)[kRows][kPanelVectors]) {
-    for (; lines >= kLinesPerWidening; lines -= kLinesPerWidening) {
-      add_lines<kRows, kExpanded, kLinesPerWidening>(at, sums);
+  struct AddProducts {
+    MOE_INLINE void operator()(Shorts& sum, Shorts nibbles, Shorts codes) const {
+      const Shorts products = Shorts(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(codes)));
+      asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(products));
     }
-    for (; lines > 0; --lines) add_lines<kRows, kExpanded, 1>(at, sums);
+  };
+
+  template <class Tile>
+  MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
+                                    typename Tile::template Grid<Ints>& sums) {
+    // Groups of 32 are the usual case, and need no int32 sums carried around a loop.
+    if (lines == kLinesPerWidening) return add_lines(tile, kLinesPerWidening, sums);
+    for (; lines > 0; lines -= kLinesPerWidening) {
+      add_lines(tile, lines < kLinesPerWidening ? lines : kLinesPerWidening, sums);
+    }
   }
 
-  template <int kRows, bool kExpanded, int kLines>
-  MOE_INLINE static void add_lines(Cursor<kRows>& at, Ints (&sums)[kRows][kPanelVectors]) {
-    Shorts narrow[kRows][kPanelVectors] = {};
-    MOE_UNROLL for (int line = 0; line < kLines; ++line) {
-      MOE_UNROLL for (int step = 0; step < kSteps; ++step) {
-        Shorts weights[kPanelVectors];
-        load_weights<NibbleDot, kExpanded>(at.weights, step, weights);
-        MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-          const __m256i codes = __m256i(at.activations(row, step));
-          MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            const __m256i products = _mm256_maddubs_epi16(__m256i(weights[v]), codes);
-            narrow[row][v] = pinned(narrow[row][v] + Shorts(products));
-          }
-        }
-      }
-      at.template advance<NibbleDot, kExpanded>();
+  template <class Tile>
+  MOE_INLINE static void add_lines(Tile& tile, int lines, typename Tile::template Grid<Ints>& sums) {
+    typename Tile::template Grid<Shorts> narrow = {};
+    MOE_UNROLL for (int line = 0; line < kLinesPerWidening; ++line) {
+      if (line < lines) tile.template add_line<Shorts>(narrow, AddProducts{});
     }
-    MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-      MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    MOE_UNROLL for (int row = 0; row < Tile::kRows; ++row) {
+      MOE_UNROLL for (int v = 0; v < Tile::kPanels * kPanelVectors; ++v) {
         sums[row][v] += Ints(_mm256_madd_epi16(__m256i(narrow[row][v]), _mm256_set1_epi16(1)));
       }
     }

@@ -41,9 +41,9 @@ MOE_INLINE void store_float16(void* to, Floats x) {
 }
 
 // Both factors fit in eight bits, so their product fits in sixteen.
-MOE_INLINE Ints add_pair_products(Ints sum, Shorts a, Shorts b) {
+MOE_INLINE void add_pair_products(Ints& sum, Shorts a, Shorts b) {
   const Words products = Words(a * b);
-  return sum + (Ints(products << 16) >> 16) + (Ints(products) >> 16);
+  sum += (Ints(products << 16) >> 16) + (Ints(products) >> 16);
 }
 
 MOE_INLINE void transpose(Floats (&x)[kLanes]) {

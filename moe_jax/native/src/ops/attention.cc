@@ -85,6 +85,7 @@ class Attention {
     pool_.for_each(tasks_.size(), [&](int64_t index) {
       const Tile& tile = tiles_[tasks_[index].tile];
       Partial partial = attend(tile, tasks_[index]);
+      if (tile.tokens > 1 && has_nan(tile, partial)) attend_apart(tile, tasks_[index], partial);
       if (tile.splits == 1) return finish(tile, &partial);
       partials[index] = std::move(partial);
     });
@@ -98,7 +99,7 @@ class Attention {
   }
 
  private:
-  // Query `token` of the tile sees keys [key_begin, key_end), which may be empty or reversed.
+  // Query `token` of the tile sees keys [key_begin, key_end), which may be empty.
   int64_t key_end(const Tile& tile, int64_t token) const {
     return is_causal_ ? std::max<int64_t>(tile.first_position + token + 1, 0) : tile.kv_len;
   }
@@ -111,7 +112,7 @@ class Attention {
     const int64_t step = std::max<int64_t>(tile_rows_ / sharing_, 1);
     for (int64_t sequence = 0; sequence < sequences; ++sequence) {
       const int64_t kv_len = std::clamp<int64_t>(kv_lens[sequence], 0, table_width_ * page_size_);
-      const int64_t q_len = std::max(q_lens[sequence], 0);
+      const int64_t q_len = std::clamp<int64_t>(q_lens[sequence], 0, tokens_);
       const int64_t present = std::min(q_len, tokens_ - used_tokens_);
       for (int64_t first = 0; first < present; first += step) {
         const int64_t tokens = std::min(step, present - first);
@@ -222,6 +223,31 @@ class Attention {
       }
     }
     return partial;
+  }
+
+  // A NaN or Inf among the values reaches every row of a head, even through a masked key's zero
+  // probability, so the first row tells.
+  bool has_nan(const Tile& tile, const Partial& partial) const {
+    for (int64_t head = 0; head < tile.heads; ++head) {
+      const float* row = &partial.sums[head * tile.tokens * sharing_ * sum_stride()];
+      if (std::any_of(row, row + value_width_, [](float x) { return !std::isfinite(x); })) return true;
+    }
+    return false;
+  }
+
+  // Does a task again one query at a time, so that each reads only the keys that it may see.
+  void attend_apart(const Tile& tile, const Task& task, Partial& partial) const {
+    for (int64_t head = 0, row = 0; head < tile.heads; ++head) {
+      for (int64_t token = 0; token < tile.tokens; ++token, row += sharing_) {
+        const Partial own = attend(
+            {tile.sequence, tile.first_token + token, 1, tile.first_head + head, 1, tile.kv_len,
+             tile.first_position + token},
+            {task.tile, std::max(task.key_begin, key_begin(tile, token)),
+             std::min(task.key_end, key_end(tile, token))});
+        std::copy(own.softmax.begin(), own.softmax.end(), &partial.softmax[row]);
+        std::copy(own.sums.begin(), own.sums.end(), &partial.sums[row * sum_stride()]);
+      }
+    }
   }
 
   // Merges the tile's splits by log-sum-exp and writes its results.

@@ -7,6 +7,8 @@
 namespace moe {
 namespace {
 
+enum class Scoring { kReadyMade, kSigmoid, kSoftmax };
+
 constexpr int32_t kExcluded = std::numeric_limits<int32_t>::min();
 
 // `scores` has room for whole panels.
@@ -29,7 +31,8 @@ void route(Call& call) {
   float* weights = call.result().as<float>(tokens * top_k);
   const int64_t groups = call.integer("num_groups"), top_groups = call.integer("top_groups");
   const int64_t group_terms = call.integer("group_terms");
-  const bool is_softmax = call.integer("softmax"), normalize = call.integer("normalize");
+  const auto scoring = Scoring(call.integer("scoring"));
+  const bool normalize = call.integer("normalize");
   const float scale = call.real("scale");
   require(0 < top_groups && top_groups <= groups && experts % groups == 0 &&
               top_k <= experts / groups * top_groups,
@@ -44,7 +47,8 @@ void route(Call& call) {
     std::vector<float> group_scores(groups), no_bias(groups);
     for (int64_t token = begin; token < end; ++token) {
       simd.to_float(logits.at(token * experts), logits.dtype, experts, scores.get());
-      is_softmax ? softmax(simd, scores.get(), experts) : simd.sigmoid(scores.get(), experts);
+      if (scoring == Scoring::kSigmoid) simd.sigmoid(scores.get(), experts);
+      if (scoring == Scoring::kSoftmax) softmax(simd, scores.get(), experts);
       simd.rank_keys(scores.get(), bias, experts, keys.data());
 
       if (top_groups < groups) {

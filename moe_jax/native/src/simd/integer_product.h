@@ -1,43 +1,52 @@
 // Exact integer products. A "Dot" says how one line of weights meets the activations: in kSteps
 // steps, each multiplying a vector of weights by four broadcast bytes of encoded activations.
 
-// Where a tile of rows has got to along the input axis.
-template <int kRows>
-struct Cursor {
+// A tile of kRows rows and kPanels panels, and where it has got to along the input axis. Its
+// weights are either as stored, or a single panel that Dot::expand has been applied to already.
+template <class Dot, int kRowCount, int kPanelCount, bool kExpanded>
+struct Tile {
+  static constexpr int kRows = kRowCount, kPanels = kPanelCount;
+  static constexpr int kWeightLineBytes = kExpanded ? Dot::kSteps * kLineBytes : kLineBytes;
+  template <class Vector>
+  using Grid = Vector[kRows][kPanels * kPanelVectors];
+
   const byte* rows[kRows];
   int64_t offset;  // into each row
-  const byte* weights;
+  const byte* line;
+  int64_t panel_bytes;
   uintptr_t upcoming;  // weights to prefetch, moving by `pace` bytes per line
   int64_t pace;
 
-  MOE_INLINE Shorts activations(int row, int step) const {
-    return Shorts(splat(load<int32_t>(rows[row] + offset + 4 * step)));
-  }
-
-  template <class Dot, bool kExpanded>
-  MOE_INLINE void advance() {
+  // Calls add(sum, weights, activations) for each sum and every step of one line.
+  template <class Vector, class AddProducts>
+  MOE_INLINE void add_line(Grid<Vector>& sums, AddProducts add) {
+    MOE_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      MOE_UNROLL for (int step = 0; step < Dot::kSteps; ++step) {
+        Shorts weights[kPanelVectors];
+        MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          weights[v] = kExpanded ? load<Shorts>(line + step * kLineBytes + v * sizeof(Shorts))
+                                 : Dot::expand(line + panel * panel_bytes, step, v);
+        }
+        MOE_UNROLL for (int row = 0; row < kRows; ++row) {
+          const Shorts codes = Shorts(splat(load<int32_t>(rows[row] + offset + 4 * step)));
+          MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+            add(sums[row][panel * kPanelVectors + v], weights[v], codes);
+          }
+        }
+      }
+    }
     offset += Dot::kEncodedLineBytes;
-    weights += kExpanded ? Dot::kExpandedLineBytes : kLineBytes;
-    prefetch(upcoming);
-    upcoming += kExpanded ? pace : kLineBytes;
+    line += kWeightLineBytes;
+    if (kPanels == 1) prefetch(upcoming += pace);
   }
 };
-
-template <class Dot, bool kExpanded>
-MOE_INLINE void load_weights(const byte* line, int step, Shorts (&weights)[kPanelVectors]) {
-  MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-    weights[v] = kExpanded ? load<Shorts>(line + (step * kPanelVectors + v) * sizeof(Shorts))
-                           : Dot::expand(line, step, v);
-  }
-}
 
 // Widens both sides to int16. A step takes codes 0 and 2, or 1 and 3, of a column's four.
 template <int kBits>
 struct WideningDot {
   static constexpr int kSteps = 16 / kBits;
   static constexpr int kEncodedLineBytes = 4 * kSteps;
-  static constexpr int kExpandedLineBytes = kSteps * kLineBytes;
-  static constexpr int kWeightOffset = 0;
+  static constexpr bool kNeedsOffset = false;
   static constexpr int kDirectRows = kTileRows < 4 ? kTileRows : 4;
   static constexpr int kExpandedRows = kTileRows;
 
@@ -58,87 +67,120 @@ struct WideningDot {
     return Shorts(bytes >> (step % 2 * 8 + step / 2 * 4) & 15) - 8;
   }
 
-  template <int kRows, bool kExpanded>
-  MOE_INLINE static void accumulate(Cursor<kRows>& at, int64_t lines,
-                                    Ints (&sums)[kRows][kPanelVectors]) {
-    const int64_t end = at.offset + lines * kEncodedLineBytes;
+  struct AddProducts {
+    MOE_INLINE void operator()(Ints& sum, Shorts a, Shorts b) const { add_pair_products(sum, a, b); }
+  };
+
+  template <class Tile>
+  MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
+                                    typename Tile::template Grid<Ints>& sums) {
+    const int64_t end = tile.offset + lines * kEncodedLineBytes;
     do {
-      MOE_UNROLL for (int step = 0; step < kSteps; ++step) {
-        Shorts weights[kPanelVectors];
-        load_weights<WideningDot, kExpanded>(at.weights, step, weights);
-        MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Shorts codes = at.activations(row, step);
-          MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            sums[row][v] = add_pair_products(sums[row][v], weights[v], codes);
-          }
-        }
-      }
-      at.template advance<WideningDot, kExpanded>();
-    } while (at.offset != end);
+      tile.template add_line<Ints>(sums, AddProducts{});
+    } while (tile.offset != end);
   }
 };
 
-template <class Dot, int kRows, bool kExpanded>
-__attribute__((noinline)) void integer_tile(const IntegerPanel& panel, const byte* weights,
-                                            const byte* const* rows, uintptr_t upcoming,
-                                            int64_t pace, float* out, int64_t out_stride) {
-  Cursor<kRows> at;
-  MOE_UNROLL for (int row = 0; row < kRows; ++row) at.rows[row] = rows[row];
-  at.offset = panel.segment_count * sizeof(SegmentHeader);
-  at.upcoming = upcoming;
-  at.pace = pace;
-  Floats totals[kRows][kPanelVectors] = {};
-  for (int64_t index = 0; index < panel.segment_count; ++index) {
-    const Segment& segment = panel.segments[index];
-    at.weights = weights + segment.first_line * (kExpanded ? Dot::kExpandedLineBytes : kLineBytes);
-    Ints sums[kRows][kPanelVectors] = {};
-    Dot::template accumulate<kRows, kExpanded>(at, segment.lines, sums);
-    const float* scales = panel.scales + segment.weight_group * kPanel;
-    prefetch(uintptr_t(scales + 8 * kPanel));
+// The weights of one tile, and what it should prefetch meanwhile.
+struct TileWeights {
+  const byte* codes;
+  const float* scales;
+  uintptr_t upcoming;
+  int64_t pace;
+};
+
+template <class Dot, int kRows, int kPanels, bool kExpanded>
+__attribute__((noinline)) void integer_tile(const IntegerPanels& shape, const TileWeights& weights,
+                                            const byte* const* rows, float* out,
+                                            int64_t out_stride) {
+  constexpr int kVectors = kPanels * kPanelVectors;
+  Tile<Dot, kRows, kPanels, kExpanded> tile;
+  MOE_UNROLL for (int row = 0; row < kRows; ++row) tile.rows[row] = rows[row];
+  tile.offset = shape.segment_count * sizeof(SegmentHeader);
+  tile.panel_bytes = shape.lines * kLineBytes;
+  tile.upcoming = weights.upcoming;
+  tile.pace = weights.pace;
+  Floats totals[kRows][kVectors] = {};
+  for (int64_t index = 0; index < shape.segment_count; ++index) {
+    const Segment& segment = shape.segments[index];
+    tile.line = weights.codes + segment.first_line * tile.kWeightLineBytes;
+    Ints sums[kRows][kVectors] = {};
+    Dot::accumulate(tile, segment.lines, sums);
     MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-      const auto* header = reinterpret_cast<const SegmentHeader*>(at.rows[row]) + index;
-      MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const Ints exact = sums[row][v] - splat(header->code_sum) * Dot::kWeightOffset;
-        totals[row][v] = multiply_add(__builtin_convertvector(exact, Floats) * header->scale,
-                                      load<Floats>(scales + v * kLanes), totals[row][v]);
+      const auto* header = reinterpret_cast<const SegmentHeader*>(tile.rows[row]) + index;
+      MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const int64_t group = v / kPanelVectors * shape.groups + segment.weight_group;
+        const auto scales = load<Floats>(weights.scales + group * kPanel + v % kPanelVectors * kLanes);
+        const Ints exact = sums[row][v] - (Dot::kNeedsOffset ? header->offset : 0);
+        totals[row][v] = multiply_add(__builtin_convertvector(exact, Floats) * header->scale, scales,
+                                      totals[row][v]);
       }
     }
   }
   MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-    MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
       store(out + row * out_stride + v * kLanes, totals[row][v]);
     }
   }
 }
 
-template <class Dot>
-void multiply_integers(const IntegerPanel& panel, const byte* const* rows, int64_t count,
-                       float* out, int64_t out_stride) {
-  // With few rows the weights are expanded in registers as they stream past.
-  constexpr int64_t kRowsWorthExpanding = 13, kPrefetchBytes = 2048;
-  if (count < kRowsWorthExpanding) {
-    return for_tiles<Dot::kDirectRows>(count, [&](int64_t first, auto height) {
-      integer_tile<Dot, height, false>(panel, panel.codes, rows + first,
-                                       uintptr_t(panel.codes) + kPrefetchBytes, kLineBytes,
-                                       out + first * out_stride, out_stride);
-    });
+// Memory is the limit. Reading several panels side by side keeps more of it in flight than one
+// stream does, with or without prefetch instructions. Returns how many panels it did.
+template <class Dot, int kRows>
+int64_t stream_panels(const IntegerPanels& panels, const byte* const* rows, Rows out) {
+  constexpr int kPanels = std::max(8 / kPanelVectors / kRows, 1);
+  int64_t panel = 0;
+  for (; panel + kPanels <= panels.count; panel += kPanels) {
+    const byte* codes = panels.codes + panel * panels.lines * kLineBytes;
+    const float* scales = panels.scales + panel * panels.groups * kPanel;
+    integer_tile<Dot, kRows, kPanels, false>(panels, {codes, scales, uintptr_t(codes), 0}, rows,
+                                             out.data + panel * kPanel, out.stride);
   }
-  const Scratch<byte> expanded(panel.lines * Dot::kExpandedLineBytes);
-  byte* next = expanded.get();
-  for (const byte *line = panel.codes, *end = line + panel.lines * kLineBytes; line != end;
-       line += kLineBytes) {
+  return panel;
+}
+
+template <class Dot>
+void expand_panel(const byte* codes, int64_t lines, byte* expanded) {
+  for (const byte* line = codes; line != codes + lines * kLineBytes; line += kLineBytes) {
     MOE_UNROLL for (int step = 0; step < Dot::kSteps; ++step) {
-      MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v, next += sizeof(Shorts)) {
-        store(next, Dot::expand(line, step, v));
+      MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v, expanded += sizeof(Shorts)) {
+        store(expanded, Dot::expand(line, step, v));
       }
     }
   }
-  // Between them the tiles prefetch the next panel, so arithmetic never waits for memory.
-  const int64_t pace = ceil_div(kLineBytes, ceil_div(count, Dot::kExpandedRows));
-  uintptr_t upcoming = uintptr_t(panel.codes) + panel.lines * kLineBytes;
-  for_tiles<Dot::kExpandedRows>(count, [&](int64_t first, auto height) {
-    integer_tile<Dot, height, true>(panel, expanded.get(), rows + first, upcoming, pace,
-                                    out + first * out_stride, out_stride);
-    upcoming += pace * panel.lines;
-  });
+}
+
+// Arithmetic is the limit. Between them a panel's tiles prefetch the next panel.
+template <class Dot, int kMaxRows, bool kExpanded>
+void tile_panels(const IntegerPanels& panels, int64_t first_panel, const byte* const* rows,
+                 Rows out) {
+  const int64_t panel_bytes = panels.lines * kLineBytes, panel_scales = panels.groups * kPanel;
+  const Scratch<byte> expanded(kExpanded ? Dot::kSteps * panel_bytes : 0);
+  for (int64_t panel = first_panel; panel < panels.count; ++panel) {
+    const byte* codes = panels.codes + panel * panel_bytes;
+    TileWeights weights{codes, panels.scales + panel * panel_scales, uintptr_t(codes) + panel_bytes,
+                        ceil_div(kLineBytes, ceil_div(out.count, kMaxRows))};
+    prefetch_bytes(uintptr_t(weights.scales + panel_scales), panel_scales * sizeof(float));
+    if (kExpanded) {
+      expand_panel<Dot>(codes, panels.lines, expanded.get());
+      weights.codes = expanded.get();
+    }
+    for_tiles<kMaxRows>(out.count, [&](int64_t first, auto height) {
+      integer_tile<Dot, height, 1, kExpanded>(panels, weights, rows + first,
+                                              out[first] + panel * kPanel, out.stride);
+      weights.upcoming += weights.pace * panels.lines;
+    });
+  }
+}
+
+template <class Dot>
+void multiply_integers(const IntegerPanels& panels, const byte* const* rows, Rows out) {
+  constexpr int64_t kRowsWorthExpanding = 13;
+  if (out.count >= kRowsWorthExpanding) {
+    return tile_panels<Dot, Dot::kExpandedRows, true>(panels, 0, rows, out);
+  }
+  const int64_t done = out.count == 1   ? stream_panels<Dot, 1>(panels, rows, out)
+                       : out.count == 2 ? stream_panels<Dot, 2>(panels, rows, out)
+                                        : 0;
+  if (done < panels.count) tile_panels<Dot, Dot::kDirectRows, false>(panels, done, rows, out);
 }

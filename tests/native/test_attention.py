@@ -1,0 +1,100 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import moe_jax as mj
+from tests.native import harness
+from tests.native.harness import WILD, normal
+
+
+def attention(op, implementation, **options):
+    return jax.jit(
+        lambda *arrays, q_lens: op(
+            *arrays,
+            q_lens=q_lens,
+            scale=0.2,
+            return_lse=True,
+            implementation=implementation,
+            **options,
+        )
+    )
+
+
+def assert_attends_like_reference(op, arrays, sequences, **options):
+    ours, theirs = attention(op, "native", **options), attention(op, "reference", **options)
+    for table, kv_lens, q_lens in sequences:
+        table, kv_lens, q_lens = (np.asarray(x, np.int32) for x in (table, kv_lens, q_lens))
+        arguments = (*arrays, table, kv_lens)
+        expected = theirs(*arguments, q_lens=q_lens)
+        run = jax.tree_util.Partial(ours, q_lens=q_lens)
+        for actual in harness.on_each_instruction_set(run, *arguments):
+            harness.assert_close(actual, expected, 4e-6)
+
+
+def ragged_sequences(rng, pages):
+    """Decode, a few queries and prefill; alone, so that the keys are split, and together."""
+    table = rng.permutation(pages)[: pages // 3 * 3].reshape(3, -1)
+    lengths = [
+        ([300, 0, 0], [1, 0, 0]),
+        ([1, 0, 290], [1, 1, 3]),
+        ([0, 299, 0], [0, 9, 0]),
+        ([130, 33, 2], [60, 2, 5]),
+    ]
+    return [(table, kv_lens, q_lens) for kv_lens, q_lens in lengths]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "value_width", "page_size", "dtype", "options"),
+    [
+        (4, 2, 64, 64, 64, jnp.bfloat16, {}),
+        (3, 3, 13, 37, 1, jnp.float16, {"window": 150}),
+        (9, 1, 5, 3, 300, jnp.float32, {"causal": False, "window": 7}),
+    ],
+)
+def test_paged_attention(heads, kv_heads, width, value_width, page_size, dtype, options):
+    rng = np.random.default_rng(0)
+    pages = 3 * -(-300 // page_size)
+    caches = [normal(rng, (pages, page_size, kv_heads, d), dtype) for d in (width, value_width)]
+    arrays = (normal(rng, (70, heads, width)), *caches)
+    sequences = ragged_sequences(rng, pages)
+    assert_attends_like_reference(mj.paged_attention, arrays, sequences, **options)
+
+
+@pytest.mark.parametrize("heads", [3, 20])
+def test_mla_attention(heads):
+    rng = np.random.default_rng(0)
+    queries = [normal(rng, (70, heads, width)) for width in (43, 6)]
+    caches = [normal(rng, (129, 7, width), jnp.bfloat16) for width in (43, 6)]
+    assert_attends_like_reference(mj.mla_attention, (*queries, *caches), ragged_sequences(rng, 129))
+
+
+def test_pages_and_lengths_cannot_leave_the_arrays():
+    rng = np.random.default_rng(0)
+    arrays = (normal(rng, (12, 2, 9)), normal(rng, (4, 5, 1, 9)), normal(rng, (4, 5, 1, 3)))
+    choices = [*WILD, 0, 1, 3, 4, 11, 16]
+    sequences = [[rng.choice(choices, shape) for shape in [(3, 3), 3, 3]] for _ in range(40)]
+    assert_attends_like_reference(mj.paged_attention, arrays, sequences, window=6)
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_nan_in_one_value_reaches_only_the_queries_that_see_it(tokens):
+    rng = np.random.default_rng(0)
+    q, k, v = normal(rng, (tokens, 2, 8)), *(normal(rng, (1, tokens, 2, 8)) for _ in range(2))
+    v[0, 1, 1, 5] = np.nan
+    sequences = [([[0]], [tokens], [tokens])]
+    assert_attends_like_reference(mj.paged_attention, (q, k, v), sequences, window=1)
+
+
+def test_write_cache_is_in_place_and_skips_wild_slots():
+    rng = np.random.default_rng(0)
+    cache, rows = normal(rng, (3, 4, 2, 5), jnp.bfloat16), normal(rng, (9, 2, 5), jnp.bfloat16)
+    slots = np.int32([*WILD, 12, 11, 0, 5])
+    expected = cache.reshape(12, 2, 5).copy()
+    expected[[11, 0, 5]] = rows[-3:]
+    donated = jnp.array(cache)
+    address = donated.unsafe_buffer_pointer()
+    write = jax.jit(harness.native(mj.write_cache), donate_argnums=0)
+    written = write(donated, rows, slots)
+    assert written.unsafe_buffer_pointer() == address
+    np.testing.assert_array_equal(np.asarray(written).reshape(expected.shape), expected)
