@@ -29,7 +29,7 @@ def floor_power_of_two(n: int) -> int:
 
 
 def vector_length(dtype: Any, *sizes: int) -> int:
-    """The most elements, up to 16 bytes, that one aligned access to rows of these sizes can move."""
+    """The most elements, up to 16 bytes, that an aligned access to rows of these sizes moves."""
     return math.gcd(16 // jnp.dtype(dtype).itemsize, *sizes)
 
 

@@ -1,0 +1,398 @@
+"""For each op: random operands of given sizes, the call, and the work it must do."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+import moe_jax as mj
+from moe_jax.quant import QArray, Weight
+from moe_jax.quant.layouts import Kind
+
+Operands = tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Case(abc.ABC):
+    """One call of one op. Results have a row for each token, or for each of its slots."""
+
+    op: ClassVar[str]
+    tolerance: ClassVar[float] = 1e-2  # on each row's relative norm; bfloat16 rounds by 2e-3
+    dtype: str = "bfloat16"
+
+    @abc.abstractmethod
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        """Made under `jit`, so on the device, with weights packed for it."""
+
+    @abc.abstractmethod
+    def call(self, *operands: Any, implementation: str | None) -> Any: ...
+
+    def sample(self, rows: Array, *operands: Any) -> Operands | None:
+        """Operands that give just these rows of the result, if the whole is slow to check."""
+        return None
+
+    def operations(self) -> int:
+        """Multiplications plus additions in the op's matrix products."""
+        return 0
+
+    def unread_bytes(self, *operands: Any) -> int:
+        return 0
+
+    def undecided_rows(self) -> int:
+        """How many rows may differ because they hinge on the last bit of a float."""
+        return 0
+
+    def normal(self, key: Array, *shape: int, deviation: float = 1.0) -> Array:
+        return (deviation * jax.random.normal(key, shape)).astype(self.dtype)
+
+
+def total_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How weights are stored, and how the activations that meet them are quantized."""
+
+    kind: Kind | None = None
+    group_size: int | None = None
+    activation_group: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _WithWeights(Case):
+    recipe: Recipe
+
+    def weight(self, key: Array, device_kind: str | None, *shape: int) -> Weight:
+        *leading, depth, columns = shape
+        kind, group_size = self.recipe.kind, self.recipe.group_size
+        if kind is None:
+            return self.normal(key, *shape, deviation=depth**-0.5)
+        codes_key, scales_key = jax.random.split(key)
+        spare_bits = 4 if kind == "int4" else 0
+        codes = jax.random.bits(codes_key, shape, jnp.uint8).view(jnp.int8) >> spare_bits
+        groups = -(-depth // (group_size or depth))
+        scales = jax.random.uniform(scales_key, (*leading, groups, columns), minval=0.5, maxval=1.5)
+        scales *= depth**-0.5 / (64 >> spare_bits)
+        weight = QArray.from_codes(codes, scales, kind, axis=-2, group_size=group_size)
+        return mj.pack(weight, device_kind=device_kind)
+
+
+def _choose_experts(tokens: int, num_experts: int, top_k: int) -> np.ndarray:
+    preference = np.random.default_rng(0).random((tokens, num_experts))
+    return preference.argsort(axis=1)[:, :top_k].astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Route(Case):
+    op = "route"
+    tolerance = 1e-5
+    tokens: int
+    experts: int
+    top_k: int
+    scoring: str = "sigmoid"
+    num_groups: int = 1
+    top_groups: int = 1
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        logits_key, bias_key = jax.random.split(key)
+        bias = 0.1 * jax.random.normal(bias_key, (self.experts,))
+        logits = jax.random.normal(logits_key, (self.tokens, self.experts))
+        return logits, bias if self.scoring == "sigmoid" else None
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        logits, bias = operands
+        routing = mj.route(
+            logits,
+            self.top_k,
+            bias=bias,
+            scoring=self.scoring,
+            num_groups=self.num_groups,
+            top_groups=self.top_groups,
+            implementation=implementation,
+        )
+        return routing.experts, routing.weights
+
+    def undecided_rows(self) -> int:
+        return self.tokens // 1000  # two experts' scores can be one rounding apart
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dispatch(Case):
+    op = "dispatch"
+    tokens: int
+    hidden: int
+    experts: int
+    top_k: int
+    recipe: Recipe
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        experts = _choose_experts(self.tokens, self.experts, self.top_k)
+        return self.normal(key, self.tokens, self.hidden), jnp.asarray(experts)
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        x, experts = operands
+        return mj.dispatch(
+            x,
+            experts,
+            self.experts,
+            quantize="int8" if self.recipe.kind else None,
+            group_size=self.recipe.activation_group,
+            implementation=implementation,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Combine(Case):
+    op = "combine"
+    tokens: int
+    hidden: int
+    experts: int
+    top_k: int
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        rows_key, weights_key = jax.random.split(key)
+        experts = _choose_experts(self.tokens, self.experts, self.top_k)
+        x = jnp.zeros((self.tokens, 1))  # only the order matters
+        experts = jax.lax.optimization_barrier(experts)  # or the compiler would do the sort
+        return (
+            self.normal(rows_key, experts.size, self.hidden),
+            mj.dispatch(x, experts, self.experts, implementation="xla"),
+            jax.random.uniform(weights_key, experts.shape),
+        )
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        return mj.combine(*operands, implementation=implementation)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Matmul(_WithWeights):
+    op = "matmul"
+    rows: int
+    depth: int
+    columns: int
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        x_key, w_key = jax.random.split(key)
+        w = self.weight(w_key, device_kind, self.depth, self.columns)
+        return self.normal(x_key, self.rows, self.depth), w
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        group = self.recipe.activation_group
+        return mj.matmul(*operands, activation_group=group, implementation=implementation)
+
+    def sample(self, rows: Array, *operands: Any) -> Operands:
+        x, w = operands
+        return x[rows], w
+
+    def operations(self) -> int:
+        return 2 * self.rows * self.depth * self.columns
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupedMatmul(_WithWeights):
+    """The rows come as `dispatch` leaves them: in int8 already, if the weights are integers."""
+
+    op = "grouped_matmul"
+    sizes: tuple[int, ...]
+    depth: int
+    columns: int
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        x_key, w_key = jax.random.split(key)
+        x: Weight = self.normal(x_key, sum(self.sizes), self.depth)
+        if self.recipe.kind:
+            x = mj.quantize(x, "int8", axis=-1, group_size=self.recipe.activation_group)
+        w = self.weight(w_key, device_kind, len(self.sizes), self.depth, self.columns)
+        return x, w, jnp.array(self.sizes, jnp.int32)
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        return mj.grouped_matmul(
+            *operands,
+            activation_group=self.recipe.activation_group,
+            out_dtype=self.dtype,
+            implementation=implementation,
+        )
+
+    def sample(self, rows: Array, *operands: Any) -> Operands:
+        x, w, sizes = operands
+        sampled_sizes = jnp.diff((rows < jnp.cumsum(sizes)[:, None]).sum(axis=1), prepend=0)
+        return jax.tree.map(lambda leaf: leaf[rows], x), w, sampled_sizes
+
+    def operations(self) -> int:
+        return 2 * sum(self.sizes) * self.depth * self.columns
+
+    def unread_bytes(self, *operands: Any) -> int:
+        return total_bytes(operands[1]) * self.sizes.count(0) // len(self.sizes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MoeFfn(_WithWeights):
+    op = "moe_ffn"
+    tokens: int
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        keys = jax.random.split(key, 5)
+        experts = jnp.asarray(_choose_experts(self.tokens, self.experts, self.top_k))
+        return (
+            self.normal(keys[0], self.tokens, self.hidden),
+            mj.Routing(experts, jax.random.uniform(keys[1], experts.shape)),
+            self.weight(keys[2], device_kind, self.experts, self.hidden, self.width),
+            self.weight(keys[3], device_kind, self.experts, self.hidden, self.width),
+            self.weight(keys[4], device_kind, self.experts, self.width, self.hidden),
+        )
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        group = self.recipe.activation_group
+        return mj.moe_ffn(*operands, activation_group=group, implementation=implementation)
+
+    def sample(self, rows: Array, *operands: Any) -> Operands:
+        return *jax.tree.map(lambda leaf: leaf[rows], operands[:2]), *operands[2:]
+
+    def operations(self) -> int:
+        return 6 * self.tokens * self.top_k * self.hidden * self.width
+
+    def unread_bytes(self, *operands: Any) -> int:
+        used = len(np.unique(_choose_experts(self.tokens, self.experts, self.top_k)))
+        return total_bytes(operands[2:]) * (self.experts - used) // self.experts
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PostProjection(_WithWeights):
+    op = "post_projection"
+    tolerance = 2e-2  # a row is requantized, so one last bit of its maximum moves many codes
+    tokens: int
+    heads: int
+    hidden: int
+    latent: int = 512
+    value: int = 128
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        keys = jax.random.split(key, 3)
+        return (
+            self.normal(keys[0], self.tokens, self.heads, self.latent),
+            self.normal(keys[1], self.heads, self.latent, self.value, deviation=self.latent**-0.5),
+            self.weight(keys[2], device_kind, self.heads * self.value, self.hidden),
+        )
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        group = self.recipe.activation_group
+        return mj.post_projection(*operands, activation_group=group, implementation=implementation)
+
+    def sample(self, rows: Array, *operands: Any) -> Operands:
+        return operands[0][rows], *operands[1:]
+
+    def operations(self) -> int:
+        return 2 * self.tokens * self.heads * self.value * (self.latent + self.hidden)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Attention(Case):
+    """Causal attention over shuffled pages, with `queries` new tokens in each sequence."""
+
+    heads: int
+    lengths: tuple[int, ...]
+    queries: int = 1
+    page_size: int = 64
+
+    @property
+    def tokens(self) -> int:
+        return len(self.lengths) * self.queries
+
+    @property
+    def page_counts(self) -> np.ndarray:
+        return -(-np.array(self.lengths) // self.page_size)
+
+    @property
+    def visible_pairs(self) -> int:
+        hidden_by_mask = self.queries * (self.queries - 1) // 2
+        return sum(self.queries * length - hidden_by_mask for length in self.lengths)
+
+    def cache(self, key: Array, *row: int) -> Array:
+        return self.normal(key, int(self.page_counts.sum()), self.page_size, *row)
+
+    def paging(self) -> Operands:
+        counts = self.page_counts
+        table = np.full((len(counts), counts.max()), -1, np.int32)
+        in_use = np.arange(counts.max()) < counts[:, None]
+        table[in_use] = np.random.default_rng(0).permutation(counts.sum())
+        q_lens = jnp.full(len(counts), self.queries, jnp.int32) if self.queries > 1 else None
+        return jnp.asarray(table), jnp.array(self.lengths, jnp.int32), q_lens
+
+    def sampled_paging(self, rows: Array, table: Array, kv_lens: Array) -> Operands:
+        """Each sampled query becomes a sequence of its own, ending at that query."""
+        sequence, query = jnp.divmod(rows, self.queries)
+        return table[sequence], kv_lens[sequence] - (self.queries - 1 - query), None
+
+    def options(self, q_lens: Array | None) -> dict[str, Any]:
+        return {"q_lens": q_lens, "max_q_len": None if q_lens is None else self.queries}
+
+    def unread_bytes(self, *operands: Any) -> int:
+        places = int(self.page_counts.sum()) * self.page_size
+        return total_bytes(operands[-5:-3]) * (places - sum(self.lengths)) // places
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MlaAttention(_Attention):
+    op = "mla_attention"
+    latent: int = 512
+    rope: int = 64
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        keys = jax.random.split(key, 4)
+        return (
+            self.normal(keys[0], self.tokens, self.heads, self.latent),
+            self.normal(keys[1], self.tokens, self.heads, self.rope),
+            self.cache(keys[2], self.latent),
+            self.cache(keys[3], self.rope),
+            *self.paging(),
+        )
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        scale, options = (self.latent + self.rope) ** -0.5, self.options(operands[-1])
+        return mj.mla_attention(
+            *operands[:-1], scale=scale, implementation=implementation, **options
+        )
+
+    def sample(self, rows: Array, *operands: Any) -> Operands:
+        paging = self.sampled_paging(rows, *operands[4:6])
+        return operands[0][rows], operands[1][rows], *operands[2:4], *paging
+
+    def operations(self) -> int:
+        return 2 * self.visible_pairs * self.heads * (2 * self.latent + self.rope)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PagedAttention(_Attention):
+    op = "paged_attention"
+    kv_heads: int
+    head_size: int
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        keys = jax.random.split(key, 3)
+        return (
+            self.normal(keys[0], self.tokens, self.heads, self.head_size),
+            self.cache(keys[1], self.kv_heads, self.head_size),
+            self.cache(keys[2], self.kv_heads, self.head_size),
+            *self.paging(),
+        )
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        scale, options = self.head_size**-0.5, self.options(operands[-1])
+        return mj.paged_attention(
+            *operands[:-1], scale=scale, implementation=implementation, **options
+        )
+
+    def sample(self, rows: Array, *operands: Any) -> Operands:
+        return operands[0][rows], *operands[1:3], *self.sampled_paging(rows, *operands[3:5])
+
+    def operations(self) -> int:
+        return 4 * self.visible_pairs * self.heads * self.head_size

@@ -1,0 +1,111 @@
+"""Named workloads: DeepSeek-V3 and V2-Lite sizes for accelerators, and small ones for a CPU."""
+
+import fnmatch
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moe_jax.cli.survey.cases import (
+    Case,
+    Combine,
+    Dispatch,
+    GroupedMatmul,
+    Matmul,
+    MlaAttention,
+    MoeFfn,
+    PagedAttention,
+    PostProjection,
+    Recipe,
+    Route,
+)
+
+RECIPES = {
+    "bf16": Recipe(),
+    "int8": Recipe("int8"),
+    "int8g128": Recipe("int8", 128, 128),
+    "int4g32": Recipe("int4", 32, 128),
+}
+
+
+def _ragged(count: int, low: int, high: int) -> tuple[int, ...]:
+    return tuple(np.random.default_rng(0).integers(low, high + 1, count).tolist())
+
+
+def _named(*cases: tuple[str, Case]) -> dict[str, Case]:
+    return {f"{case.op}/{name}": case for name, case in cases}
+
+
+def _each(recipes: str, name: str, case: type[Case], **sizes: Any) -> list[tuple[str, Case]]:
+    return [(f"{name}-{r}", case(**sizes, **{"recipe": RECIPES[r]})) for r in recipes.split()]
+
+
+_ALL = " ".join(RECIPES)
+_V3: dict[str, Any] = {"hidden": 7168, "experts": 256, "top_k": 8}
+_V3_SHARE = {**_V3, "experts": 32, "width": 2048}  # what one of eight devices holds
+_V3_GATE_UP = {"depth": 7168, "columns": 4096}
+_V3_ROUTER: dict[str, Any] = {"experts": 256, "top_k": 8, "num_groups": 8, "top_groups": 4}
+_LITE: dict[str, Any] = {"hidden": 2048, "experts": 64, "top_k": 6}
+_LITE_DOWN = {"depth": 1408, "columns": 2048}
+
+ACCELERATOR = _named(
+    ("v3-128", Route(tokens=128, **_V3_ROUTER)),
+    ("v3-4096", Route(tokens=4096, **_V3_ROUTER)),
+    ("lite-1", Route(tokens=1, experts=64, top_k=6, scoring="softmax")),
+    *_each("int8g128", "v3-128", Dispatch, tokens=128, **_V3),
+    *_each("int8", "v3-4096", Dispatch, tokens=4096, **_V3),
+    *_each("bf16", "lite-1", Dispatch, tokens=1, **_LITE),
+    ("v3-4096", Combine(tokens=4096, **_V3)),
+    ("lite-32", Combine(tokens=32, **_LITE)),
+    *_each("bf16 int8 int8g128", "v3-32", Matmul, rows=32, depth=7168, columns=18432),
+    *_each("bf16 int8 int8g128", "lite-2048", Matmul, rows=2048, depth=2048, columns=10944),
+    *_each(_ALL, "v3-32x4", GroupedMatmul, sizes=(4,) * 32, **_V3_GATE_UP),
+    *_each(_ALL, "v3-8x4096", GroupedMatmul, sizes=(4096,) * 8, **_V3_GATE_UP),
+    *_each("int8g128", "lite-ragged", GroupedMatmul, sizes=_ragged(64, 0, 3), **_LITE_DOWN),
+    *_each("int8 int8g128 int4g32", "v3-16", MoeFfn, tokens=16, **_V3_SHARE),
+    *_each("bf16", "lite-8", MoeFfn, tokens=8, width=1408, **_LITE),
+    *_each("int8", "v3-2048", MoeFfn, tokens=2048, **_V3_SHARE),
+    *_each("bf16 int8g128 int4g32", "lite-4096", MoeFfn, tokens=4096, width=1408, **_LITE),
+    ("lite-128x4096", MlaAttention(heads=16, lengths=(4096,) * 128)),
+    ("v3-128x4096", MlaAttention(heads=128, lengths=(4096,) * 128)),
+    ("v3-48x4096-page4096", MlaAttention(heads=128, lengths=(4096,) * 48, page_size=4096)),
+    ("v3-1x32768", MlaAttention(heads=128, lengths=(32768,))),
+    ("glm-ragged-2q", MlaAttention(heads=20, lengths=_ragged(64, 2, 8192), queries=2)),
+    ("lite-prefill", MlaAttention(heads=16, lengths=_ragged(4, 1000, 4096), queries=1000)),
+    ("v3-prefill", MlaAttention(heads=128, lengths=(512, 3000), queries=512)),
+    *_each("bf16 int8 int8g128", "v3-32", PostProjection, tokens=32, heads=128, hidden=7168),
+    *_each("int8g128", "lite-4", PostProjection, tokens=4, heads=16, hidden=2048),
+    *_each("int8 int8g128", "v3-1024", PostProjection, tokens=1024, heads=128, hidden=7168),
+)
+
+_SMALL: dict[str, Any] = {"hidden": 1024, "experts": 16, "top_k": 4}
+_SMALL_GQA: dict[str, Any] = {"heads": 16, "kv_heads": 8, "head_size": 64}
+_SMALL_MATRIX = {"depth": 1024, "columns": 512}
+
+CPU = _named(
+    ("v3-64", Route(tokens=64, **_V3_ROUTER)),
+    *_each("int8g128", "small-64", Dispatch, tokens=64, **_SMALL),
+    ("small-64", Combine(tokens=64, **_SMALL)),
+    *_each("int8g128", "small-1", Matmul, rows=1, depth=2048, columns=2048),
+    *_each("bf16", "small-64", Matmul, rows=64, **_SMALL_MATRIX),
+    *_each("int8", "small-ragged", GroupedMatmul, sizes=_ragged(16, 0, 3), **_SMALL_MATRIX),
+    *_each("int4g32", "small-1", MoeFfn, tokens=1, width=512, **_SMALL),
+    *_each("int8g128", "small-64", MoeFfn, tokens=64, width=512, **_SMALL),
+    ("lite-ragged", MlaAttention(heads=16, lengths=_ragged(4, 1, 1024))),
+    ("lite-prefill", MlaAttention(heads=16, lengths=(64, 200), queries=64)),
+    ("small-ragged", PagedAttention(lengths=_ragged(4, 1, 1024), **_SMALL_GQA)),
+    ("small-prefill", PagedAttention(lengths=(64, 200), queries=64, **_SMALL_GQA)),
+    *_each("int8", "lite-4", PostProjection, tokens=4, heads=16, hidden=2048),
+)
+
+
+def select(platform: str, patterns: Sequence[str]) -> dict[str, Case]:
+    """The platform's workloads whose names contain any of these globs; all, if there are none."""
+    available = CPU if platform == "cpu" else ACCELERATOR
+    chosen: set[str] = set()
+    for pattern in patterns or ["*"]:
+        matches = fnmatch.filter(available, f"*{pattern}*")
+        if not matches:
+            raise ValueError(f"no workload matches {pattern!r}; there are {', '.join(available)}")
+        chosen.update(matches)
+    return {name: case for name, case in available.items() if name in chosen}
