@@ -1,0 +1,113 @@
+"""`mla_attention` and `post_projection`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from moe_jax.ops.backends import Kernel, Tiles
+from moe_jax.ops.backends.tpu import support
+from moe_jax.ops.backends.tpu.products import dense_product, product_refusal
+from moe_jax.ops.backends.tpu.support import choices, configured, hardware_refusal
+from moe_jax.quant import QArray, Weight, is_integer
+from pallas_kernels.tpu import mla_attention as mla
+from pallas_kernels.tpu import post_projection as post
+from pallas_kernels.tpu.common import LANES
+
+
+def _mla_attention(
+    q_latent: Array,
+    q_rope: Array,
+    latent_cache: Array,
+    rope_cache: Array,
+    block_table: Array,
+    kv_lens: Array,
+    q_lens: Array | None,
+    *,
+    scale: float,
+    max_q_len: int,
+    causal: bool,
+    tiles: Tiles,
+) -> tuple[Array, Array]:
+    longest = 1 if q_lens is None else max_q_len
+    default = mla.default_tiles(q_latent.shape[1], longest, support.cores())
+    return mla.mla_attention(
+        q_latent,
+        q_rope,
+        latent_cache,
+        rope_cache,
+        block_table,
+        kv_lens,
+        jnp.ones_like(kv_lens) if q_lens is None else q_lens,
+        scale=scale,
+        max_q_len=longest,
+        causal=causal,
+        tiles=configured(default, tiles),
+    )
+
+
+def _mla_refusal(*operands: Array, **_: Any) -> str | None:
+    q_latent, rope_cache, block_table = operands[0], operands[3], operands[4]
+    return hardware_refusal(*operands[:4]) or mla.refusal(q_latent, rope_cache, block_table)
+
+
+def _mla_regime(q_latent: Array, *operands: Array | None, max_q_len: int, **_: Any) -> str:
+    heads, q_lens = q_latent.shape[1], operands[-1]
+    stage = "decode" if q_lens is None or mla.is_decode(heads, max_q_len) else "prefill"
+    return f"{stage}, {'up to' if heads <= 32 else 'over'} 32 heads"
+
+
+def _mla_candidates(*operands: Any, **options: Any) -> list[Tiles]:
+    if _mla_regime(*operands, **options).startswith("decode"):
+        return choices(step_keys=(256, 512, 1024), block_steps=(1, 2, 4))
+    return choices(rows=(256, 512, 1024), step_keys=(256, 512, 1024))
+
+
+def _post_projection(
+    attention: Array, w_uv: Array, w_o: Weight, *, activation_group: int | None, tiles: Tiles
+) -> Array:
+    config = configured(post.Tiles(splits=support.cores()), tiles)
+    group = support.effective_group(activation_group, w_o.shape[0])
+    fused = is_integer(w_o) and (group or LANES) % LANES == 0
+    x = post.project_heads(
+        attention, w_uv, quantize=fused, group=group if fused else None, tiles=config
+    )
+    if not fused:
+        x = support.activation_operand(x.values, w_o, activation_group)
+    w = support.weight_operand(w_o)
+    if post.slab_depth(x, w, config) is None:
+        config = dataclasses.replace(config, splits=1)
+    if post.slab_depth(x, w, config) is None:
+        return dense_product(x, w_o, attention.dtype, {})
+    return post.split_k_matmul(x, w, columns=w_o.shape[1], dtype=attention.dtype, tiles=config)
+
+
+def _post_refusal(
+    attention: Array, w_uv: Weight, w_o: Weight, *, activation_group: int | None
+) -> str | None:
+    if isinstance(w_uv, QArray):
+        return f"w_uv must be a float array, got {w_uv.kind}"
+    tokens = attention.shape[0]
+    if post.head_block(tokens, w_uv, post.Tiles()) is None:
+        return f"the heads of w_uv, of shape {w_uv.shape}, do not fit VMEM"
+    x = jax.ShapeDtypeStruct((tokens, w_o.shape[0]), attention.dtype)
+    return product_refusal(x, [w_o], activation_group)
+
+
+def _post_regime(attention: Array, w_uv: Weight, w_o: Weight, **_: Any) -> str:
+    stage = "decode" if attention.shape[0] <= post.SPLIT_K_TOKENS else "prefill"
+    return f"{support.kind_of(w_o)} {stage}"
+
+
+def _post_candidates(attention: Array, *_: Weight, **__: Any) -> list[Tiles]:
+    if attention.shape[0] <= post.SPLIT_K_TOKENS:
+        return choices(depth=(256, 1024, 2048), splits=(1, 2))
+    return choices(tokens=(32, 64, 256))
+
+
+KERNELS = {
+    "mla_attention": Kernel(_mla_attention, _mla_refusal, _mla_regime, _mla_candidates),
+    "post_projection": Kernel(_post_projection, _post_refusal, _post_regime, _post_candidates),
+}

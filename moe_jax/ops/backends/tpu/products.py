@@ -1,0 +1,193 @@
+"""`matmul`, `grouped_matmul` and `moe_ffn`, all through the grouped kernel."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from moe_jax.ops import xla
+from moe_jax.ops.backends import Kernel, Tiles
+from moe_jax.ops.backends.tpu import routing, support
+from moe_jax.ops.backends.tpu.support import activation_operand, configured, weight_operand
+from moe_jax.ops.target import Target
+from moe_jax.ops.xla.permute import sort_slots
+from moe_jax.quant import Weight, is_integer
+from pallas_kernels.tpu import combine, dispatch
+from pallas_kernels.tpu import grouped_matmul as grouped
+from pallas_kernels.tpu.common import LANES
+from pallas_kernels.tpu.product import Operand
+
+_CANDIDATES = {
+    grouped.DECODE: support.choices(window=(8, 16, 32), columns=(512, 2048)),
+    grouped.MIXED: support.choices(window=(16, 32, 128), columns=(512, 2048)),
+    grouped.PREFILL: support.choices(window=(128, 256, 512), columns=(512, 2048)),
+}
+
+
+def _tiles(rows: int, w: Weight) -> grouped.Tiles:
+    return grouped.default_tiles(rows, w.shape[0] if w.ndim == 3 else 1)
+
+
+def _regime(rows: int, w: Weight) -> str:
+    names = {grouped.DECODE: "decode", grouped.MIXED: "mixed", grouped.PREFILL: "prefill"}
+    return f"{support.kind_of(w)} {names[_tiles(rows, w)]}"
+
+
+def product_refusal(x: Weight, weights: Sequence[Weight], group: int | None) -> str | None:
+    if reason := support.hardware_refusal(x, *weights) or support.group_refusal(weights, group):
+        return reason
+    if grouped.fitted(*support.operand_shapes(x, weights, group), grouped.PREFILL) is None:
+        return f"128 columns of weights with {x.shape[-1]} inputs do not fit VMEM"
+    return None
+
+
+def dense_product(x: Operand, w: Weight, dtype: DTypeLike, tiles: Tiles) -> Array:
+    """A product with one matrix, as the only expert."""
+    rows = x.values.shape[0]
+    return grouped.grouped_matmul(
+        x,
+        [jax.tree.map(lambda leaf: leaf[None], weight_operand(w))],
+        jnp.full(1, rows, jnp.int32),
+        columns=w.shape[-1],
+        dtype=dtype,
+        tiles=configured(_tiles(rows, w), tiles),
+    )
+
+
+def _matmul(
+    x: Weight, w: Weight, *, activation_group: int | None, out_dtype: DTypeLike, tiles: Tiles
+) -> Array:
+    return dense_product(activation_operand(x, w, activation_group), w, out_dtype, tiles)
+
+
+def _grouped_matmul(
+    x: Weight,
+    w: Weight,
+    group_sizes: Array,
+    *,
+    activation_group: int | None,
+    out_dtype: DTypeLike,
+    tiles: Tiles,
+) -> Array:
+    return grouped.grouped_matmul(
+        activation_operand(x, w, activation_group),
+        [weight_operand(w)],
+        group_sizes,
+        columns=w.shape[-1],
+        dtype=out_dtype,
+        tiles=configured(_tiles(x.shape[0], w), tiles),
+    )
+
+
+def _refusal(
+    x: Weight, w: Weight, *_: Array, activation_group: int | None, out_dtype: DTypeLike
+) -> str | None:
+    return support.hardware_refusal(out_dtype) or product_refusal(x, [w], activation_group)
+
+
+def _moe_ffn(
+    x: Array,
+    experts: Array,
+    weights: Array,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    *,
+    activation_group: int | None,
+    tiles: Tiles,
+) -> Array:
+    if unknown := [name for name in tiles if not name.startswith(("up_", "down_"))]:
+        raise ValueError(f"tile settings of moe_ffn start with 'up_' or 'down_', got {unknown}")
+    default = _tiles(experts.size, gate)
+    order, group_sizes, positions = sort_slots(experts, gate.shape[0])
+    rows = _gather(x, experts, order, group_sizes, gate, activation_group)
+
+    arguments = (rows, [weight_operand(gate), weight_operand(up)], group_sizes)
+    width, up_tiles = gate.shape[2], configured(default, tiles, "up_")
+    if is_integer(down) and activation_group == LANES and width % LANES == 0:
+        hidden = grouped.grouped_matmul_to_int8(*arguments, columns=width, tiles=up_tiles)
+    else:
+        dtype = jnp.float32 if is_integer(down) else x.dtype
+        floats = grouped.grouped_matmul(*arguments, columns=width, dtype=dtype, tiles=up_tiles)
+        hidden = activation_operand(floats, down, activation_group)
+
+    y = grouped.grouped_matmul(
+        hidden,
+        [weight_operand(down)],
+        group_sizes,
+        columns=down.shape[2],
+        dtype=jnp.float32,
+        tiles=configured(default, tiles, "down_"),
+    )
+    if combine.refusal(len(experts), experts.shape[1], x.dtype):
+        return xla.combine(y, positions, weights, target=Target.of_kind("TPU")).astype(x.dtype)
+    used = group_sizes.sum(dtype=jnp.int32)
+    return combine.combine(y, order, used, weights, dtype=x.dtype, tiles=combine.Tiles())
+
+
+def _gather(
+    x: Array, experts: Array, order: Array, group_sizes: Array, w: Weight, group: int | None
+) -> Operand:
+    """The tokens in expert order, as a product with `w` takes them."""
+    top_k = experts.shape[1]
+    if not is_integer(w) or routing.dispatch_refusal(x, experts, quantize="int8", group_size=group):
+        return jax.tree.map(lambda leaf: leaf[order // top_k], activation_operand(x, w, group))
+    return dispatch.quantize_and_gather(
+        x,
+        routing.row_tokens(order, group_sizes, top_k),
+        group=support.effective_group(group, x.shape[1]),
+        tiles=dispatch.Tiles(),
+    )
+
+
+def _moe_ffn_refusal(
+    x: Array,
+    experts: Array,
+    weights: Array,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    *,
+    activation_group: int | None,
+) -> str | None:
+    if is_integer(gate) != is_integer(up):
+        kinds = " and ".join(support.kind_of(w) for w in (gate, up))
+        return f"gate and up share their activations, so cannot be {kinds}"
+    rows, hidden = (jax.ShapeDtypeStruct((experts.size, w.shape[1]), x.dtype) for w in (up, down))
+    return product_refusal(rows, [gate, up], activation_group) or product_refusal(
+        hidden, [down], activation_group
+    )
+
+
+def _moe_ffn_candidates(
+    x: Array, experts: Array, weights: Array, gate: Weight, *_: Weight, **__: Any
+) -> list[Tiles]:
+    """Each setting for one product at a time, as the two do not affect each other."""
+    _, *settings = _CANDIDATES[_tiles(experts.size, gate)]
+    return [{}] + [
+        {stage + name: size for name, size in setting.items()}
+        for stage in ("up_", "down_")
+        for setting in settings
+    ]
+
+
+_PRODUCT = Kernel(
+    _grouped_matmul,
+    _refusal,
+    lambda x, w, *_, **__: _regime(x.shape[0], w),
+    lambda x, w, *_, **__: _CANDIDATES[_tiles(x.shape[0], w)],
+)
+KERNELS = {
+    "matmul": dataclasses.replace(_PRODUCT, run=_matmul),
+    "grouped_matmul": _PRODUCT,
+    "moe_ffn": Kernel(
+        _moe_ffn,
+        _moe_ffn_refusal,
+        lambda x, experts, weights, gate, *_, **__: _regime(experts.size, gate),
+        _moe_ffn_candidates,
+    ),
+}

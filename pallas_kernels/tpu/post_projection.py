@@ -1,0 +1,166 @@
+"""The attention output's projection: per-head products, quantization, and a split-K product.
+
+A row's scale depends on all its heads, so the first kernel keeps whole rows in VMEM and emits only
+their codes. With few tokens the second is bound by reading `w_o`, and so takes it in slabs of whole
+rows, which are contiguous in memory; each core sums its own part of the depth.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels.tpu import common
+from pallas_kernels.tpu.common import INT8_ROWS, LANES, SUBLANES
+from pallas_kernels.tpu.product import Operand, accumulate, quantize_rows, scale_sums, sum_dtype
+
+SPLIT_K_TOKENS = 64  # with more, a block of sums as wide as `w_o` is too large
+_BLOCK_HEADS = 16  # rows in a bfloat16 register
+_DEPTH_STEP = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    tokens: int = 128
+    depth: int = 1024  # rows of `w_o` in a slab
+    splits: int = 1
+
+    def __post_init__(self) -> None:
+        common.check_multiples(self, tokens=INT8_ROWS, depth=LANES, splits=1)
+
+
+def head_block(tokens: int, w_uv: Any, tiles: Tiles) -> tuple[int, int] | None:
+    """Tokens and heads in a block of the first kernel, or None if nothing fits VMEM."""
+    heads, latent, width = w_uv.shape
+    divides = heads % _BLOCK_HEADS == 0 and _BLOCK_HEADS * width % LANES == 0
+    block_heads = _BLOCK_HEADS if divides else heads
+    head_bytes = block_heads * common.round_up(latent, LANES) * w_uv.dtype.itemsize
+    room = common.VMEM_BUDGET - 2 * head_bytes * common.round_up(width, LANES)
+    most = room // (4 * head_bytes + 12 * heads * width)
+    if most < INT8_ROWS:
+        return None
+    padded = common.round_up(tokens, SUBLANES if tokens < INT8_ROWS else INT8_ROWS)
+    return common.even_block(padded, min(tiles.tokens, most), INT8_ROWS), block_heads
+
+
+@functools.partial(jax.jit, static_argnames=("quantize", "group", "tiles"))
+def project_heads(
+    attention: Float[Array, "T N L"],
+    w_uv: Float[Array, "N L V"],
+    *,
+    quantize: bool,
+    group: int | None,
+    tiles: Tiles,
+) -> Operand:
+    """[T, N * V], rounded to the dtype of `attention` and then perhaps quantized to int8."""
+    (tokens, heads, latent), width = attention.shape, w_uv.shape[2]
+    block = head_block(tokens, w_uv, tiles)
+    if block is None:
+        raise ValueError(f"w_uv of shape {w_uv.shape} does not fit VMEM")
+    block_tokens, block_heads = block
+    depth = heads * width
+    scales = jax.ShapeDtypeStruct((tokens, pl.cdiv(depth, group or depth)), jnp.float32)
+    out = Operand(
+        jax.ShapeDtypeStruct((tokens, depth), jnp.int8 if quantize else attention.dtype),
+        scales if quantize else None,
+        group,
+    )
+    return pl.pallas_call(
+        _heads_kernel,
+        out_shape=out,
+        grid=(pl.cdiv(tokens, block_tokens), heads // block_heads),
+        in_specs=[
+            pl.BlockSpec((block_tokens, block_heads, latent), lambda i, h: (i, h, 0)),
+            pl.BlockSpec((block_heads, latent, width), lambda _, h: (h, 0, 0)),
+        ],
+        out_specs=jax.tree.map(
+            lambda a: pl.BlockSpec((block_tokens, a.shape[1]), lambda i, _: (i, 0)), out
+        ),
+        scratch_shapes=[pltpu.VMEM((block_tokens, depth), attention.dtype) if quantize else None],
+        compiler_params=common.compiler_params(parallel=1, serial=1),
+        name="project_heads",
+    )(attention, w_uv)
+
+
+def _heads_kernel(attention: Any, w_uv: Any, out: Operand, unquantized: Any) -> None:
+    step, (heads, _, width) = pl.program_id(1), w_uv.shape
+    rows = out.values if unquantized is None else unquantized
+    by_head, weights = attention[...].swapaxes(0, 1), w_uv[...]
+    block = jnp.concatenate([common.float_dot(by_head[h], weights[h]) for h in range(heads)], 1)
+    size = heads * width
+    rows[:, common.aligned(0 if size == rows.shape[1] else step, size)] = block.astype(rows.dtype)
+    if unquantized is None:
+        return
+
+    slab = min(rows.shape[0], INT8_ROWS)
+
+    def quantize_slab(i: Array) -> None:
+        tokens = common.aligned(i, slab)
+        codes, out.scales[tokens, :] = quantize_rows(rows[tokens, :].astype(jnp.float32), out.group)
+        out.values[tokens, :] = codes.astype(jnp.int8)
+
+    @pl.when(step == pl.num_programs(1) - 1)
+    def _() -> None:
+        pl.loop(0, rows.shape[0] // slab)(quantize_slab)
+
+
+def slab_depth(x: Operand, w: Operand, tiles: Tiles) -> int | None:
+    """Rows of `w` in a slab, or None if the split-K kernel does not suit these sizes."""
+    tokens, depth = x.values.shape
+    slab = common.round_up(tiles.depth, SUBLANES * w.group if w.group else LANES)
+    suits = tokens <= SPLIT_K_TOKENS and depth % (slab * tiles.splits) == 0
+    return slab if suits and slab % (x.group or slab) == 0 else None
+
+
+@functools.partial(jax.jit, static_argnames=("columns", "dtype", "tiles"))
+def split_k_matmul(
+    x: Operand, w: Operand, *, columns: int, dtype: DTypeLike, tiles: Tiles
+) -> Float[Array, "T columns"]:
+    """`x @ w` for few tokens. Integer parts of the sum are added exactly, and scaled once."""
+    (tokens, depth), stored_columns = x.values.shape, w.values.shape[1]
+    slab = slab_depth(x, w, tiles)
+    if slab is None:
+        raise ValueError(f"{tokens} tokens of depth {depth} cannot be split as {tiles}")
+    slabs = depth // slab // tiles.splits
+    rows, stored_rows = common.round_up(tokens, SUBLANES), slab // 2 if w.nibbles else slab
+    column_bytes = 2 * w.bytes_per(-1) * slab // depth + 20 * rows
+    block_columns = common.even_block(stored_columns, common.VMEM_BUDGET // column_bytes, LANES)
+
+    def weight_spec(size: int) -> pl.BlockSpec:
+        return pl.BlockSpec((size, block_columns), lambda s, j, k: (s * slabs + k, j))
+
+    # Scales of whole rows and columns wait for the sum over all the splits.
+    lhs, rhs = (a if a.group else a.like(a.values, None) for a in (x, w))
+    parts = pl.pallas_call(
+        _split_k_kernel,
+        out_shape=jax.ShapeDtypeStruct((tiles.splits, tokens, stored_columns), sum_dtype(x, w)),
+        grid=(tiles.splits, pl.cdiv(stored_columns, block_columns), slabs),
+        in_specs=[
+            lhs.like(
+                pl.BlockSpec((rows, slab), lambda s, _, k: (0, s * slabs + k)),
+                pl.BlockSpec((rows, pl.cdiv(depth, x.group or depth)), lambda *_: (0, 0)),
+            ),
+            rhs.like(weight_spec(stored_rows), weight_spec(slab // (w.group or slab))),
+        ],
+        out_specs=pl.BlockSpec((None, rows, block_columns), lambda s, j, _: (s, 0, j)),
+        compiler_params=common.compiler_params(parallel=2, serial=1),
+        name="split_k_matmul",
+    )(lhs, rhs)
+    return scale_sums(parts.sum(axis=0), x, w)[:, :columns].astype(dtype)
+
+
+def _split_k_kernel(x: Operand, w: Operand, sums: Any) -> None:
+    step = pl.program_id(2)
+
+    @pl.when(step == 0)
+    def _() -> None:
+        sums[...] = jnp.zeros(sums.shape, sums.dtype)
+
+    slab = pl.program_id(0) * pl.num_programs(2) + step
+    sums[...] += accumulate(x, w, _DEPTH_STEP, x_start=slab * x.values.shape[1])

@@ -1,0 +1,231 @@
+"""Paths that need several tiles, blocks or cores, which the shared op suites are too small for."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import moe_jax as mj
+from moe_jax.ops.backends import tpu
+from moe_jax.ops.choice import interpreting
+from pallas_kernels.tpu import interpret
+
+pytestmark = [pytest.mark.pallas, pytest.mark.timeout(120, method="thread")]
+BF16, F32 = jnp.bfloat16, jnp.float32
+
+
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    monkeypatch.setattr(tpu, "interpret", functools.partial(interpret.interpret_mode, cores=2))
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def both(op, *args, tiles, **options):
+    """The results of the kernel and of the reference."""
+
+    def run(implementation):
+        results = jax.jit(functools.partial(op, implementation=implementation, **options))(*args)
+        return jax.device_get(results)
+
+    with mj.tuning.override(mj.tuning.Entry("*", "*", "*", "pallas", tiles)), interpreting("tpu"):
+        return run("pallas"), run("reference")
+
+
+def assert_close(actual, expected, tolerance):
+    """Each row is held to its own largest value, so a row of zeros must be exact."""
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
+    actual, expected = np.float32(actual), np.float32(expected)
+    excess = np.abs(actual - expected) - tolerance * np.abs(expected).max(-1, keepdims=True)
+    assert (excess <= 0).all(), f"rows {np.unique(np.argwhere(~(excess <= 0))[:, 0])} differ"
+
+
+def normal(rng, *shape, dtype=F32):
+    return rng.standard_normal(shape, np.float32).astype(dtype)
+
+
+def weight(rng, shape, kind, group=None):
+    # Magnitudes differ from row to row, so that a scale taken from the wrong group shows.
+    w = normal(rng, *shape) * np.float32(rng.uniform(0.1, 1, (shape[-2], 1)) / shape[-2] ** 0.5)
+    if not isinstance(kind, str):
+        return w.astype(kind)
+    return mj.pack(mj.quantize(w, kind, axis=-2, group_size=group), device_kind="TPU v6 lite")
+
+
+@pytest.mark.parametrize(
+    ("kind", "group", "activation_group", "depth", "window"),
+    [
+        (F32, None, None, 600, 8),
+        ("int8", None, None, 600, 32),
+        ("int8", None, 128, 600, 16),
+        ("int8", 128, 128, 640, 8),
+        ("int8", 512, 64, 1100, 32),
+        ("int4", 32, 128, 601, 8),
+        ("int4", None, None, 601, 64),
+        ("fp8", 128, None, 600, 32),
+    ],
+)
+def test_grouped_matmul_across_blocks(rng, kind, group, activation_group, depth, window):
+    # An expert inside a window, one across two blocks, empty ones, and a block with no rows at all.
+    sizes = np.int32([0, 3, 2, 0, 70, 0])
+    x, w = normal(rng, 140, depth), weight(rng, (6, depth, 300), kind, group)
+    x[sizes.sum() :] = np.nan
+    tiles = {"rows": 64, "columns": 256, "window": window, "depth_step": 256}
+    results = both(mj.grouped_matmul, x, w, sizes, tiles=tiles, activation_group=activation_group)
+    assert_close(*results, 1e-5)
+
+
+@pytest.mark.parametrize("sizes", [[0, 0, 0], [-5, 2**31 - 1, 2**31 - 1]])
+def test_grouped_matmul_with_no_rows_or_too_many(rng, sizes):
+    x, w = normal(rng, 40, 128), weight(rng, (3, 128, 128), F32)
+    tiles = {"rows": 32, "window": 32}
+    assert_close(*both(mj.grouped_matmul, x, w, np.int32(sizes), tiles=tiles), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "group", "activation_group", "dtype", "tolerance"),
+    [
+        # A last-bit difference in the hidden values can move one of their codes by a step.
+        ("int8", 128, 128, F32, 3e-3),
+        ("int4", 32, 128, F32, 3e-3),
+        ("int8", None, None, F32, 3e-3),
+        (BF16, None, None, BF16, 2**-6),
+    ],
+)
+def test_moe_ffn_across_blocks(rng, kind, group, activation_group, dtype, tolerance):
+    x, experts = normal(rng, 37, 256, dtype=dtype), rng.integers(0, 3, (37, 2), np.int32)
+    x[5], experts[5], experts[9, 0] = np.nan, -1, 3
+    gate, up = (weight(rng, (3, 256, 384), kind, group) for _ in range(2))
+    down = weight(rng, (3, 384, 256), kind, group)
+    tiles = {"up_rows": 32, "up_window": 16, "up_columns": 256, "down_columns": 128}
+    routing = mj.Routing(experts, rng.random((37, 2), np.float32))
+    arguments = (x, routing, gate, up, down)
+    results = both(mj.moe_ffn, *arguments, tiles=tiles, activation_group=activation_group)
+    assert_close(*results, tolerance)
+
+
+def paged(rng, kv_lens, page_size, dtype):
+    """Shuffled pages, with NaN in every unused slot and wild ids in the unused table entries."""
+    used = -(-np.array(kv_lens) // page_size)
+    free = iter(rng.permutation(used.sum() + 1))
+    table = np.full((len(kv_lens), used.max() + 1), 2**30, np.int32)
+    caches = [np.full((used.sum() + 1, page_size, n), np.nan, dtype) for n in (128, 64)]
+    for b, length in enumerate(kv_lens):
+        table[b, : used[b]] = [next(free) for _ in range(used[b])]
+        at = np.arange(length)
+        for cache in caches:
+            cache[table[b, at // page_size], at % page_size] = normal(rng, length, cache.shape[2])
+    return *caches, table, np.int32(kv_lens)
+
+
+@pytest.mark.parametrize(
+    ("heads", "page_size", "q_lens", "kv_lens", "causal", "dtype", "tiles"),
+    [
+        (16, 64, None, [0, 600, 0, 256, 1], True, BF16, {}),
+        (20, 1024, None, [700, 3, 0, 1030], True, F32, {"key_splits": 2, "block_steps": 4}),
+        (8, 48, [2, 0, 3, 2], [300, 50, 257, 1], True, F32, {"key_splits": 3}),
+        (20, 128, [1, 9, 1], [130, 261, 20], True, F32, {"rows": 64, "head_splits": 2}),
+        (16, 128, [5, 2], [270, 5], False, BF16, {"rows": 64, "key_splits": 2}),
+    ],
+)
+def test_mla_across_blocks(rng, heads, page_size, q_lens, kv_lens, causal, dtype, tiles):
+    tokens = len(kv_lens) if q_lens is None else sum(q_lens) + 5
+    queries = (normal(rng, tokens, heads, n, dtype=dtype) for n in (128, 64))
+    (out, lse), (expected, expected_lse) = both(
+        mj.mla_attention,
+        *queries,
+        *paged(rng, kv_lens, page_size, dtype),
+        tiles={"step_keys": 128, "block_steps": 2, **tiles},
+        scale=0.1,
+        q_lens=q_lens and np.int32(q_lens),
+        max_q_len=q_lens and max(q_lens),
+        causal=causal,
+        return_lse=True,
+    )
+    assert_close(out, expected, 1e-5 if dtype == F32 else 2**-6)
+    np.testing.assert_allclose(lse, expected_lse, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kind", "group", "activation_group"),
+    [
+        (5, "int8", None, None),
+        (5, "int8", 128, 128),
+        (5, "int4", 32, 64),
+        (5, BF16, None, None),
+        (70, "int8", 128, 128),
+    ],
+)
+def test_post_projection_across_blocks(rng, tokens, kind, group, activation_group):
+    # Small integers make the per-head products exact, so that both sides quantize the same values.
+    attention = rng.integers(-4, 5, (tokens, 32, 128)).astype(BF16)
+    w_uv = rng.integers(-4, 5, (32, 128, 128)).astype(BF16)
+    w_o = weight(rng, (4096, 200), kind, group)
+    tiles = {"tokens": 32, "splits": 2}
+    options = {"tiles": tiles, "activation_group": activation_group}
+    assert_close(*both(mj.post_projection, attention, w_uv, w_o, **options), 2**-7)
+
+
+@pytest.mark.parametrize("group_score", ["top2", "max"])
+def test_route_across_blocks_with_ties_and_nan(rng, group_score):
+    logits = np.float32(rng.integers(-2, 3, (150, 160)))
+    logits[rng.random(logits.shape) < 0.1] = np.nan
+    logits[7] = np.nan
+    options = {"num_groups": 8, "top_groups": 3, "group_score": group_score, "scale": 2.5}
+    route = functools.partial(mj.route, top_k=6)
+    actual, expected = both(route, logits, tiles={"tokens": 128}, **options)
+    np.testing.assert_array_equal(actual.experts, expected.experts)
+    np.testing.assert_allclose(actual.weights, expected.weights, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("hidden", "group"), [(640, None), (640, 256), (128, 128)])
+def test_dispatch_across_blocks(rng, hidden, group):
+    x, experts = normal(rng, 40, hidden), rng.integers(-1, 5, (40, 2), np.int32)
+    x[3], x[4, 0], x[5, -1], experts[3:6] = 0, np.nan, np.inf, 1
+    options = {"num_experts": 5, "quantize": "int8", "group_size": group}
+    actual, expected = both(mj.dispatch, x, experts, tiles={"rows": 32}, **options)
+    np.testing.assert_array_equal(actual.rows.codes, expected.rows.codes)
+    np.testing.assert_allclose(actual.rows.scales, expected.rows.scales, rtol=2**-22)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_combine_across_blocks(rng, dtype):
+    experts = rng.integers(-2, 5, (21, 3), np.int32)
+    dispatch = mj.dispatch(np.zeros((21, 1), np.float32), experts, 5)
+    y, weights = normal(rng, 63, 1100, dtype=dtype), normal(rng, 21, 3)
+    y[(experts >= 0).sum() :], weights[experts < 0] = np.nan, np.nan
+    results = both(mj.combine, y, dispatch, weights, tiles={"rows": 16, "columns": 1024})
+    assert_close(*results, 1e-6 if dtype == F32 else 2**-7)
+
+
+def test_a_race_is_reported_though_a_clean_kernel_follows():
+    def kernel(x, out, buffer, arrived, *, waits):
+        copy = pltpu.make_async_copy(x, buffer, arrived)
+        copy.start()
+        pl.when(waits)(copy.wait)
+        out[...] = buffer[...]
+        pl.when(not waits)(copy.wait)
+
+    def run(waits):
+        x = jnp.ones((8, 128))
+        return pl.pallas_call(
+            functools.partial(kernel, waits=waits),
+            out_shape=x,
+            in_specs=[pl.BlockSpec(memory_space=pl.ANY)],
+            scratch_shapes=[pltpu.VMEM(x.shape, x.dtype), pltpu.SemaphoreType.DMA],
+        )(x).block_until_ready()
+
+    reported = pytest.raises(Exception, match=r"(?i)race")
+    with reported, interpreting("tpu"), interpret.interpret_mode():
+        run(waits=False)
+        run(waits=True)
+    with interpreting("tpu"), interpret.interpret_mode():
+        assert (run(waits=True) == 1).all()
