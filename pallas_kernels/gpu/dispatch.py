@@ -186,10 +186,10 @@ def quantize_rows(
     """Rounds rows to int8, ties to even, with a scale per row or per `group_size` columns.
 
     With `positions` from `plan`, each token goes to its rows, and skipped slots' rows are zero.
-    The scales have `padded_rows` columns, of which those past the rows are left unwritten.
+    `padded_rows` makes room for more rows in both results, which are left unwritten.
     """
     tokens, width = x.shape
-    rows = tokens if positions is None else positions.size
+    rows = padded_rows or (tokens if positions is None else positions.size)
     if group_size is None or group_size >= width:
         body, blocks = _quantize_whole_row, tokens
         shape: tuple[int, ...] = (width,)
@@ -205,7 +205,7 @@ def quantize_rows(
         body,
         out_type=(
             jax.ShapeDtypeStruct((rows, *shape), jnp.int8),
-            jax.ShapeDtypeStruct((math.prod(shape[:-1]), padded_rows or rows), jnp.float32),
+            jax.ShapeDtypeStruct((math.prod(shape[:-1]), rows), jnp.float32),
         ),
         grid=(blocks,),
         grid_names=("block",),

@@ -23,6 +23,7 @@ class Case(abc.ABC):
     op: ClassVar[str]
     tolerance: ClassVar[float] = 1e-2  # on each row's relative norm; bfloat16 rounds by 2e-3
     dtype: str = "bfloat16"
+    edge: bool = False  # small and awkward: every row is checked, and nothing is timed
 
     @abc.abstractmethod
     def operands(self, key: Array, device_kind: str | None) -> Operands:
@@ -45,6 +46,11 @@ class Case(abc.ABC):
     def undecided_rows(self) -> int:
         """How many rows may differ because they hinge on the last bit of a float."""
         return 0
+
+    def choose_experts(self, tokens: int, num_experts: int, top_k: int) -> np.ndarray:
+        preference = np.random.default_rng(0).random((tokens, num_experts))
+        experts = preference.argsort(axis=1)[:, :top_k].astype(np.int32)
+        return np.where(self.edge & (experts == 1), -1, experts)  # skipped slots, an idle expert
 
     def normal(self, key: Array, *shape: int, deviation: float = 1.0) -> Array:
         return (deviation * jax.random.normal(key, shape)).astype(self.dtype)
@@ -80,11 +86,6 @@ class _WithWeights(Case):
         scales *= depth**-0.5 / (64 >> spare_bits)
         weight = QArray.from_codes(codes, scales, kind, axis=-2, group_size=group_size)
         return mj.pack(weight, device_kind=device_kind)
-
-
-def _choose_experts(tokens: int, num_experts: int, top_k: int) -> np.ndarray:
-    preference = np.random.default_rng(0).random((tokens, num_experts))
-    return preference.argsort(axis=1)[:, :top_k].astype(np.int32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -131,7 +132,7 @@ class Dispatch(Case):
     recipe: Recipe
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
-        experts = _choose_experts(self.tokens, self.experts, self.top_k)
+        experts = self.choose_experts(self.tokens, self.experts, self.top_k)
         return self.normal(key, self.tokens, self.hidden), jnp.asarray(experts)
 
     def call(self, *operands: Any, implementation: str | None) -> Any:
@@ -156,7 +157,7 @@ class Combine(Case):
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         rows_key, weights_key = jax.random.split(key)
-        experts = _choose_experts(self.tokens, self.experts, self.top_k)
+        experts = self.choose_experts(self.tokens, self.experts, self.top_k)
         x = jnp.zeros((self.tokens, 1))  # only the order matters
         experts = jax.lax.optimization_barrier(experts)  # or the compiler would do the sort
         return (
@@ -241,7 +242,7 @@ class MoeFfn(_WithWeights):
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         keys = jax.random.split(key, 5)
-        experts = jnp.asarray(_choose_experts(self.tokens, self.experts, self.top_k))
+        experts = jnp.asarray(self.choose_experts(self.tokens, self.experts, self.top_k))
         return (
             self.normal(keys[0], self.tokens, self.hidden),
             mj.Routing(experts, jax.random.uniform(keys[1], experts.shape)),
@@ -261,7 +262,7 @@ class MoeFfn(_WithWeights):
         return 6 * self.tokens * self.top_k * self.hidden * self.width
 
     def unread_bytes(self, *operands: Any) -> int:
-        used = len(np.unique(_choose_experts(self.tokens, self.experts, self.top_k)))
+        used = len(np.unique(self.choose_experts(self.tokens, self.experts, self.top_k)))
         return total_bytes(operands[2:]) * (self.experts - used) // self.experts
 
 
@@ -317,15 +318,25 @@ class _Attention(Case):
         return sum(self.queries * length - hidden_by_mask for length in self.lengths)
 
     def cache(self, key: Array, *row: int) -> Array:
-        return self.normal(key, int(self.page_counts.sum()), self.page_size, *row)
+        """NaN past the end of each sequence."""
+        table = self.block_table()
+        remaining = np.array(self.lengths)[:, None] - self.page_size * np.arange(table.shape[1])
+        filled = remaining[table >= 0][table[table >= 0].argsort()]
+        in_use = jnp.arange(self.page_size) < jax.lax.optimization_barrier(filled)[:, None]
+        values = self.normal(key, *in_use.shape, *row)
+        return jnp.where(in_use.reshape(in_use.shape + (1,) * len(row)), values, jnp.nan)
 
-    def paging(self) -> Operands:
+    def block_table(self) -> np.ndarray:
         counts = self.page_counts
         table = np.full((len(counts), counts.max()), -1, np.int32)
         in_use = np.arange(counts.max()) < counts[:, None]
         table[in_use] = np.random.default_rng(0).permutation(counts.sum())
-        q_lens = jnp.full(len(counts), self.queries, jnp.int32) if self.queries > 1 else None
-        return jnp.asarray(table), jnp.array(self.lengths, jnp.int32), q_lens
+        return table
+
+    def paging(self) -> Operands:
+        kv_lens = jnp.array(self.lengths, jnp.int32)
+        q_lens = jnp.full_like(kv_lens, self.queries) if self.queries > 1 else None
+        return jnp.asarray(self.block_table()), kv_lens, q_lens
 
     def sampled_paging(self, rows: Array, table: Array, kv_lens: Array) -> Operands:
         """Each sampled query becomes a sequence of its own, ending at that query."""

@@ -25,7 +25,11 @@ def winners(results: Iterable[Result], device_kind: str) -> list[mj.tuning.Entry
         for r in rivals:
             if r.status == "ok":
                 times[r.implementation, tuple(r.tiles.items())][r.workload] = r.seconds
-        scores = {v: math.prod(t.values()) for v, t in times.items() if t.keys() == workloads}
+        scores = {
+            variant: math.prod(filter(None, seconds.values()))
+            for variant, seconds in times.items()
+            if seconds.keys() == workloads and any(seconds.values())
+        }
         if scores:
             implementation, tiles = min(scores, key=scores.__getitem__)
             entries.append(mj.tuning.Entry(device_kind, op, regime, implementation, dict(tiles)))

@@ -60,9 +60,9 @@ def row_errors(actual: Any, expected: Any) -> Array:
     return jax.tree.map(errors, actual, expected)
 
 
-def _compile(function: Callable[..., Any], *specs: Any) -> Any:
+def _compile(function: Callable[..., Any], *specs: Any, **options: Any) -> Any:
     # A new function each time, or JAX would reuse a trace made with other tiles.
-    return jax.jit(lambda *operands: function(*operands)).lower(*specs).compile()
+    return jax.jit(lambda *operands: function(*operands)).lower(*specs).compile(options)
 
 
 class Trial:
@@ -85,7 +85,7 @@ class Trial:
         kernels = self._kernel_variants(common)
         variants = [dataclasses.replace(common, regime=kernels[0].regime), *kernels]
         self._variants = [self._compile_variant(variant) for variant in variants]
-        if tune:
+        if tune and not case.edge:
             timing.prepare()
 
     @property
@@ -100,7 +100,7 @@ class Trial:
         """
         operands = self._make()
         reference = self._reference(*operands)
-        timer = timing.Timer() if self._tune else None
+        timer = timing.Timer() if self._tune and not self._case.edge else None
         trusted = None
         for result, compiled in self._variants:
             if compiled is None:
@@ -126,7 +126,7 @@ class Trial:
         rows = np.unique(np.linspace(0, count - 1, _SAMPLED_ROWS).astype(np.int32))
 
         def reference(*operands: Any) -> Any:
-            sample = self._case.sample(jnp.asarray(rows), *operands)
+            sample = None if self._case.edge else self._case.sample(jnp.asarray(rows), *operands)
             return self._case.call(*(sample or operands), implementation="reference")
 
         def compare(out: Any, reference: Any, trusted: Any) -> Any:
@@ -137,7 +137,8 @@ class Trial:
             return jax.tree.map(lambda leaf: jnp.full(leaf.shape, -77, leaf.dtype), out)
 
         with jax.default_matmul_precision("highest"):
-            self._reference = _compile(reference, *self._specs)
+            # The reference is not timed, and tuning its products would take longer than they do.
+            self._reference = _compile(reference, *self._specs, xla_gpu_autotune_level=0)
         self._compare = _compile(compare, out, self._reference.out_info, out)
         self._poison = _compile(poison)
 

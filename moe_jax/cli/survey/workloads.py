@@ -24,6 +24,7 @@ RECIPES = {
     "bf16": Recipe(),
     "int8": Recipe("int8"),
     "int8g128": Recipe("int8", 128, 128),
+    "int4": Recipe("int4"),
     "int4g32": Recipe("int4", 32, 128),
 }
 
@@ -40,32 +41,40 @@ def _each(recipes: str, name: str, case: type[Case], **sizes: Any) -> list[tuple
     return [(f"{name}-{r}", case(**sizes, **{"recipe": RECIPES[r]})) for r in recipes.split()]
 
 
-_ALL = " ".join(RECIPES)
+_ALL, _DENSE = " ".join(RECIPES), "bf16 int8 int8g128"
 _V3: dict[str, Any] = {"hidden": 7168, "experts": 256, "top_k": 8}
 _V3_SHARE = {**_V3, "experts": 32, "width": 2048}  # what one of eight devices holds
 _V3_GATE_UP = {"depth": 7168, "columns": 4096}
 _V3_ROUTER: dict[str, Any] = {"experts": 256, "top_k": 8, "num_groups": 8, "top_groups": 4}
 _LITE: dict[str, Any] = {"hidden": 2048, "experts": 64, "top_k": 6}
 _LITE_DOWN = {"depth": 1408, "columns": 2048}
+_EDGE: dict[str, Any] = {"hidden": 416, "experts": 11, "top_k": 3, "edge": True}
+_EDGE_MATRIX: dict[str, Any] = {"depth": 416, "columns": 200, "edge": True}
 
 ACCELERATOR = _named(
     ("v3-128", Route(tokens=128, **_V3_ROUTER)),
     ("v3-4096", Route(tokens=4096, **_V3_ROUTER)),
     ("lite-1", Route(tokens=1, experts=64, top_k=6, scoring="softmax")),
+    ("edge-259", Route(tokens=259, experts=160, top_k=6, num_groups=8, top_groups=3, edge=True)),
     *_each("int8g128", "v3-128", Dispatch, tokens=128, **_V3),
     *_each("int8", "v3-4096", Dispatch, tokens=4096, **_V3),
     *_each("bf16", "lite-1", Dispatch, tokens=1, **_LITE),
+    *_each("int8g128", "edge-75", Dispatch, tokens=75, **_EDGE),
     ("v3-4096", Combine(tokens=4096, **_V3)),
     ("lite-32", Combine(tokens=32, **_LITE)),
-    *_each("bf16 int8 int8g128", "v3-32", Matmul, rows=32, depth=7168, columns=18432),
-    *_each("bf16 int8 int8g128", "lite-2048", Matmul, rows=2048, depth=2048, columns=10944),
+    *_each(_DENSE, "v3-32", Matmul, rows=32, depth=7168, columns=18432),
+    *_each(_DENSE, "v3-128", Matmul, rows=128, depth=7168, columns=18432),
+    *_each(_DENSE, "lite-2048", Matmul, rows=2048, depth=2048, columns=10944),
     *_each(_ALL, "v3-32x4", GroupedMatmul, sizes=(4,) * 32, **_V3_GATE_UP),
+    *_each(_ALL, "lite-ragged", GroupedMatmul, sizes=_ragged(64, 0, 96), **_LITE_DOWN),
     *_each(_ALL, "v3-8x4096", GroupedMatmul, sizes=(4096,) * 8, **_V3_GATE_UP),
-    *_each("int8g128", "lite-ragged", GroupedMatmul, sizes=_ragged(64, 0, 3), **_LITE_DOWN),
-    *_each("int8 int8g128 int4g32", "v3-16", MoeFfn, tokens=16, **_V3_SHARE),
-    *_each("bf16", "lite-8", MoeFfn, tokens=8, width=1408, **_LITE),
-    *_each("int8", "v3-2048", MoeFfn, tokens=2048, **_V3_SHARE),
-    *_each("bf16 int8g128 int4g32", "lite-4096", MoeFfn, tokens=4096, width=1408, **_LITE),
+    *_each("int8g128 int4g32", "edge-13", GroupedMatmul, sizes=(3, 0, 1, 9, 0), **_EDGE_MATRIX),
+    *_each("bf16 int4", "edge-175", GroupedMatmul, sizes=(0, 37, 1, 0, 130, 7), **_EDGE_MATRIX),
+    *_each("int8", "edge-518", GroupedMatmul, sizes=(259, 0, 258, 1), **_EDGE_MATRIX),
+    *_each(_ALL, "v3-16", MoeFfn, tokens=16, **_V3_SHARE),
+    *_each(_ALL, "lite-512", MoeFfn, tokens=512, width=1408, **_LITE),
+    *_each(_ALL, "v3-2048", MoeFfn, tokens=2048, **_V3_SHARE),
+    *_each("int8g128", "edge-13", MoeFfn, tokens=13, width=200, **_EDGE),
     ("lite-128x4096", MlaAttention(heads=16, lengths=(4096,) * 128)),
     ("v3-128x4096", MlaAttention(heads=128, lengths=(4096,) * 128)),
     ("v3-48x4096-page4096", MlaAttention(heads=128, lengths=(4096,) * 48, page_size=4096)),
@@ -73,9 +82,12 @@ ACCELERATOR = _named(
     ("glm-ragged-2q", MlaAttention(heads=20, lengths=_ragged(64, 2, 8192), queries=2)),
     ("lite-prefill", MlaAttention(heads=16, lengths=_ragged(4, 1000, 4096), queries=1000)),
     ("v3-prefill", MlaAttention(heads=128, lengths=(512, 3000), queries=512)),
-    *_each("bf16 int8 int8g128", "v3-32", PostProjection, tokens=32, heads=128, hidden=7168),
-    *_each("int8g128", "lite-4", PostProjection, tokens=4, heads=16, hidden=2048),
-    *_each("int8 int8g128", "v3-1024", PostProjection, tokens=1024, heads=128, hidden=7168),
+    ("edge-decode", MlaAttention(heads=20, lengths=(1, 63, 0, 64, 65, 700), edge=True)),
+    ("edge-prefill", MlaAttention(heads=20, lengths=(37, 100, 300), queries=37, edge=True)),
+    *_each(_DENSE, "v3-32", PostProjection, tokens=32, heads=128, hidden=7168),
+    *_each(_DENSE, "v3-128", PostProjection, tokens=128, heads=128, hidden=7168),
+    *_each(_DENSE, "lite-2048", PostProjection, tokens=2048, heads=16, hidden=2048),
+    *_each("int8", "edge-5", PostProjection, tokens=5, heads=20, value=256, hidden=200, edge=True),
 )
 
 _SMALL: dict[str, Any] = {"hidden": 1024, "experts": 16, "top_k": 4}

@@ -1,0 +1,93 @@
+"""Every Hopper kernel compiles for an H100 at real sizes, with the shipped tiles and no spills."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import moe_jax as mj
+from moe_jax.cli.survey.workloads import ACCELERATOR
+from moe_jax.models.loading import abstract_model
+from tests.gpu.h100 import DEVICE_KIND, compile_for_h100, spilled_bytes
+
+pytestmark = pytest.mark.compile_gpu
+
+WORKLOADS = [
+    "route/v3-4096",
+    "route/lite-1",
+    "dispatch/v3-4096-int8",
+    "dispatch/lite-1-bf16",
+    "combine/v3-4096",
+    "matmul/lite-2048-int8g128",
+    "grouped_matmul/v3-32x4-int8",
+    "grouped_matmul/v3-8x4096-int8",
+    "grouped_matmul/v3-8x4096-bf16",
+    "grouped_matmul/lite-ragged-int4",
+    "moe_ffn/v3-16-int4g32",
+    "moe_ffn/lite-512-bf16",
+    "moe_ffn/v3-2048-int8g128",
+    "mla_attention/lite-128x4096",
+    "mla_attention/v3-48x4096-page4096",
+    "mla_attention/glm-ragged-2q",
+    "mla_attention/v3-prefill",
+    "post_projection/v3-32-int8",
+    "post_projection/lite-2048-bf16",
+]
+
+
+@pytest.fixture
+def spills(capfd, monkeypatch):
+    """Gives the kernels compiled so far that spill. ptxas only warns, so its log is read."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+
+    def read():
+        kernels = spilled_bytes("".join(capfd.readouterr()))
+        assert kernels, "ptxas reported on no kernel"
+        return [(kernel, size) for kernel, size in kernels if size]
+
+    return read
+
+
+def test_spills_are_noticed(spills):
+    def normalize(x_ref, out_ref):
+        x = x_ref[...]  # 320 values a thread, all needed twice
+        out_ref[...] = x - x.max()
+
+    x = jax.ShapeDtypeStruct((320 * 128,), jnp.float32)
+    compile_for_h100(plgpu.kernel(normalize, out_type=x), x)
+    assert spills()
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_kernel(name, spills):
+    case = ACCELERATOR[name]
+    operands = jax.eval_shape(lambda: case.operands(jax.random.key(0), DEVICE_KIND))
+    compile_for_h100(functools.partial(case.call, implementation="pallas"), *operands)
+    assert not spills()
+
+
+def test_deepseek_v3_decode_step(spills):
+    """Three dense layers and one of experts: the other 57 repeat the last."""
+    model = abstract_model("deepseek-v3", quantize="int8", device_kind=DEVICE_KIND, num_layers=4)
+    batch, pages_each = 32, 64
+    cache = jax.eval_shape(lambda: model.init_cache(batch * pages_each, 64))
+    per_sequence = jax.ShapeDtypeStruct((batch,), jnp.int32)
+    block_table = jax.ShapeDtypeStruct((batch, pages_each), jnp.int32)
+    args = (model, per_sequence, cache, block_table, per_sequence)
+
+    def step(model, *args):
+        return model.step(*args)
+
+    with mj.tuning.override(mj.tuning.Entry(DEVICE_KIND, "*", "*", "pallas")):
+        choices = mj.explain(step, *args, device_kind=DEVICE_KIND)
+        compiled = compile_for_h100(step, *args, donate_argnums=2)
+
+    in_kernels = {choice.op for choice in choices if choice.implementation == "pallas"}
+    assert in_kernels == {"matmul", "mla_attention", "post_projection", "route", "moe_ffn"}
+    launches = compiled.as_text().count('custom_call_target="mosaic_gpu')
+    assert launches >= sum(choice.implementation == "pallas" for choice in choices)
+    assert not spills()
+    # A copy of one layer's cache, or of any large weight, would be over 100 MB.
+    assert compiled.memory_analysis().temp_size_in_bytes < 100e6
