@@ -21,7 +21,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int32, Shaped
 
 from pallas_kernels.gpu import warpgroup as wg
-from pallas_kernels.gpu.matmul_operands import CHANNELS, LEAST_REGISTER_DEPTH, PANEL_BYTES, Activations, Weights
+from pallas_kernels.gpu.matmul_operands import (
+    CHANNELS,
+    LEAST_REGISTER_DEPTH,
+    PANEL_BYTES,
+    Activations,
+    Weights,
+)
 from pallas_kernels.gpu.row_tiles import RowTile, RowTiles, make_row_tiles, most_row_tiles
 from pallas_kernels.gpu.warpgroup import MATRIX, PER_COLUMN, PER_ROW, Ref, plgpu
 

@@ -3,10 +3,10 @@
 Each multiprocessor takes 64 rows (heads of queries) through its share of the keys, 64 at a time,
 with three warpgroups working on successive blocks:
 
-- The scorer keeps the latent queries in registers. That frees shared memory for a third block of
-  keys in flight, and halves what the score product reads from it. It writes the probabilities
-  over the block's rope keys, which have the same shape and are no longer needed.
-- Two summers each own half of the output's columns. The second also refills the ring.
+- The scorer keeps most of the queries in registers. That frees shared memory for a third block of
+  latents in flight, and nearly halves what the score product reads from it. It writes the
+  probabilities over the block's rope keys, which have the same shape and are no longer needed.
+- Two summers each own half of the output's columns. The second also refills the rings.
 
 A block is copied once and serves as both keys and values. With 16 heads three quarters of the rows
 are padding, which costs nothing: the products still take less time than the copies.
@@ -25,7 +25,15 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.gpu import warpgroup as wg
 from pallas_kernels.gpu.mla_merge import merge_pieces, piece_slot
-from pallas_kernels.gpu.mla_schedule import BLOCK, Piece, Schedule, make_schedule, read_piece
+from pallas_kernels.gpu.mla_schedule import (
+    BLOCK,
+    TILE_OVERHEAD,
+    Piece,
+    Schedule,
+    make_schedule,
+    most_tiles,
+    read_piece,
+)
 from pallas_kernels.gpu.warpgroup import MATRIX, PER_ROW, Ref, Scalar, plgpu
 
 LATENT_RANKS = (128, 256, 384, 512)
@@ -113,7 +121,9 @@ class _Worker:
 
         def write(target: Ref, row: Array) -> None:
             origin = (row + top - first, *left)
-            wg.store_rows(target, value.astype(target.dtype), origin=origin, rows=(row, row + count))
+            wg.store_rows(
+                target, value.astype(target.dtype), origin=origin, rows=(row, row + count)
+            )
 
         slot = piece_slot(self.index, opens_tile=piece.first_block == 0)
         lax.cond(
@@ -127,13 +137,26 @@ def _stages(step: Array) -> tuple[Array, Array]:
     return lax.rem(step, _STAGES), lax.rem(step, _ROPE_STAGES)
 
 
+def _row_numbers() -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=PER_ROW)
+
+
+def _mask_from(scores: Array, seen: Array) -> Array:
+    """Eight columns at a time: the numbers of all 64 would be kept in registers that we need."""
+    strip = (BLOCK, 8)
+    seen = wg.along_rows(seen, strip) if seen.ndim else seen
+    room = seen - plgpu.broadcasted_iota(jnp.int32, strip, 1, layout=MATRIX)
+    strips = [jnp.where(room > i, scores[:, i : i + 8], -jnp.inf) for i in range(0, BLOCK, 8)]
+    return jnp.concatenate(strips, axis=1)
+
+
 def _zero_rows_from(values: Ref, valid: Array) -> None:
     """Unused cache may hold NaN, which a probability of zero would not remove."""
 
     @pl.loop(0, values.shape[1] // BLOCK)
     def _(i: Array) -> None:
         part = values.at[:, pl.ds(i * BLOCK, BLOCK)]
-        row = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=MATRIX)
+        row = wg.along_rows(_row_numbers(), part.shape)
         part[...] = jnp.where(row < valid, part[...], jnp.zeros((), values.dtype))
 
 
@@ -153,7 +176,7 @@ def _score_tile(
     q_latent = load_queries(inputs.q_latent, in_registers)
     shared.queries[0], shared.queries[1] = q_rest, q_rope
     plgpu.commit_smem()
-    row = top + plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=PER_ROW)
+    row = top + _row_numbers()
     visible = piece.tile.keys_at_token_zero + lax.div(row, worker.heads)
 
     def step(block: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -174,9 +197,8 @@ def _score_tile(
         column, offset = worker.locate(block)
         position = column * worker.page_size + offset
         valid = jnp.minimum(piece.tile.keys - position, worker.page_size - offset)
-        seen = wg.along_rows(jnp.minimum(visible - position, valid), square) if causal else valid
-        key = plgpu.broadcasted_iota(jnp.int32, square, 1, layout=MATRIX)
-        scores = jnp.where(key < seen, scores * (scale * math.log2(math.e)), -jnp.inf)
+        seen = jnp.minimum(visible - position, valid) if causal else valid
+        scores = _mask_from(scores * (scale * math.log2(math.e)), seen)
 
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         weights = jnp.exp2(scores - wg.along_rows(new_peak, square))
@@ -195,7 +217,7 @@ def _score_tile(
     peak, total = lax.fori_loop(
         piece.first_block, piece.end_block, step, (floor, wg.filled((BLOCK,), 0, PER_ROW))
     )
-    worker.store(piece, (peak + jnp.log2(total)) * math.log(2), lse, piece_lse)
+    worker.store(worker.piece(index), (peak + jnp.log2(total)) * math.log(2), lse, piece_lse)
 
 
 def _sum_tile(worker: _Worker, index: Array, out: Ref, piece_out: Ref, half: Array) -> None:
@@ -211,7 +233,10 @@ def _sum_tile(worker: _Worker, index: Array, out: Ref, piece_out: Ref, half: Arr
             plgpu.load(shared.statistics.at[rope_stage, i], layout=PER_ROW, optimized=False)
             for i in range(2)
         )
-        weights, values = shared.rope.at[rope_stage], shared.latent.at[stage, :, pl.ds(left, shape[1])]
+        weights, values = (
+            shared.rope.at[rope_stage],
+            shared.latent.at[stage, :, pl.ds(left, shape[1])],
+        )
         shrunk = plgpu.ACC.init(carry[0] * wg.along_rows(shrink, shape))
         sums = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, values))(shrunk)
         plgpu.barrier_arrive(shared.summed.at[rope_stage])
@@ -248,6 +273,13 @@ def _attend(*refs: Any, heads: int, scale: float, causal: bool) -> None:
         each_tile(lambda i: _sum_tile(worker, i, out, piece_out, role))
 
     lax.cond(role == 2, scorer, summer)
+
+
+def fits_32_bits(tokens: int, heads: int, sequences: int, pages: int, page_size: int) -> bool:
+    """Whether the schedule's counters hold the most work that these shapes allow."""
+    tiles = most_tiles(tokens, heads, sequences, pl.cdiv(heads, BLOCK) * BLOCK, packed=True)
+    cost = max(tiles, tokens) * (pages * pl.cdiv(page_size, BLOCK) + TILE_OVERHEAD)
+    return max(2 * cost, tokens * heads, tokens * (sequences + 1), pages * page_size) < 2**31
 
 
 def mla_attention(

@@ -65,7 +65,9 @@ def merge_pieces(
             empty = jnp.finfo(jnp.float32).min, jnp.float32(0), wg.filled((rank,), 0, spread)
             batches = wg.ceil_div(count, _LOADS_IN_FLIGHT)
             peak, total, sums = lax.fori_loop(0, batches, add_pieces, empty)
-            out[tile.first_row + row] = (sums * jnp.where(total == 0, 0, 1 / total)).astype(out.dtype)
+            out[tile.first_row + row] = (sums * jnp.where(total == 0, 0, 1 / total)).astype(
+                out.dtype
+            )
             lse[tile.first_row + row] = peak + jnp.log(total)
 
     out_ref, lse_ref = jax.new_ref(out), jax.new_ref(lse)

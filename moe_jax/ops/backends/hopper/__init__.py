@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from moe_jax.ops.backends import Kernel
-from moe_jax.quant import QArray
+from moe_jax.quant import QArray, is_integer
 
 _OLDEST_JAX = (0, 11, 2)
 
@@ -16,6 +16,11 @@ _MODULES = {
     "route": "routing",
     "dispatch": "routing",
     "combine": "routing",
+    "matmul": "products",
+    "grouped_matmul": "products",
+    "moe_ffn": "products",
+    "post_projection": "products",
+    "mla_attention": "attention",
 }
 
 
@@ -33,7 +38,7 @@ def kernel(op: str) -> Kernel | None:
 
 
 def preferred_layout(w: QArray) -> str:
-    return "plain"
+    return "hopper" if is_integer(w) else "plain"
 
 
 def interpret() -> AbstractContextManager[Any]:

@@ -1,0 +1,96 @@
+"""How the grouped matmul is tiled for a call, and which other tilings are worth timing.
+
+A table entry serves every shape of its regime. So its `rows` is an upper bound, and `splits`
+follows from the shape unless it is given.
+"""
+
+import dataclasses
+from typing import Any
+
+from moe_jax.ops.backends import Tiles
+from moe_jax.quant import QArray
+from pallas_kernels.gpu.grouped_matmul import Tiling
+from pallas_kernels.gpu.row_tiles import ROW_ALIGNMENT
+
+_ROWS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+_LEAST_SPLIT_INPUTS = 1024
+
+
+def shorter_than(group_size: int | None, length: int) -> int | None:
+    """A group that covers the whole axis is no group."""
+    return group_size if group_size and group_size < length else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """The sizes and formats of one launch."""
+
+    rows: int
+    experts: int | None
+    inputs: int
+    outputs: int
+    kind: str
+    groups: tuple[int, ...]  # of the weights and of the activations, where they have any
+    unpacked: bool
+    gated: bool
+
+    @classmethod
+    def of(cls, rows: int, w: Any, activation_group: int | None, gated: bool = False) -> "Product":
+        *experts, inputs, outputs = w.shape
+        quantized = isinstance(w, QArray)
+        sizes = (w.group_size, activation_group) if quantized else ()
+        return cls(
+            rows,
+            experts[0] if experts else None,
+            inputs,
+            outputs,
+            kind=w.kind if quantized else "float",
+            groups=tuple(size for size in sizes if size and size < inputs),
+            unpacked=quantized and w.layout != "hopper",
+            gated=gated,
+        )
+
+    @property
+    def rows_per_expert(self) -> int:
+        return -(-self.rows // (self.experts or 1))
+
+    @property
+    def phase(self) -> str:
+        decode, batch = (32, 256) if self.experts is None else (16, 96)
+        rows = self.rows_per_expert
+        return "decode" if rows <= decode else "batch" if rows <= batch else "prefill"
+
+    @property
+    def regime(self) -> str:
+        words = (self.kind, self.groups and "grouped", self.phase, self.unpacked and "unpacked")
+        return " ".join(word for word in words if isinstance(word, str))
+
+    @property
+    def most_rows(self) -> int:
+        """As many as a warpgroup has registers for. Grouped scales need a second accumulator."""
+        if self.groups:
+            return 96 if self.gated else 128
+        return 128 if self.gated else 256
+
+    def candidates(self) -> list[Tiles]:
+        """The default first."""
+        if self.phase == "decode":
+            settings = [(2, 2, 1), (2, 1, 2), (1, 2, 2), (1, 1, 3)]
+            return [{"panels": p, "warpgroups": w, "residents": r} for p, w, r in settings]
+        return [{"panels": 1}, {"panels": 2, "rows": self.most_rows // 64 * 32}]
+
+    def tiling(self, tiles: Tiles) -> Tiling:
+        tiling = Tiling(**{**self.candidates()[0], "rows": self.most_rows, **tiles})
+        wanted = self.rows
+        if self.experts is not None:  # room for an unaligned start and for uneven routing
+            wanted = min(wanted, self.rows_per_expert * 5 // 4 + ROW_ALIGNMENT - 1)
+        most = min(tiling.rows, self.most_rows)
+        allowed = [rows for rows in _ROWS if rows <= most] or [_ROWS[0]]
+        rows = next((rows for rows in allowed if rows >= wanted), allowed[-1])
+
+        splits = 1
+        if self.experts is None and not self.gated:
+            items = -(-self.rows // rows) * -(-self.outputs // (64 * tiling.warpgroups))
+            spare = tiling.multiprocessors * tiling.residents // items
+            splits = tiles.get("splits") or max(min(spare, self.inputs // _LEAST_SPLIT_INPUTS), 1)
+        return dataclasses.replace(tiling, rows=rows, splits=splits)
