@@ -61,7 +61,9 @@ def _matmul_regime(x: Any, w: Weight, *operands: Any, **options: Any) -> str:
     return _product_regime(x.shape[0], w)
 
 
-def _ffn_regime(x: Any, experts: Any, weights: Any, gate: Weight, *rest: Any, **options: Any) -> str:
+def _ffn_regime(
+    x: Any, experts: Any, weights: Any, gate: Weight, *rest: Any, **options: Any
+) -> str:
     return _product_regime(experts.size, gate)
 
 
