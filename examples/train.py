@@ -12,7 +12,7 @@ from flax import nnx
 
 import moe_jax as mj
 
-VOCAB, HIDDEN, EXPERTS = 16, 64, 8
+VOCAB, HIDDEN, EXPERTS, STEPS = 16, 64, 8, 300
 
 
 class Model(nnx.Module):
@@ -55,9 +55,11 @@ def train_step(model: Model, optimizer: nnx.Optimizer, tokens: jax.Array) -> jax
 
 def main() -> float:
     model = Model(nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(
+        model, optax.adam(optax.cosine_decay_schedule(1e-2, STEPS)), wrt=nnx.Param
+    )
     rng = np.random.default_rng(0)
-    for step in range(201):
+    for step in range(STEPS + 1):
         start, stride = rng.integers(VOCAB, size=(2, 32, 1))
         accuracy = float(train_step(model, optimizer, (start + stride * np.arange(8)) % VOCAB))
         if step % 50 == 0:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from moe_jax.models.locate import find_config, find_weights
 from moe_jax.models.names import Part, Role, Weight, weights
 from moe_jax.nn.basic import Frozen, check_sizes
 from moe_jax.quant import QArray
+from moe_jax.quant.layouts import Kind
 
 QUANTIZATIONS = ("int8", "int4")
 
@@ -50,13 +52,15 @@ def load(
         dtype: of activations, the cache and unquantized weights; by default the checkpoint's.
         num_layers: keep only the first layers.
         random_weights: read only the config, which may then be a shipped name or a JSON file.
-        progress: show a progress bar; by default, when standard error is a terminal.
+        progress: show progress bars; by default, when standard error is a terminal.
 
     Raises:
         ValueError: for an unsupported config, or a tensor that is missing, damaged or misshapen.
             All of that is checked before any weight is read.
     """
     _check_options(quantize, group_size, dtype)
+    if progress is None:
+        progress = sys.stderr.isatty()
     config_path = find_config(hub_id_or_folder, shape_only=random_weights)
     config = read_config(config_path)
     if num_layers is not None:
@@ -68,7 +72,7 @@ def load(
         source = RandomTensors()
     else:
         _refuse_quantized(config_path)
-        folder = find_weights(hub_id_or_folder)
+        folder = find_weights(hub_id_or_folder, progress=progress)
         source = Checkpoint(folder)
         config = _with_generation_config(config, folder / "generation_config.json")
 
@@ -80,8 +84,7 @@ def load(
     total = sum(source.check(*tensor).itemsize * math.prod(tensor[1]) for tensor in shapes.items())
 
     recipe = _Recipe(dtype, quantize, group_size)
-    hide = None if progress is None else not progress
-    with tqdm(desc="loading", total=total, unit="B", unit_scale=True, disable=hide) as bar:
+    with tqdm(desc="loading", total=total, unit="B", unit_scale=True, disable=not progress) as bar:
 
         @functools.lru_cache(maxsize=1)  # Neighbouring parts may be views of one tensor.
         def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -194,14 +197,16 @@ def _convert(tensor: Array, role: Role, recipe: _Recipe) -> Array | QArray:
     if role is Role.EMBEDDING:
         # No product reads the table, so finer groups cost no speed.
         return quant.quantize(tensor, "int8", axis=-1, group_size=recipe.group_size or 32)
-    matrix = tensor.swapaxes(-1, -2)
     if recipe.quantize is None:
-        return matrix.astype(recipe.dtype)
-    kind, group = (
-        ("int4", 32) if (recipe.quantize, role) == ("int4", Role.EXPERTS) else ("int8", 128)
-    )
-    quantized = quant.quantize(matrix, kind, axis=-2, group_size=recipe.group_size or group)
-    return ops.pack(quantized, device_kind=recipe.device_kind)
+        return tensor.swapaxes(-1, -2).astype(recipe.dtype)
+    is_int4 = recipe.quantize == "int4" and role is Role.EXPERTS
+    kind: Kind = "int4" if is_int4 else "int8"
+    group = recipe.group_size or (32 if is_int4 else 128)
+    # Quantizing rows as they are stored, then transposing the codes, takes half the time.
+    rows = jax.lax.optimization_barrier(quant.quantize(tensor, kind, axis=-1, group_size=group))
+    codes, scales = rows.codes.swapaxes(-1, -2), rows.scales.swapaxes(-1, -2)
+    matrix = QArray.from_codes(codes, scales, kind, axis=-2, group_size=group)
+    return ops.pack(matrix, device_kind=recipe.device_kind)
 
 
 def _assign(weight: Weight, value: Array | QArray) -> None:

@@ -2,6 +2,9 @@
 
 import os
 from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
 
 _HERE = Path(__file__).parent
 # A wheel carries the configs inside the package; a checkout has them at its root.
@@ -19,7 +22,7 @@ def find_config(name: str | os.PathLike[str], *, shape_only: bool) -> Path:
         return path / "config.json"
     bare_config = path if path.is_file() else shipped_configs().get(str(name))
     if bare_config is None:
-        return _download(name, ["config.json"]) / "config.json"
+        return _download(name, ["config.json"], progress=False) / "config.json"
     if not shape_only:
         raise ValueError(
             f"{name} is not a checkpoint: give a folder or a hub id, "
@@ -28,15 +31,22 @@ def find_config(name: str | os.PathLike[str], *, shape_only: bool) -> Path:
     return bare_config
 
 
-def find_weights(name: str | os.PathLike[str]) -> Path:
+def find_weights(name: str | os.PathLike[str], *, progress: bool) -> Path:
     """The checkpoint's folder, downloaded if need be. Code and pickles are never fetched."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
-    return _download(name, ["model*.safetensors", "*.json", "chat_template.jinja"])
+    return _download(
+        name, ["model*.safetensors", "*.json", "chat_template.jinja"], progress=progress
+    )
 
 
-def _download(name: str | os.PathLike[str], patterns: list[str]) -> Path:
+class _HiddenBar(tqdm):
+    def __init__(self, *args: Any, **options: Any):
+        super().__init__(*args, **options | {"disable": True})
+
+
+def _download(name: str | os.PathLike[str], patterns: list[str], *, progress: bool) -> Path:
     # Imported here because it is slow to import and most users of the package never need it.
     import huggingface_hub
     from huggingface_hub.errors import HFValidationError
@@ -44,8 +54,11 @@ def _download(name: str | os.PathLike[str], patterns: list[str]) -> Path:
     unknown = f"{os.fspath(name)!r} is not a folder, a shipped config"
     if not isinstance(name, str) or "/" not in name:
         raise ValueError(f"{unknown} ({', '.join(shipped_configs())}) or a hub id (owner/name)")
+    bar = None if progress else _HiddenBar
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=bar)
+        )
     except HFValidationError:
         raise ValueError(f"{unknown} or a hub id (owner/name)") from None
     except OSError as error:

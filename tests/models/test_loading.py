@@ -167,7 +167,7 @@ def test_shards_must_be_present_and_inside_the_folder(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("no-such-model", {}, "deepseek-v2-lite, deepseek-v3"),
+        ("no-such-model", {}, "kimi-k2, moonlight, tiny"),
         ("/no/such/folder", {}, "'/no/such/folder' is not a folder"),
         (CHECKPOINTS, {}, "config.json is missing"),
         ("tiny", {}, "ask for random weights"),
