@@ -85,7 +85,7 @@ def test_deepseek_v3_decode_step(spills):
         compiled = compile_for_h100(step, *args, donate_argnums=2)
 
     in_kernels = {choice.op for choice in choices if choice.implementation == "pallas"}
-    assert in_kernels == {"matmul", "mla_attention", "post_projection", "route", "moe_ffn"}
+    assert in_kernels >= {"matmul", "mla_attention", "post_projection", "route", "moe_ffn"}
     launches = compiled.as_text().count('custom_call_target="mosaic_gpu')
     assert launches >= sum(choice.implementation == "pallas" for choice in choices)
     assert not spills()

@@ -146,8 +146,8 @@ class Trial:
         rank = -1 - self._case.undecided_rows()
         error = max(float(np.sort(leaf)[rank]) for leaf in jax.tree.leaves(jax.device_get(errors)))
         result = dataclasses.replace(result, error=error if math.isfinite(error) else None)
-        if error > self._case.tolerance:
-            return result.failed(f"error {error:.1e} is over {self._case.tolerance:.0e}")
+        if error > (tolerance := self._case.tolerance()):
+            return result.failed(f"error {error:.1e} is over {tolerance:.0e}")
         return dataclasses.replace(result, status="ok")
 
     def _kernel_variants(self, common: Result) -> list[Result]:

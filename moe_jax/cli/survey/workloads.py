@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from moe_jax.cli.survey.attention_cases import MlaAttention, PagedAttention
 from moe_jax.cli.survey.cases import (
     Case,
     Combine,
     Dispatch,
     GroupedMatmul,
     Matmul,
-    MlaAttention,
     MoeFfn,
-    PagedAttention,
     PostProjection,
     Recipe,
     Route,

@@ -1,0 +1,126 @@
+"""The cases of the ops that read a paged cache."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+import moe_jax as mj
+from moe_jax.cli.survey.cases import Case, Operands, total_bytes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Attention(Case):
+    """Causal attention over shuffled pages, with `queries` new tokens in each sequence."""
+
+    heads: int
+    lengths: tuple[int, ...]
+    queries: int = 1
+    page_size: int = 64
+
+    @property
+    def tokens(self) -> int:
+        return len(self.lengths) * self.queries
+
+    @property
+    def page_counts(self) -> np.ndarray:
+        return -(-np.array(self.lengths) // self.page_size)
+
+    @property
+    def visible_pairs(self) -> int:
+        hidden_by_mask = self.queries * (self.queries - 1) // 2
+        return sum(self.queries * length - hidden_by_mask for length in self.lengths)
+
+    def cache(self, key: Array, *row: int) -> Array:
+        """NaN past the end of each sequence."""
+        table = self.block_table()
+        remaining = np.array(self.lengths)[:, None] - self.page_size * np.arange(table.shape[1])
+        filled = remaining[table >= 0][table[table >= 0].argsort()]
+        in_use = jnp.arange(self.page_size) < jax.lax.optimization_barrier(filled)[:, None]
+        values = self.normal(key, *in_use.shape, *row)
+        return jnp.where(in_use.reshape(in_use.shape + (1,) * len(row)), values, jnp.nan)
+
+    def block_table(self) -> np.ndarray:
+        counts = self.page_counts
+        table = np.full((len(counts), counts.max()), -1, np.int32)
+        in_use = np.arange(counts.max()) < counts[:, None]
+        table[in_use] = np.random.default_rng(0).permutation(counts.sum())
+        return table
+
+    def paging(self) -> Operands:
+        kv_lens = jnp.array(self.lengths, jnp.int32)
+        q_lens = jnp.full_like(kv_lens, self.queries) if self.queries > 1 else None
+        return jnp.asarray(self.block_table()), kv_lens, q_lens
+
+    def sampled_paging(self, rows: Array, table: Array, kv_lens: Array) -> Operands:
+        """Each sampled query becomes a sequence of its own, ending at that query."""
+        sequence, query = jnp.divmod(rows, self.queries)
+        return table[sequence], kv_lens[sequence] - (self.queries - 1 - query), None
+
+    def options(self, q_lens: Array | None) -> dict[str, Any]:
+        return {"q_lens": q_lens, "max_q_len": None if q_lens is None else self.queries}
+
+    def unread_bytes(self, *operands: Any) -> int:
+        places = int(self.page_counts.sum()) * self.page_size
+        return total_bytes(operands[-5:-3]) * (places - sum(self.lengths)) // places
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MlaAttention(_Attention):
+    op = "mla_attention"
+    latent: int = 512
+    rope: int = 64
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        keys = jax.random.split(key, 4)
+        return (
+            self.normal(keys[0], self.tokens, self.heads, self.latent),
+            self.normal(keys[1], self.tokens, self.heads, self.rope),
+            self.cache(keys[2], self.latent),
+            self.cache(keys[3], self.rope),
+            *self.paging(),
+        )
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        scale, options = (self.latent + self.rope) ** -0.5, self.options(operands[-1])
+        return mj.mla_attention(
+            *operands[:-1], scale=scale, implementation=implementation, **options
+        )
+
+    def sample(self, rows: Array, *operands: Any) -> Operands:
+        paging = self.sampled_paging(rows, *operands[4:6])
+        return operands[0][rows], operands[1][rows], *operands[2:4], *paging
+
+    def operations(self) -> int:
+        return 2 * self.visible_pairs * self.heads * (2 * self.latent + self.rope)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PagedAttention(_Attention):
+    op = "paged_attention"
+    kv_heads: int
+    head_size: int
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        keys = jax.random.split(key, 3)
+        return (
+            self.normal(keys[0], self.tokens, self.heads, self.head_size),
+            self.cache(keys[1], self.kv_heads, self.head_size),
+            self.cache(keys[2], self.kv_heads, self.head_size),
+            *self.paging(),
+        )
+
+    def call(self, *operands: Any, implementation: str | None) -> Any:
+        scale, options = self.head_size**-0.5, self.options(operands[-1])
+        return mj.paged_attention(
+            *operands[:-1], scale=scale, implementation=implementation, **options
+        )
+
+    def sample(self, rows: Array, *operands: Any) -> Operands:
+        return operands[0][rows], *operands[1:3], *self.sampled_paging(rows, *operands[3:5])
+
+    def operations(self) -> int:
+        return 4 * self.visible_pairs * self.heads * self.head_size
