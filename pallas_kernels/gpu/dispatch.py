@@ -27,6 +27,7 @@ from pallas_kernels.gpu.lanes import (
     along_row,
     divide,
     floor_power_of_two,
+    load,
     share,
     store,
     tile_for,
@@ -80,7 +81,7 @@ def _rank_chunks(ids: Array, num_experts: int, num_bins: int) -> tuple[Array, Ar
         return Spread((min(WARPS, tile), 1), (1, min(LANES, step)))
 
     def read(ref: Any, part: Any, layout: Any) -> tuple[Array, Array]:
-        expert = plgpu.load(ref.at[part], layout=layout, optimized=False)
+        expert = load(ref.at[part], layout)
         slot = part.start + plgpu.broadcasted_iota(jnp.int32, expert.shape, 0, layout=layout)
         return jnp.where((expert >= 0) & (expert < num_experts), expert, num_experts), slot
 

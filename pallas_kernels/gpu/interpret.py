@@ -5,8 +5,11 @@ Here a `wgmma` reads shared memory from its issue until the wait that retires it
 `barrier_wait`, `commit_smem`, `wgmma_wait` or `delay_release` is reported as a race. On jax 0.11
 this module also supplies a left operand in registers, `pl.run_state`, and an error for each race.
 
-All of this leans on JAX's private modules, which is why nothing else in the project does.
+All of this leans on JAX's private modules.
 """
+
+# These private modules differ in the older jax that types are checked against.
+# mypy: disable-error-code="attr-defined, call-arg, misc, union-attr"
 
 import contextlib
 import functools
@@ -17,7 +20,7 @@ from typing import Any
 import jax
 from jax._src import callback, dispatch
 from jax._src.pallas.mosaic_gpu import primitives
-from jax._src.pallas.mosaic_gpu.interpret import (  # type: ignore[import-not-found, unused-ignore]
+from jax._src.pallas.mosaic_gpu.interpret import (
     gpu_callbacks,
     jaxpr_interpret,
     shared_memory,
@@ -52,7 +55,7 @@ def reset() -> None:
 @functools.cache
 def _extend_interpreter() -> None:
     # JAX builds the interpreter when it lowers a kernel, long after tracing, so these stay.
-    jaxpr_interpret.JaxprInterpreter = _Interpreter  # type: ignore[misc, unused-ignore]
+    jaxpr_interpret.JaxprInterpreter = _Interpreter
     gpu_callbacks.wgmma = _with_tracked_reads(gpu_callbacks.wgmma)
     if _NEEDS_BACKPORTS:
         gpu_callbacks.cluster_finished = _raising_on_races(gpu_callbacks.cluster_finished)
@@ -114,7 +117,7 @@ def _retire_wgmmas(token: Any, thread: Any, allowed_in_flight: Any) -> Any:
     return token
 
 
-class _Interpreter(jaxpr_interpret.JaxprInterpreter):  # type: ignore[misc, unused-ignore]
+class _Interpreter(jaxpr_interpret.JaxprInterpreter):
     def interpret(self, jaxpr: Any, token: Any, *args: Any) -> Any:
         # The base class has no hook for these two, so they ride on a primitive that has one.
         eqns = [

@@ -11,7 +11,9 @@ from jax import lax
 from jax._src import config as jax_config
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
+
+plgpu: Any = mosaic_gpu  # its signatures vary with the version of jax
 
 WARPS, LANES = 4, 32
 THREADS = WARPS * LANES
@@ -109,7 +111,7 @@ class Spread:
         return plgpu.layout_cast(x, self._layout(collapsed=True))
 
     def load(self, ref: Any) -> jax.Array:
-        return plgpu.load(ref, layout=self.layout, optimized=False)
+        return load(ref, self.layout)
 
     def iota(self, shape: tuple[int, ...], axis: int) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=self.layout)
@@ -124,6 +126,10 @@ def along_row(width: int, vector: int) -> tuple[Spread, int]:
     threads = min(THREADS, floor_power_of_two(width // vector))
     lanes = min(threads, LANES)
     return Spread((threads // lanes,), (lanes,), vector), threads * vector
+
+
+def load(ref: Any, layout: Any) -> jax.Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
 
 
 def store(ref: Any, x: jax.Array) -> None:

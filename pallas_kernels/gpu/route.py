@@ -14,7 +14,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.gpu.lanes import COMPILER_PARAMS, LANES, WARPS, Spread, share, store, tile_for
+from pallas_kernels.gpu.lanes import (
+    COMPILER_PARAMS,
+    LANES,
+    WARPS,
+    Spread,
+    load,
+    share,
+    store,
+    tile_for,
+)
 
 MAX_EXPERTS = 1024  # with each group padded to whole warps; more would spill registers
 MAX_TOP_K = 32
@@ -71,7 +80,7 @@ def route(
             scores = lax.logistic(x)
         biased = scores
         if bias_ref is not None:
-            shared = plgpu.load(bias_ref, layout=spread.layout.reduce(0), optimized=False)
+            shared = load(bias_ref, spread.layout.reduce(0))
             biased += spread.broadcast(shared.astype(jnp.float32), shape, 1, 2)
         keys = jnp.where(is_expert, _to_key(biased), _BARRED)
         if top_groups < num_groups:

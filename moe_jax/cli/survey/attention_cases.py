@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 import moe_jax as mj
 from moe_jax.cli.survey.cases import Case, Operands, total_bytes
+from moe_jax.ops.call import Implementation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,7 @@ class MlaAttention(_Attention):
             *self.paging(),
         )
 
-    def call(self, *operands: Any, implementation: str | None) -> Any:
+    def call(self, *operands: Any, implementation: Implementation) -> Any:
         scale, options = (self.latent + self.rope) ** -0.5, self.options(operands[-1])
         return mj.mla_attention(
             *operands[:-1], scale=scale, implementation=implementation, **options
@@ -113,7 +114,7 @@ class PagedAttention(_Attention):
             *self.paging(),
         )
 
-    def call(self, *operands: Any, implementation: str | None) -> Any:
+    def call(self, *operands: Any, implementation: Implementation) -> Any:
         scale, options = self.head_size**-0.5, self.options(operands[-1])
         return mj.paged_attention(
             *operands[:-1], scale=scale, implementation=implementation, **options

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 import moe_jax as mj
+from moe_jax.ops.call import Implementation
 from moe_jax.quant import QArray, Weight
 from moe_jax.quant.layouts import Kind
 
@@ -29,7 +30,7 @@ class Case(abc.ABC):
         """Made under `jit`, so on the device, with weights packed for it."""
 
     @abc.abstractmethod
-    def call(self, *operands: Any, implementation: str | None) -> Any: ...
+    def call(self, *operands: Any, implementation: Implementation) -> Any: ...
 
     def sample(self, rows: Array, *operands: Any) -> Operands | None:
         """Operands that give just these rows of the result, if the whole is slow to check."""
@@ -103,7 +104,7 @@ class Route(Case):
     tokens: int
     experts: int
     top_k: int
-    scoring: str = "sigmoid"
+    scoring: Literal["sigmoid", "softmax"] = "sigmoid"
     num_groups: int = 1
     top_groups: int = 1
 
@@ -113,7 +114,7 @@ class Route(Case):
         logits = jax.random.normal(logits_key, (self.tokens, self.experts))
         return logits, bias if self.scoring == "sigmoid" else None
 
-    def call(self, *operands: Any, implementation: str | None) -> Any:
+    def call(self, *operands: Any, implementation: Implementation) -> Any:
         logits, bias = operands
         routing = mj.route(
             logits,
@@ -146,7 +147,7 @@ class Dispatch(Case):
         experts = self.choose_experts(self.tokens, self.experts, self.top_k)
         return self.normal(key, self.tokens, self.hidden), jnp.asarray(experts)
 
-    def call(self, *operands: Any, implementation: str | None) -> Any:
+    def call(self, *operands: Any, implementation: Implementation) -> Any:
         x, experts = operands
         return mj.dispatch(
             x,
@@ -177,7 +178,7 @@ class Combine(Case):
             jax.random.uniform(weights_key, experts.shape),
         )
 
-    def call(self, *operands: Any, implementation: str | None) -> Any:
+    def call(self, *operands: Any, implementation: Implementation) -> Any:
         return mj.combine(*operands, implementation=implementation)
 
 
@@ -193,7 +194,7 @@ class Matmul(_WithWeights):
         w = self.weight(w_key, device_kind, self.depth, self.columns)
         return self.normal(x_key, self.rows, self.depth), w
 
-    def call(self, *operands: Any, implementation: str | None) -> Any:
+    def call(self, *operands: Any, implementation: Implementation) -> Any:
         group = self.recipe.activation_group
         return mj.matmul(*operands, activation_group=group, implementation=implementation)
 
@@ -216,13 +217,13 @@ class GroupedMatmul(_WithWeights):
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         x_key, w_key = jax.random.split(key)
-        x: Weight = self.normal(x_key, sum(self.sizes), self.depth)
+        x: Any = self.normal(x_key, sum(self.sizes), self.depth)
         if self.recipe.kind:
             x = mj.quantize(x, "int8", axis=-1, group_size=self.recipe.activation_group)
         w = self.weight(w_key, device_kind, len(self.sizes), self.depth, self.columns)
         return x, w, jnp.array(self.sizes, jnp.int32)
 
-    def call(self, *operands: Any, implementation: str | None) -> Any:
+    def call(self, *operands: Any, implementation: Implementation) -> Any:
         return mj.grouped_matmul(
             *operands,
             activation_group=self.recipe.activation_group,
@@ -262,7 +263,7 @@ class MoeFfn(_Chained):
             self.weight(keys[4], device_kind, self.experts, self.width, self.hidden),
         )
 
-    def call(self, *operands: Any, implementation: str | None) -> Any:
+    def call(self, *operands: Any, implementation: Implementation) -> Any:
         group = self.recipe.activation_group
         return mj.moe_ffn(*operands, activation_group=group, implementation=implementation)
 
@@ -294,7 +295,7 @@ class PostProjection(_Chained):
             self.weight(keys[2], device_kind, self.heads * self.value, self.hidden),
         )
 
-    def call(self, *operands: Any, implementation: str | None) -> Any:
+    def call(self, *operands: Any, implementation: Implementation) -> Any:
         group = self.recipe.activation_group
         return mj.post_projection(*operands, activation_group=group, implementation=implementation)
 

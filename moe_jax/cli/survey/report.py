@@ -3,6 +3,7 @@
 import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import moe_jax as mj
 from moe_jax.cli.survey.runner import Device
@@ -21,7 +22,7 @@ def winners(results: Iterable[Result], device_kind: str) -> list[mj.tuning.Entry
     entries = []
     for (op, regime), rivals in regimes.items():
         workloads = {result.workload for result in rivals}
-        times = collections.defaultdict(dict)  # type: ignore[var-annotated]
+        times: dict[tuple[str, Any], dict[str, float | None]] = collections.defaultdict(dict)
         for r in rivals:
             if r.status == "ok":
                 times[r.implementation, tuple(r.tiles.items())][r.workload] = r.seconds

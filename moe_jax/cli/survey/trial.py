@@ -15,10 +15,15 @@ import moe_jax as mj
 from moe_jax.cli.survey import timing
 from moe_jax.cli.survey.cases import Case, total_bytes
 from moe_jax.ops import backends
+from moe_jax.ops.call import Implementation
 from moe_jax.ops.explain import trace_calls
 
 _SAMPLED_ROWS = 16
-_KERNELS = {"cpu": ("native", "native"), "gpu": ("pallas", "hopper"), "tpu": ("pallas", "tpu")}
+_KERNELS: dict[str, tuple[Implementation, str]] = {
+    "cpu": ("native", "native"),
+    "gpu": ("pallas", "hopper"),
+    "tpu": ("pallas", "tpu"),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +32,7 @@ class Result:
 
     workload: str
     op: str
-    implementation: str
+    implementation: Any  # its name, or "-" if the workload failed as a whole
     regime: str | None = None  # None if no kernel takes the call
     tiles: dict[str, int] = dataclasses.field(default_factory=dict)
     status: Literal["ok", "failed", "skipped"] = "failed"

@@ -1,7 +1,7 @@
 """Named workloads: DeepSeek-V3 and V2-Lite sizes for accelerators, and small ones for a CPU."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,10 @@ def _named(*cases: tuple[str, Case]) -> dict[str, Case]:
     return {f"{case.op}/{name}": case for name, case in cases}
 
 
-def _each(recipes: str, name: str, case: type[Case], **sizes: Any) -> list[tuple[str, Case]]:
-    return [(f"{name}-{r}", case(**sizes, **{"recipe": RECIPES[r]})) for r in recipes.split()]
+def _each(
+    recipes: str, name: str, case: Callable[..., Case], **sizes: Any
+) -> list[tuple[str, Case]]:
+    return [(f"{name}-{r}", case(**sizes, recipe=RECIPES[r])) for r in recipes.split()]
 
 
 _ALL, _DENSE = " ".join(RECIPES), "bf16 int8 int8g128"
