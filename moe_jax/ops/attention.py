@@ -1,6 +1,6 @@
 """Writing to a paged cache, and attending over it."""
 
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ def write_cache(
     rows: Float[Array, "T ..."],
     slots: Int[Array, " T"],
     *,
-    implementation: Literal["reference", "xla"] | None = None,
+    implementation: Implementation = None,
 ) -> Float[Array, "P S ..."]:
     """Returns the cache with each row at its slot, `page * S + offset`.
 

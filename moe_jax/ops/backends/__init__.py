@@ -9,12 +9,14 @@ layout. `activation_group` is None unless a weight is int8 or int4.
 
     route(logits[T,E], bias f32[E] | None, *, top_k, scoring, num_groups, top_groups, group_score,
           normalize, scale) -> (experts i32[T,K], weights f32[T,K])
+    choose_experts(scores f32[T,E], *, top_k, num_groups, top_groups, group_score) -> i32[T,K]
     dispatch(x[T,H], experts[T,K], *, num_experts, quantize, group_size)
         -> (rows[T*K,H], group_sizes i32[E], positions i32[T,K])
     combine(y[M,H], positions[T,K], weights f32[T,K]) -> [T,H]
     matmul(x[M,I], w[I,O], *, activation_group, out_dtype) -> [M,O]
     grouped_matmul(x[M,I], w[E,I,O], group_sizes[E], *, activation_group, out_dtype) -> [M,O]
     moe_ffn(x[T,H], experts[T,K], weights f32[T,K], gate, up, down, *, activation_group) -> [T,H]
+    write_cache(cache[P,S,...], rows[T,...], slots[T]) -> cache
     mla_attention(q_latent, q_rope, latent_cache, rope_cache, block_table, kv_lens, q_lens | None,
                   *, scale, max_q_len, causal) -> (out[T,N,L], lse f32[T,N])
     paged_attention(q, k_cache, v_cache, block_table, kv_lens, q_lens | None,

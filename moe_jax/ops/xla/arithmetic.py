@@ -33,6 +33,10 @@ def product(x: Any, w: Any, target: Target) -> Float[Array, "M O"]:
     """Prepared activations `[M, I]` times weights `[I, O]`, in float32."""
     if is_integer(w):
         return _integer_product(x, w, target)
+    is_float32 = not isinstance(w, QArray) and w.dtype == jnp.float32
+    is_thin = x.shape[0] <= 64 and math.prod(w.shape) > 2**20
+    if target.platform == "cpu" and is_thin and not is_float32 and not target.is_sharded:
+        return _product_in_blocks(x, w, target)
     if not isinstance(w, QArray):
         return contract("mi,io->mo", x, w, target)
     if w.scales.shape[0] == 1:  # fp8 codes are exact in any 16-bit type.
@@ -45,12 +49,33 @@ def transposed_product(dy: Float[Array, "M O"], w: Weight, target: Target) -> Fl
     return contract("mo,io->mi", dy, dequantize(w) if isinstance(w, QArray) else w, target)
 
 
+def _product_in_blocks(x: Array, w: Weight, target: Target) -> Array:
+    """Widens the weights to float32 a block at a time, so that they stay in the CPU's cache."""
+    values, scales = (w.codes, w.scales) if isinstance(w, QArray) else (w, None)
+    block = min(getattr(w, "group_size", None) or 128, len(values))
+
+    def add_block(index: Any, total: Array, size: int = block) -> Array:
+        # The barrier keeps the conversion from being hoisted onto all the weights.
+        weights, start = lax.optimization_barrier((values, index * block))
+        left = lax.dynamic_slice_in_dim(x, start, size, axis=1)
+        y = contract("mi,io->mo", left, lax.dynamic_slice_in_dim(weights, start, size), target)
+        return total + (y if scales is None else y * scales[jnp.minimum(index, len(scales) - 1)])
+
+    count, rest = divmod(len(values), block)
+    total = lax.fori_loop(0, count, add_block, jnp.zeros((len(x), w.shape[1]), jnp.float32))
+    return add_block(count, total, rest) if rest else total
+
+
 def _integer_product(x: QArray, w: QArray, target: Target) -> Array:
     """Sums exactly over each run of columns in which neither operand changes its scale."""
     rows, length = x.shape
+    if rows == 1 and target.platform == "cpu":
+        # For a lone row XLA widens all the weights to int32; two rows get its int8 kernels.
+        two_rows = jax.tree.map(lambda leaf: jnp.pad(leaf, ((0, 1), (0, 0))), x)
+        return _integer_product(two_rows, w, target)[:1]
     groups = [q.group_size for q in (x, w) if q.group_size and q.group_size < length]
     if not groups:
-        return _exact("mi,io->mo", x.codes, w.codes, length, target) * x.scales * w.scales
+        return _exact("mi,io->mo", x.codes, w.codes) * x.scales * w.scales
 
     run = math.gcd(*groups)
     count = -(-length // run)
@@ -60,15 +85,15 @@ def _integer_product(x: QArray, w: QArray, target: Target) -> Array:
     x_scales = x.scales[:, starts // (x.group_size or length)].T[:, :, None]
     w_scales = w.scales[starts // (w.group_size or length)][:, None, :]
     if 4 * rows <= run or target.is_sharded:  # All runs' sums take less memory than the weights.
-        return (_exact("msi,sio->smo", x_codes, w_codes, run, target) * x_scales * w_scales).sum(0)
+        return (_exact("msi,sio->smo", x_codes, w_codes) * x_scales * w_scales).sum(0)
 
     def add_run(s: Array, total: Array) -> Array:
-        sums = _exact("mi,io->mo", x_codes[:, s], w_codes[s], run, target)
+        sums = _exact("mi,io->mo", x_codes[:, s], w_codes[s])
         return total + sums * x_scales[s] * w_scales[s]
 
     return lax.fori_loop(0, count, add_run, jnp.zeros((rows, w.shape[1]), jnp.float32))
 
 
-def _exact(spec: str, a: Array, b: Array, terms: int, target: Target) -> Array:
+def _exact(spec: str, a: Array, b: Array) -> Array:
     """An exact einsum of int8 arrays, rounded once to float32."""
     return jnp.einsum(spec, a, b, preferred_element_type=jnp.int32).astype(jnp.float32)

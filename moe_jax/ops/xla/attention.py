@@ -1,8 +1,9 @@
 """Paged attention by online softmax, forward and backward.
 
 Work follows the lengths, and memory is one batch of tiles by one chunk of keys. Both attentions
-are one computation: the logits sum over pairs of a query and a cache, and one cache holds the values.
-In the einsums x is the tile, q its query, g the key head, n the query head within it, c the key.
+are one computation: the logits sum over pairs of a query and a cache, and one of the caches holds
+the values. In the einsums x is the tile, q its query, g the key head, n the query head within it,
+and c the key.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from jaxtyping import Array
 from moe_jax.ops.target import Target
 from moe_jax.ops.xla.arithmetic import contract
 from moe_jax.ops.xla.permute import take_rows
-from moe_jax.ops.xla.tiles import Chunk, Schedule, Tiles
+from moe_jax.ops.xla.tiles import Chunk, Schedule, Tiles, key_heads
 
 
 def paged_attention(
@@ -35,13 +36,11 @@ def mla_attention(*operands: Any, **options: Any) -> tuple[Array, Array]:
 
 
 def mla_attention_backward(operands: Any, results: Any, cotangents: Any, **options: Any) -> Any:
-    *dq, d_latent, d_rope = _latent_attention(operands, options).backward(*results, *cotangents)
-    return *dq, d_latent[:, :, 0], d_rope[:, :, 0], None, None, None
+    return *_latent_attention(operands, options).backward(*results, *cotangents), None, None, None
 
 
 def _latent_attention(operands: Any, options: dict[str, Any]) -> "_Attention":
-    caches = [cache[:, :, None] for cache in operands[2:4]]
-    return _Attention(operands[:2], caches, 0, operands[4:], window=None, **options)
+    return _Attention(operands[:2], operands[2:4], 0, operands[4:], window=None, **options)
 
 
 class _Attention:
@@ -56,9 +55,11 @@ class _Attention:
         target: Target,
         **masking: Any,
     ) -> None:
-        self.queries, self.caches, self.value_index = queries, caches, value_index
+        self.queries, self.value_index = queries, value_index
         self.scale, self.target = scale, target
         self.schedule = Schedule.of(queries[0], caches[0], *sequences, target=target, **masking)
+        self.cache_shapes = [cache.shape for cache in caches]
+        self.caches = [self.schedule.in_spans(cache) for cache in caches]
         is_narrow = target.platform != "cpu" and queries[0].dtype == caches[0].dtype
         self.dtype = queries[0].dtype if is_narrow else jnp.dtype(jnp.float32)
 
@@ -121,11 +122,13 @@ class _Attention:
 
         zeros = (
             [jnp.zeros(q.shape, jnp.float32) for q in self.queries],
-            [self.schedule.in_spans(jnp.zeros(c.shape, jnp.float32)) for c in self.caches],
+            [jnp.zeros(cache.shape, jnp.float32) for cache in self.caches],
         )
         d_queries, d_caches = self.schedule.fold_batches(attend, zeros)
-        pairs = zip([*d_queries, *d_caches], [*self.queries, *self.caches], strict=True)
-        return [gradient.reshape(x.shape).astype(x.dtype) for gradient, x in pairs]
+        return [d.astype(self.queries[0].dtype) for d in d_queries] + [
+            d.astype(self.caches[0].dtype).reshape(shape)
+            for d, shape in zip(d_caches, self.cache_shapes, strict=True)
+        ]
 
     def _logits(self, queries: Sequence[Array], keys: Sequence[Array], chunk: Chunk) -> Array:
         pairs = zip(queries, keys, strict=False)
@@ -138,7 +141,7 @@ class _Attention:
     def _gather(self, x: Array, tiles: Tiles) -> Array:
         """`[T, N, D]` to `[x, g, q, n, D]`, with zeros for queries that see nothing."""
         rows = jnp.where(tiles.ends[..., None, None] > 0, take_rows(x, tiles.tokens), 0)
-        kv_heads = self.caches[0].shape[2]
+        kv_heads = key_heads(self.caches[0])
         return rows.reshape(*tiles.tokens.shape, kv_heads, -1, x.shape[-1]).swapaxes(1, 2)
 
     def _scatter(self, x: Array, rows: Array, tiles: Tiles) -> Array:

@@ -140,7 +140,7 @@ def _visit_tiles(
         return side_by_side()
     if target.platform == "cpu" or 3 * num_rows < len(tile_ends):
         return in_turn()
-    # An accelerator does one batched product far faster than many small ones, if enough of it is used.
+    # On an accelerator one batched product beats many small ones, unless most of it is padding.
     is_dense = tiling.counts.max() * len(tile_ends) <= 3 * tile_ends[-1]
     return lax.cond(is_dense, side_by_side, in_turn)
 

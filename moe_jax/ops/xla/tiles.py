@@ -12,6 +12,11 @@ from jaxtyping import Array, Bool, Int
 from moe_jax.ops.target import Target
 
 
+def key_heads(cache: Any) -> int:
+    """A latent cache has no axis for its one head: adding one makes XLA copy it."""
+    return cache.shape[2] if cache.ndim == 4 else 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Sizes:
     queries: int  # In a tile. They belong to one sequence.
@@ -24,7 +29,7 @@ class Sizes:
     def choose(
         cls, q: Any, cache: Any, block_table: Any, max_q_len: int, target: Target
     ) -> "Sizes":
-        (tokens, heads, _), (_, page_size, kv_heads, _) = q.shape, cache.shape
+        (tokens, heads, _), page_size, kv_heads = q.shape, cache.shape[1], key_heads(cache)
         sequences, pages = block_table.shape
         is_cpu = target.platform == "cpu"
         most_rows, most_keys = (256, 256) if is_cpu else (2048, 1024)
@@ -133,8 +138,9 @@ class Schedule:
         return cache.reshape(-1, self.sizes.span, *cache.shape[2:])
 
     def read(self, cache: Array, chunk: Chunk) -> Array:
-        """The chunk's keys `[X, C, G, D]`, zero where no query sees them, as they may be NaN."""
+        """Keys `[X, C, G, D]` from a cache in spans. Unseen ones may be NaN, so become zero."""
         # The barrier keeps a conversion of the keys from being hoisted onto the whole cache.
         cache, spans = lax.optimization_barrier((cache, chunk.spans))
-        keys = lax.collapse(jnp.take(self.in_spans(cache), spans, axis=0, mode="clip"), 1, 3)
+        keys = jnp.take(cache, spans, axis=0, mode="clip")
+        keys = keys.reshape(len(spans), -1, key_heads(cache), cache.shape[-1])
         return jnp.where(chunk.is_seen.any(1)[:, :, None, None], keys, 0)

@@ -1,0 +1,123 @@
+"""Runs an op in a named implementation, and compares it with the reference."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import moe_jax as mj
+from moe_jax.ops import choice
+
+DATA = Path(__file__).parent.parent / "data"
+FLOATS = ["float32", "bfloat16", "float16"]
+
+# Relative to the largest expected value: a few roundings of the result's type.
+TOLERANCE = {"float32": 1e-5, "bfloat16": 2.0**-6, "float16": 2.0**-9}
+# Where a computed value is quantized, its last bit can move a code by one step in 127.
+REQUANTIZED = 1 / 127
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    implementation: str
+    interpreter: str | None = None
+
+    def __call__(self, op, *args, **kwargs):
+        with self.context():
+            self.skip_if_pallas_refuses(op, *args, **kwargs)
+            return jax.block_until_ready(op(*args, implementation=self.implementation, **kwargs))
+
+    def check(self, op, *args, tolerance=None, **kwargs):
+        """Asserts that the op gives what the reference does, and returns it."""
+        actual = self(op, *args, **kwargs)
+        assert_close(actual, op(*args, implementation="reference", **kwargs), tolerance)
+        return actual
+
+    def pack(self, w):
+        kinds = {"tpu": "TPU v6 lite", "hopper": "NVIDIA H100"}
+        kind = "cpu" if self.implementation == "native" else kinds.get(self.interpreter)
+        return mj.pack(w, device_kind=kind)
+
+    @contextlib.contextmanager
+    def context(self):
+        with contextlib.ExitStack() as stack:
+            if self.implementation == "native" or self.interpreter:
+                stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+            if self.interpreter:
+                stack.enter_context(choice.interpreting(self.interpreter))
+            yield
+
+    def skip_if_pallas_refuses(self, op, *args, **kwargs):
+        if self.implementation == "pallas":
+            try:
+                mj.explain(lambda: op(*args, implementation="pallas", **kwargs))
+            except ValueError as error:
+                if "cannot use implementation" not in str(error):
+                    raise
+                pytest.skip(str(error))
+
+
+def assert_close(actual, expected, tolerance=None):
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        if want.dtype.name not in TOLERANCE:
+            chex.assert_trees_all_equal(np.asarray(got), np.asarray(want))
+            continue
+        relative = max(TOLERANCE[want.dtype.name], tolerance or 0)
+        got, want = as_float32(got), as_float32(want)
+        largest = np.abs(want[np.isfinite(want)]).max(initial=0)
+        chex.assert_trees_all_close(got, want, rtol=0, atol=relative * largest)
+
+
+def as_float32(x):
+    return np.asarray(x).astype(np.float32)
+
+
+def normal(seed, *shape, dtype="float32", scale=1.0):
+    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(jnp.dtype(dtype))
+
+
+def weight(seed, *shape, kind="float32", group_size=None):
+    """Float weights, or a QArray whose codes cover their whole range, -128 and -8 included."""
+    scale = shape[-2] ** -0.5
+    if kind in FLOATS:
+        return normal(seed, *shape, dtype=kind, scale=scale)
+    rng = np.random.default_rng(seed)
+    limit = {"int8": 128, "int4": 8, "fp8": 128}[kind]
+    codes = rng.integers(-limit, limit, shape).astype(np.int8)
+    if kind == "fp8":
+        codes = codes.astype(np.float32).astype(jnp.float8_e4m3fn)
+    groups = -(-shape[-2] // (group_size or shape[-2]))
+    scales = rng.uniform(0.5, 2, (*shape[:-2], groups, shape[-1])) * scale / limit
+    scales *= rng.choice([-1, 1], scales.shape)
+    return mj.QArray.from_codes(codes, scales, kind, axis=-2, group_size=group_size)
+
+
+def random_routing(seed, tokens, top_k, num_experts):
+    """Ids that may repeat within a token, and may be out of range on either side."""
+    rng = np.random.default_rng(seed)
+    experts = rng.integers(-1, num_experts + 1, (tokens, top_k), dtype=np.int32)
+    return mj.Routing(experts, rng.uniform(0.1, 1, (tokens, top_k)).astype(np.float32))
+
+
+def paged(seed, kv_lens, page_size, *row_shapes, dtype="float32"):
+    """Caches and a block table: pages shuffled, NaN in unused slots, wild unused entries."""
+    rng = np.random.default_rng(seed)
+    needed = [-(-length // page_size) for length in kv_lens]
+    pages = list(rng.permutation(sum(needed) + 1))
+    table = rng.choice([-1, -(2**31), 2**31 - 1, 10**6], (len(kv_lens), max(needed) + 1))
+    is_used = np.zeros((len(pages), page_size), bool)
+    for sequence, length in enumerate(kv_lens):
+        table[sequence, : needed[sequence]] = [pages.pop() for _ in range(needed[sequence])]
+        tokens = np.arange(length)
+        is_used[table[sequence, tokens // page_size], tokens % page_size] = True
+    caches = [rng.standard_normal((*is_used.shape, *shape)) for shape in row_shapes]
+    for cache in caches:
+        cache[~is_used] = np.nan
+    caches = [cache.astype(jnp.dtype(dtype)) for cache in caches]
+    return *caches, table.astype(np.int32), np.array(kv_lens, np.int32)
