@@ -28,6 +28,7 @@ from pallas_kernels.gpu.matmul_operands import (
     Activations,
     Weights,
 )
+from pallas_kernels.gpu.registers import store_rows
 from pallas_kernels.gpu.row_tiles import RowTile, RowTiles, make_row_tiles, most_row_tiles
 from pallas_kernels.gpu.warpgroup import MATRIX, PER_COLUMN, PER_ROW, Ref, plgpu
 
@@ -240,7 +241,7 @@ class _Block:
     def store(self, result: Array, rows: RowTile, tile: Array, shift: Any = 0) -> None:
         @pl.when(tile * CHANNELS < self.out.shape[1])
         def _() -> None:
-            wg.store_rows(
+            store_rows(
                 self.out,
                 result.astype(self.out.dtype),
                 origin=(rows.top + shift, tile * CHANNELS),

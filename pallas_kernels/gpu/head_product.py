@@ -7,6 +7,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from pallas_kernels.gpu import warpgroup as wg
+from pallas_kernels.gpu.registers import store_rows
 from pallas_kernels.gpu.warpgroup import Ref, plgpu
 
 TILE = 64  # tokens, and the step that must divide L and V
@@ -41,7 +42,7 @@ def head_product(
             return acc[...]
 
         values = pl.run_scoped(products, plgpu.ACC((TILE, columns), jnp.float32)).astype(out.dtype)
-        wg.store_rows(out, values, origin=(top, head * width + left), rows=(0, tokens))
+        store_rows(out, values, origin=(top, head * width + left), rows=(0, tokens))
 
     return plgpu.kernel(
         multiply,

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float32, Shaped
 
 from pallas_kernels.gpu import warpgroup as wg
+from pallas_kernels.gpu.registers import split_nibbles
 from pallas_kernels.gpu.warpgroup import BYTE_MATRIX, Ref, Scalar, plgpu
 
 CHANNELS = 64  # per panel and per warpgroup
@@ -92,7 +93,7 @@ class Weights:
                 yield panel, start, start
                 continue
             codes = plgpu.load(panel, layout=BYTE_MATRIX)
-            for j, part in enumerate(wg.split_nibbles(codes) if self.bits == 4 else [codes]):
+            for j, part in enumerate(split_nibbles(codes) if self.bits == 4 else [codes]):
                 yield from _runs(part, start + j * PANEL_BYTES, min(run, PANEL_BYTES))
 
 

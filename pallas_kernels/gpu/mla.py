@@ -34,6 +34,7 @@ from pallas_kernels.gpu.mla_schedule import (
     most_tiles,
     read_piece,
 )
+from pallas_kernels.gpu.registers import store_rows
 from pallas_kernels.gpu.warpgroup import MATRIX, PER_ROW, Ref, Scalar, plgpu
 
 LATENT_RANKS = (128, 256, 384, 512)
@@ -121,9 +122,7 @@ class _Worker:
 
         def write(target: Ref, row: Array) -> None:
             origin = (row + top - first, *left)
-            wg.store_rows(
-                target, value.astype(target.dtype), origin=origin, rows=(row, row + count)
-            )
+            store_rows(target, value.astype(target.dtype), origin=origin, rows=(row, row + count))
 
         slot = piece_slot(self.index, opens_tile=piece.first_block == 0)
         lax.cond(

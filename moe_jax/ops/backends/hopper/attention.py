@@ -42,7 +42,7 @@ def _regime(*_: Any, max_q_len: int, **__: Any) -> str:
 
 
 def _candidates(*_: Any, **__: Any) -> list[Tiles]:
-    return [{"least_share": blocks} for blocks in (4, 8)]
+    return [{"least_share": 8}]
 
 
 KERNELS = {"mla_attention": Kernel(_run, _refusal, _regime, _candidates)}

@@ -73,14 +73,17 @@ class Product:
         return 128 if self.gated else 256
 
     def candidates(self) -> list[Tiles]:
-        """The default first."""
+        """Besides the default."""
+        return self._settings()[1:]
+
+    def _settings(self) -> list[Tiles]:
         if self.phase == "decode":
             settings = [(2, 2, 1), (2, 1, 2), (1, 2, 2), (1, 1, 3)]
             return [{"panels": p, "warpgroups": w, "residents": r} for p, w, r in settings]
         return [{"panels": 1}, {"panels": 2, "rows": self.most_rows // 64 * 32}]
 
     def tiling(self, tiles: Tiles) -> Tiling:
-        tiling = Tiling(**{**self.candidates()[0], "rows": self.most_rows, **tiles})
+        tiling = Tiling(**{**self._settings()[0], "rows": self.most_rows, **tiles})
         wanted = self.rows
         if self.experts is not None:  # room for an unaligned start and for uneven routing
             wanted = min(wanted, self.rows_per_expert * 5 // 4 + ROW_ALIGNMENT - 1)

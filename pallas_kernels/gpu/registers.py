@@ -1,0 +1,172 @@
+"""Two steps that Pallas cannot express, written on each thread's registers.
+
+The interpreter has no threads, so each has a whole-array twin that runs there. Only a run on a
+card checks the register forms, which `moe-jax check` does with ragged sizes.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mosaic
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxtyping import Array, Int8
+
+from pallas_kernels.gpu.lanes import interpreting
+from pallas_kernels.gpu.warpgroup import BYTE_MATRIX, MATRIX, PER_ROW, Ref, Scalar, plgpu
+
+mgpu: Any = mosaic
+
+
+def store_rows(
+    target: Ref,
+    value: Array,
+    *,
+    origin: tuple[Scalar, ...],
+    rows: tuple[Scalar, Scalar],
+    transposed: bool = False,
+) -> None:
+    """Lays `value` over global memory at `origin`, and writes rows[0] <= row < rows[1] of it.
+
+    `value` is a MATRIX of 64 rows, transposed on the way if asked, or a PER_ROW vector.
+    """
+    scalars = [jnp.asarray(s, jnp.int32) for s in (*rows, *origin)]
+    if interpreting():
+        return _store_rows_as_arrays(target, value.T if transposed else value, *scalars)
+
+    layout = MATRIX if value.ndim == 2 else PER_ROW
+    argument_types = (plgpu.RefType(), layout, *[plgpu.Layout.WG_SPLAT(())] * len(scalars))
+
+    @plgpu.inline_mgpu(arg_types=argument_types)
+    def store(_: Any, target: Any, value: Any, *scalars: Any) -> None:
+        _store_registers(target, value, transposed, *(s.registers.item() for s in scalars))
+
+    store(target, value, *scalars)
+
+
+def _constant(n: int) -> Any:
+    return arith.constant(ir.IntegerType.get_signless(32), n)
+
+
+def _word(register: Any) -> Any:
+    return mgpu.utils.bitcast(register, ir.IntegerType.get_signless(32))
+
+
+def _bits(x: Any, low: int, count: int, *, times: int = 1) -> Any:
+    field = arith.andi(arith.shrui(x, _constant(low)), _constant((1 << count) - 1))
+    return arith.muli(field, _constant(times))
+
+
+def _transpose_8x8(pair: Any) -> Any:
+    instruction = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
+    word = _word(pair)
+    moved = llvm.inline_asm(word.type, [word], instruction, "=r,r", has_side_effects=True)
+    return mgpu.utils.bitcast(moved, pair.type)
+
+
+def _join_neighbours(first: Any, second: Any, is_odd: Any) -> Any:
+    """Even lanes get four adjacent values of `first`, and odd lanes four of `second`."""
+    a, b = _word(first), _word(second)
+    theirs = mgpu.utils.shfl_bfly(arith.select(is_odd, a, b), 1)
+    words = arith.select(is_odd, theirs, a), arith.select(is_odd, b, theirs)
+    return mgpu.utils.vector_concat([mgpu.utils.bitcast(word, first.type) for word in words])
+
+
+def _spans(value: Any, transposed: bool) -> tuple[Any, Any, dict[int, list[tuple[int, Any]]]]:
+    """A thread's first row and column, and by offset from them the vectors that it stores.
+
+    In every case a warp's store fills whole 32-byte sectors.
+    """
+    # A thread holds rows `stripe + down` and 8 below, and two of every 8 columns from `across`.
+    thread = mgpu.thread_idx()
+    stripe, down = _bits(thread, 5, 2, times=16), _bits(thread, 2, 3)
+    across = _bits(thread, 0, 2, times=2)
+    pairs = value.registers.reshape(-1, 2)  # [8 columns, upper or lower row]
+
+    if mgpu.bytewidth(value.mlir_dtype) == 4 and transposed:
+        singles = {
+            8 * i + j: [
+                (8 * h, mgpu.utils.vector_slice(pairs[i, h], slice(j, j + 1))) for h in (0, 1)
+            ]
+            for i, j in np.ndindex(len(pairs), 2)
+        }
+        return across, arith.addi(stripe, down), singles
+    if mgpu.bytewidth(value.mlir_dtype) == 4:
+        rows = {8 * h: [(8 * i, pair) for i, pair in enumerate(pairs[:, h])] for h in (0, 1)}
+        return arith.addi(stripe, down), across, rows
+
+    is_odd = arith.cmpi(arith.CmpIPredicate.ne, _bits(thread, 0, 1), _constant(0))
+    across = arith.addi(_bits(thread, 0, 1, times=8), _bits(thread, 1, 1, times=4))
+    if transposed:
+        fours = [_join_neighbours(*map(_transpose_8x8, both), is_odd) for both in pairs]
+        return down, arith.addi(stripe, across), {8 * i: [(0, v)] for i, v in enumerate(fours)}
+    columns = range(0, len(pairs), 2)
+    rows = {
+        8 * h: [(8 * i, _join_neighbours(*pairs[i : i + 2, h], is_odd)) for i in columns]
+        for h in (0, 1)
+    }
+    return arith.addi(stripe, down), across, rows
+
+
+def _store_registers(
+    target: Any, value: Any, transposed: bool, low: Any, high: Any, top: Any, left: Any = None
+) -> None:
+    def plus(base: Any, offset: int) -> Any:
+        # Widened first, so that the constant folds into the store's address.
+        index = ir.IndexType.get()
+        return arith.addi(arith.index_cast(index, base), arith.constant(index, offset))
+
+    row, column, spans = _spans(value, transposed)
+    row = arith.addi(top, row)
+    for down, vectors in spans.items():
+        above = arith.cmpi(arith.CmpIPredicate.slt, _constant(down), arith.subi(high, row))
+        below = arith.cmpi(arith.CmpIPredicate.sge, _constant(down), arith.subi(low, row))
+        with mgpu.when(arith.andi(above, below)):
+            for across, values in vectors:
+                columns = [] if left is None else [plus(arith.addi(left, column), across)]
+                size = mgpu.bytewidth(values.type)
+                vector.store(values, target, [plus(row, down), *columns], alignment=size)
+
+
+def _store_rows_as_arrays(
+    target: Ref, value: Array, low: Array, high: Array, top: Array, *left: Array
+) -> None:
+    low = jnp.maximum(low, top)
+    count = jnp.maximum(jnp.minimum(high, top + len(value)) - low, 0)
+    columns = [pl.ds(start, value.shape[1]) for start in left]
+
+    def store_piece(size: int) -> None:
+        @pl.when(count & size != 0)
+        def _() -> None:
+            row = low + (count & (size - 1))
+            target[pl.ds(row, size), *columns] = lax.dynamic_slice_in_dim(value, row - top, size)
+
+    for bit in range(len(value).bit_length()):
+        store_piece(1 << bit)
+
+
+def split_nibbles(packed: Int8[Array, "m k"]) -> tuple[Int8[Array, "m k"], Int8[Array, "m k"]]:
+    """Sixteen times the low and the high nibbles of a BYTE_MATRIX: three instructions for eight."""
+    if interpreting():
+        return packed << 4, packed & -16
+
+    result = plgpu.ShapeDtypeStruct(packed.shape, jnp.int8, layout=BYTE_MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(BYTE_MATRIX,), return_type=(result, result))
+    def split(_: Any, packed: Any) -> tuple[Any, Any]:
+        def top_nibbles(shift: int) -> Any:
+            registers = np.empty_like(packed.registers)
+            for at, register in np.ndenumerate(packed.registers):
+                word = arith.shli(_word(register), _constant(shift))
+                word = arith.andi(word, _constant(~0x0F0F0F0F))
+                registers[at] = mgpu.utils.bitcast(word, register.type)
+            return mgpu.FragmentedArray(
+                _registers=registers, _layout=packed.layout, _is_signed=True
+            )
+
+        return top_nibbles(4), top_nibbles(0)
+
+    return split(packed)
