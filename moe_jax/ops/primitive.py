@@ -16,7 +16,7 @@ from jax import lax
 from jax._src.config import _check_vma  # No public switch reaches inside a shard_map.
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh
 from jaxtyping import Array
 
@@ -93,6 +93,10 @@ def _batch(
     return results, [0] * len(results)
 
 
+def _refuse_derivative(*_: Any, call: Call, maps: Maps) -> Any:
+    raise NotImplementedError(f"the ops have first derivatives only, and {call.op.name} has none")
+
+
 def _lower(
     ctx: mlir.LoweringRuleContext, *values: Any, platform: str, call: Call, maps: Maps
 ) -> Any:
@@ -143,6 +147,7 @@ def _one_by_one(run: Callable[..., Any], is_mapped: tuple[bool, ...], *leaves: A
     return lax.map(step, [x if flag else None for x, flag in zip(leaves, is_mapped, strict=True)])
 
 
+ad.primitive_jvps[op_p] = _refuse_derivative
 batching.primitive_batchers[op_p] = _batch
 mlir.register_lowering(op_p, functools.partial(_lower, platform="other"))
 for _platform in ("cpu", "cuda", "tpu"):

@@ -54,7 +54,7 @@ class Target:
         else:
             is_sharded = spans_devices(jax.sharding.get_abstract_mesh())
         kinds = [_kind_of(mesh)]
-        if backend := ctx.module_context.get_backend(optional=True):
+        if backend := ctx.module_context.backend:  # None when lowering for an absent device.
             kinds += [device.device_kind for device in backend.local_devices()[:1]]
         fitting = (kind for kind in kinds if kind and cls.of_kind(kind).platform == platform)
         return cls(platform, next(fitting, platform), is_sharded)

@@ -2,9 +2,10 @@
 
 from jaxtyping import Array, Int
 
-from moe_jax import reference
 from moe_jax.ops.target import Target
 
 
 def write_cache(cache: Array, rows: Array, slots: Int[Array, " T"], *, target: Target) -> Array:
-    return reference.write_cache(cache, rows, slots)
+    # Flattening the pages would make XLA copy a cache that the TPU stores transposed.
+    pages, offsets = divmod(slots, cache.shape[1])
+    return cache.at[pages, offsets].set(rows, mode="drop", wrap_negative_indices=False)

@@ -46,9 +46,11 @@ def dispatch(
     if quantize and not isinstance(x, QArray):
         x = quant.quantize(x, "int8", axis=-1, group_size=group_size)
     order, group_sizes, positions = sort_slots(experts, num_experts)
-    is_filled = jnp.arange(len(order))[:, None] < group_sizes.sum()
-    rows = take_rows(x, order // experts.shape[1])
-    return jax.tree.map(lambda leaf: jnp.where(is_filled, leaf, 0), rows), group_sizes, positions
+    # Unfilled rows copy an added row of zeros; masking them afterwards would be a second pass.
+    is_filled = jnp.arange(len(order)) < group_sizes.sum()
+    tokens = jnp.where(is_filled, order // experts.shape[1], len(experts))
+    padded = jax.tree.map(lambda leaf: jnp.pad(leaf, ((0, 1), (0, 0))), x)
+    return take_rows(padded, tokens), group_sizes, positions
 
 
 def dispatch_backward(operands: Any, results: Any, cotangents: Any, **_: Any) -> tuple[Array, None]:

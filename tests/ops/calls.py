@@ -1,0 +1,125 @@
+"""One small call of each op, for the tests that treat all ops alike."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+import pytest
+
+import moe_jax as mj
+from tests.ops.harness import normal, paged, random_routing, weight
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """`op(*floats, implementation=...)` returns float arrays only."""
+
+    op: Callable
+    floats: tuple
+
+
+def _route():
+    def op(logits, bias, **how):
+        routing = mj.route(logits, 3, bias=bias, num_groups=4, top_groups=2, scale=2.5, **how)
+        return routing.weights, routing.scores
+
+    return Example(op, (normal(0, 6, 16), normal(1, 16, scale=0.1)))
+
+
+def _dispatch():
+    experts = random_routing(0, 6, 2, 3).experts
+    return Example(lambda x, **how: mj.dispatch(x, experts, 3, **how).rows, (normal(1, 6, 128),))
+
+
+def _combine():
+    moved = mj.Dispatch(None, np.array([5]), np.array([[3, 0], [-1, 1], [2, 4]]))
+    y, weights = normal(0, 6, 128), normal(1, 3, 2)
+    y[5], weights[1, 0] = np.nan, np.nan
+    return Example(lambda y, w, **how: mj.combine(y, moved, w, **how), (y, weights))
+
+
+def _matmul():
+    return Example(mj.matmul, (normal(0, 6, 128), weight(1, 128, 64)))
+
+
+def _grouped_matmul():
+    x = normal(0, 8, 128)
+    x[7] = np.nan
+    sizes = np.array([5, 0, 2])
+    return Example(
+        lambda x, w, **how: mj.grouped_matmul(x, w, sizes, **how), (x, weight(1, 3, 128, 64))
+    )
+
+
+def _moe_ffn():
+    routing = random_routing(0, 6, 2, 3)
+
+    def op(x, weights, *ws, **how):
+        return mj.moe_ffn(x, mj.Routing(routing.experts, weights), *ws, **how)
+
+    ws = [weight(i, 3, 128, 128) for i in range(3)]
+    return Example(op, (normal(3, 6, 128), routing.weights, *ws))
+
+
+def _frozen_moe_ffn():
+    routing = random_routing(0, 6, 2, 3)
+    gate, up = (weight(i, 3, 128, 128, kind="int8") for i in range(2))
+    down = weight(2, 3, 128, 128, kind="int4", group_size=32)
+
+    def op(x, weights, **how):
+        return mj.moe_ffn(x, mj.Routing(routing.experts, weights), gate, up, down, **how)
+
+    return Example(op, (normal(3, 6, 128), routing.weights))
+
+
+def _post_projection():
+    floats = (normal(0, 6, 2, 128), weight(1, 2, 128, 128), weight(2, 256, 128))
+    return Example(mj.post_projection, floats)
+
+
+def _write_cache():
+    slots = np.array([5, -1, 0])
+    floats = (normal(0, 3, 2, 4), normal(1, 3, 4))
+    return Example(lambda cache, rows, **how: mj.write_cache(cache, rows, slots, **how), floats)
+
+
+def _mla_attention():
+    *caches, table, kv_lens = paged(0, [300, 0, 5], 64, (128,), (64,))
+    options = {"scale": 0.1, "q_lens": np.array([3, 1, 1]), "return_lse": True}
+    queries = normal(1, 6, 16, 128), normal(2, 6, 16, 64)
+    queries[0][5] = np.nan
+    return Example(
+        lambda *xs, **how: mj.mla_attention(*xs, table, kv_lens, **options, **how),
+        (*queries, *caches),
+    )
+
+
+def _paged_attention():
+    *caches, table, kv_lens = paged(0, [30, 5], 4, (2, 8), (2, 6))
+    options = {"scale": 0.3, "q_lens": np.array([4, 2]), "window": 7}
+    return Example(
+        lambda *xs, **how: mj.paged_attention(*xs, table, kv_lens, **options, **how),
+        (normal(1, 6, 4, 8), *caches),
+    )
+
+
+_MAKERS = [
+    _route,
+    _dispatch,
+    _combine,
+    _matmul,
+    _grouped_matmul,
+    _moe_ffn,
+    _frozen_moe_ffn,
+    _post_projection,
+    _write_cache,
+    _mla_attention,
+    _paged_attention,
+]
+EXAMPLES = {make.__name__[1:]: make for make in _MAKERS}
+
+
+def each_op(*names):
+    """Parametrizes `make`, which builds the Example."""
+    names = names or list(EXAMPLES)
+    return pytest.mark.parametrize("make", [EXAMPLES[name] for name in names], ids=names)

@@ -1,0 +1,89 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import moe_jax as mj
+from tests.ops.calls import each_op
+from tests.ops.harness import assert_close, normal, weight
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def loss(op, *floats, implementation):
+    outputs = jax.tree.leaves(op(*floats, implementation=implementation))
+    return sum(
+        jnp.vdot(jnp.where(y == -jnp.inf, 0, y), normal(i, *y.shape)) for i, y in enumerate(outputs)
+    )
+
+
+def gradients(op, *floats, implementation):
+    of_floats = jax.grad(lambda floats: loss(op, *floats, implementation=implementation))
+    return jax.jit(of_floats)(floats)
+
+
+@functools.cache
+def expected_gradients(make):
+    example = make()
+    return gradients(example.op, *example.floats, implementation="reference")
+
+
+@each_op()
+def test_gradients_match_the_reference(make):
+    example = make()
+    actual = gradients(example.op, *example.floats, implementation=None)
+    assert all(np.isfinite(np.asarray(gradient)).all() for gradient in actual)
+    assert_close(actual, expected_gradients(make), tolerance=1e-4)
+
+
+@each_op("route", "grouped_matmul")
+def test_gradients_whichever_implementation_runs_forward(run, make):
+    example = make()
+    actual = run(gradients, example.op, *example.floats)
+    assert_close(actual, expected_gradients(make), tolerance=1e-4)
+
+
+def test_an_empty_expert_gets_no_gradient(every):
+    def gradient(w, implementation):
+        x, sizes = np.float32([[1], [2], [3], [4]]) * np.ones(128), np.array([2, 0, 2])
+        product = functools.partial(mj.grouped_matmul, implementation=implementation)
+        return jax.jit(jax.grad(lambda w: product(x, w, sizes).sum()))(w)
+
+    assert np.asarray(every(gradient, normal(0, 3, 128, 128)))[:, 0, 0].tolist() == [3, 0, 7]
+
+
+@pytest.mark.parametrize("kind", ["int4", "fp8"])
+def test_gradients_pass_straight_through_frozen_weights(kind):
+    x, w = normal(0, 3, 40, dtype="bfloat16"), mj.pack(weight(1, 40, 9, kind=kind, group_size=32))
+    dx, dw = jax.jit(jax.grad(lambda *xs: mj.matmul(*xs).sum(), (0, 1), allow_int=True))(x, w)
+    assert_close(dx, np.tile(np.asarray(mj.dequantize(w)).sum(1), (3, 1)).astype(x.dtype))
+    assert not np.asarray(dw.stored_scales).any()
+
+
+def test_gradients_under_remat_scan_and_vmap():
+    def chain(product, ws, x):
+        layer = jax.checkpoint(lambda x, w: (jnp.tanh(product(x, w)), None))
+        return jax.lax.scan(layer, x, ws)[0].sum()
+
+    ws, xs = weight(0, 2, 8, 8), normal(1, 3, 4, 8)
+    actual, expected = (
+        jax.jit(jax.vmap(jax.grad(functools.partial(chain, product)), (None, 0)))(ws, xs)
+        for product in (mj.matmul, functools.partial(jnp.matmul, precision="highest"))
+    )
+    assert_close(actual, expected)
+
+
+def test_quantizing_dispatch_refuses_to_drop_a_gradient():
+    def total(x):
+        return mj.dequantize(mj.dispatch(x, [[0]], 1, quantize="int8").rows).sum()
+
+    with pytest.raises(ValueError, match="has no gradient"):
+        jax.grad(total)(jnp.ones((1, 4)))
+
+
+def test_second_derivatives_are_refused_rather_than_wrong():
+    first = jax.grad(lambda x: (mj.matmul(x, jnp.eye(2)) ** 2).sum())
+    with pytest.raises(NotImplementedError, match="first derivatives"):
+        jax.grad(lambda x: first(x).sum())(jnp.ones((1, 2)))

@@ -1,0 +1,69 @@
+"""What the XLA versions promise beyond their values, and their schedules for accelerators."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import moe_jax as mj
+from moe_jax import reference
+from moe_jax.ops import xla
+from moe_jax.ops.target import Target
+from tests.ops.harness import assert_close, normal, paged, weight
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+GPU = Target("cuda", "NVIDIA A100")
+MIB = 2**20
+
+
+def temporary_bytes(op, *shapes, dtype=jnp.bfloat16, **options):
+    """Tuples are the shapes of float operands, and lists those of integer ones."""
+    specs = [jax.ShapeDtypeStruct(s, dtype if isinstance(s, tuple) else jnp.int32) for s in shapes]
+    with jax.default_device(jax.devices("cpu")[0]):
+        lowered = jax.jit(functools.partial(op, implementation="xla", **options)).lower(*specs)
+    return lowered.compile().memory_analysis().temp_size_in_bytes
+
+
+def test_experts_memory_follows_one_expert_even_past_2_to_the_31_weights():
+    expert = 7168 * 2048
+    assert temporary_bytes(mj.grouped_matmul, (8, 7168), (256, 7168, 2048), [256]) < 3 * expert
+
+
+def test_attention_holds_neither_the_cache_nor_queries_by_keys():
+    def attend(*operands, **options):
+        return mj.mla_attention(*operands[:-1], q_lens=operands[-1], scale=1.0, **options)
+
+    pages, tokens = 60_000, 512  # Over 2^31 values in the cache, and 4 GiB of logits.
+    shapes = [(tokens, 16, 512), (tokens, 16, 64), (pages, 64, 512), (pages, 64, 64)]
+    assert temporary_bytes(attend, *shapes, [1, 2048], [1], [1]) < 64 * MIB
+
+
+def test_accelerator_schedules_for_experts():
+    x, w = normal(0, 200, 16), weight(1, 8, 16, 12)
+    options = {"activation_group": None, "out_dtype": jnp.float32}
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def value_and_gradients(op, sizes):
+        y, pull_back = jax.vjp(lambda x, w: op(x, w, sizes, **options), x, w)
+        return y, pull_back(normal(2, 200, 12))
+
+    on_gpu = functools.partial(xla.grouped_matmul, target=GPU)
+    side_by_side, in_turn = [30, 0, 70, 20, 20, 20, 20, 9], [0, 0, 190, 0, 0, 0, 1, 0]
+    for sizes in map(np.array, (side_by_side, in_turn)):
+        expected = value_and_gradients(reference.grouped_matmul, sizes)
+        assert_close(value_and_gradients(on_gpu, sizes), expected)
+
+
+def test_accelerator_schedule_for_attention():
+    rng = np.random.default_rng(0)
+    kv_lens, q_lens = [1500, *rng.integers(0, 40, 69)], rng.integers(0, 3, 70, dtype=np.int32)
+    q = normal(1, int(q_lens.sum()) + 1, 2, 4)
+    operands = (q, *paged(2, kv_lens, 32, (1, 4), (1, 4)), q_lens)
+    options = {"scale": 0.5, "max_q_len": 2, "causal": True, "window": 1200}
+    actual = jax.jit(functools.partial(xla.paged_attention, target=GPU, **options))(*operands)
+    assert_close(
+        actual, jax.jit(functools.partial(reference.paged_attention, **options))(*operands)
+    )
