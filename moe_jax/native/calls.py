@@ -1,5 +1,6 @@
 """Each op as a call into the library, in the order that `src/ops` takes its operands."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +18,16 @@ Tiles = Mapping[str, int]
 _BITS = {"int8": 8, "int4": 4}
 _SCORINGS = ("ready-made", "sigmoid", "softmax")
 _ROWS_PER_TILE = 192
-# Integer weights are read panel by panel. Float ones are row-major and want long runs.
-_INTEGER_COLUMNS, _FLOAT_COLUMNS = 64, 1024
+# Decode wants long runs of memory, the more so from row-major floats; prefill wants small tasks.
+_INTEGER_COLUMNS = {"decode": 256, "prefill": 64}
+_FLOAT_COLUMNS = {"decode": 1024, "prefill": 256}
 _ATTENTION_TILES = {"rows": 96, "keys": 128}
+
+
+def phase(rows: int, w: Weight | None = None) -> str:
+    """Is "decode" if so few rows meet each matrix of `w` that memory is the limit."""
+    experts = 1 if w is None else math.prod(w.shape[:-2])
+    return "decode" if rows < 8 * experts else "prefill"
 
 
 def route(
@@ -109,7 +117,7 @@ def grouped_matmul(
         group_sizes,
         *jax.tree.leaves(x),
         weights=description,
-        **_product_tiles(w, tiles),
+        **_product_tiles(x.shape[0], w, tiles),
     )
 
 
@@ -136,8 +144,8 @@ def moe_ffn(
         experts,
         weights,
         **{name: description for name, (_, description) in described.items()},
-        **_product_tiles(gate, tiles),
-        down_columns=tiles.get("down_columns", _default_columns(down)),
+        **_product_tiles(experts.size, gate, tiles),
+        down_columns=tiles.get("down_columns", _default_columns(experts.size, down)),
     )
 
 
@@ -152,7 +160,7 @@ def post_projection(
         *leaves,
         attention,
         weights=description,
-        **_product_tiles(w_uv, {}),
+        **_product_tiles(tokens * heads, w_uv, {}),
     )
     return matmul(
         values, w_o, activation_group=activation_group, out_dtype=values.dtype, tiles=tiles
@@ -229,14 +237,14 @@ def _describe(w: Weight, activation_group: int | None) -> tuple[list[Array], np.
     return jax.tree.leaves(w), description
 
 
-def _default_columns(w: Weight) -> int:
-    return _INTEGER_COLUMNS if isinstance(w, QArray) else _FLOAT_COLUMNS
+def _default_columns(rows: int, w: Weight) -> int:
+    return (_INTEGER_COLUMNS if isinstance(w, QArray) else _FLOAT_COLUMNS)[phase(rows, w)]
 
 
-def _product_tiles(w: Weight, tiles: Tiles) -> dict[str, int]:
+def _product_tiles(rows: int, w: Weight, tiles: Tiles) -> dict[str, int]:
     return {
         "rows": tiles.get("rows", _ROWS_PER_TILE),
-        "columns": tiles.get("columns", _default_columns(w)),
+        "columns": tiles.get("columns", _default_columns(rows, w)),
     }
 
 

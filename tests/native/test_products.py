@@ -8,7 +8,7 @@ from tests.native import harness
 from tests.native.harness import WILD, assert_matches_reference, native, normal, weights
 
 # Streamed, tiled and expanded paths, every tile height, and more rows than one block or wave.
-GROUP_SIZES = np.array([1, 2, 3, 0, 4, 5, 7, 8, 12, 13, 14, 17, 520], np.int32)
+GROUP_SIZES = np.array([1, 2, 3, 0, 4, 5, 7, 8, 16, 17, 19, 20, 520], np.int32)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_every_tile_shape(kind, inputs, outputs, weight_group, activation_group,
 @pytest.mark.parametrize(("kind", "limit"), [("int8", 128), ("int4", 8)])
 def test_extreme_codes_multiply_exactly(kind, limit):
     rng = np.random.default_rng(0)
-    sizes, inputs, outputs = np.array([1, 2, 5, 14], np.int32), 1000, 64
+    sizes, inputs, outputs = np.array([1, 2, 5, 20], np.int32), 1000, 64
     x = rng.choice([-128, 127], (sizes.sum(), inputs)).astype(np.int8)
     codes = rng.choice([-limit, limit - 1], (len(sizes), inputs, outputs)).astype(np.int8)
     x[np.cumsum(sizes) - 1], codes[..., 0], codes[..., 1] = -128, -limit, limit - 1
@@ -45,6 +45,13 @@ def test_extreme_codes_multiply_exactly(kind, limit):
     expected = np.einsum("mi,mio->mo", x.astype(np.int64), np.repeat(codes, sizes, axis=0))
     for actual in harness.on_each_instruction_set(native(mj.grouped_matmul), rows, w, sizes):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_decode_streams_several_panels_at_once(kind):
+    rng = np.random.default_rng(0)
+    x, w = normal(rng, (3, 70)), weights(rng, (2, 70, 1500), kind, 32)
+    assert_matches_reference(mj.grouped_matmul, x, w, np.int32([1, 2]), tolerance=2e-6)
 
 
 def test_group_sizes_cannot_leave_the_arrays():

@@ -45,7 +45,7 @@ struct IntegerPanels {
   const float* scales;  // [count][groups][kPanel]
   int64_t count, lines, groups;
   const Segment* segments;
-  int64_t segment_count;
+  int64_t segment_count, longest_segment;  // the latter in lines
 };
 
 struct IntegerKernels {
@@ -60,14 +60,14 @@ struct FloatMatrix {
   int64_t rows, columns, stride;
 };
 
-// Vectors scattered through a paged cache: vector i is at data + slots[i] * stride. `slots` goes
-// on for another `lookahead` entries, which are only prefetched.
+// One head's vectors in a cache of [slots][heads][width] values.
 struct CacheRows {
   const byte* data;
   DType dtype;
-  int64_t width, stride;
+  int64_t width, heads, head;
   const int64_t* slots;
-  int64_t count, lookahead;
+  const int64_t* upcoming;  // for each of `slots`, a slot * heads + head to prefetch
+  int64_t count;
 };
 
 struct Softmax {

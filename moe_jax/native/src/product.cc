@@ -6,6 +6,26 @@ namespace {
 constexpr int64_t kWaveRows = 512;
 constexpr int64_t kTasksPerThread = 2;
 
+// Interleaves four rows of row-major bytes. In those, int4 codes 2k and 2k + 1 share a byte.
+void pack_line(const uint8_t* rows, int64_t stride, int64_t bits, byte* __restrict line) {
+  using Row = uint8_t __attribute__((vector_size(kPanel)));
+  Row in[4];
+  for (int i = 0; i < 4; ++i) std::memcpy(&in[i], rows + i * stride, kPanel);
+  if (bits == 4) {
+    const Row k01 = in[0] ^ 0x88, k23 = in[1] ^ 0x88, k45 = in[2] ^ 0x88, k67 = in[3] ^ 0x88;
+    in[0] = (k01 & 15) | k45 << 4;
+    in[1] = k01 >> 4 | (k45 & 0xf0);
+    in[2] = (k23 & 15) | k67 << 4;
+    in[3] = k23 >> 4 | (k67 & 0xf0);
+  }
+  uint8_t bytes[4][kPanel];
+  std::memcpy(bytes, in, sizeof bytes);
+  // Left rolled, this loop is vectorized into a few shuffles.
+  _Pragma("GCC unroll 1") for (int c = 0; c < kPanel; ++c) {
+    for (int i = 0; i < 4; ++i) line[4 * c + i] = byte{bytes[i][c]};
+  }
+}
+
 }  // namespace
 
 std::vector<Wave> plan_waves(const std::vector<int64_t>& group_sizes, int64_t tile_rows) {
@@ -28,7 +48,7 @@ std::vector<Wave> plan_waves(const std::vector<int64_t>& group_sizes, int64_t ti
 int64_t strip_width(int64_t wanted, int64_t columns, int64_t blocks, const Pool& pool) {
   require(wanted > 0, "tile sizes must be positive");
   const int64_t strips = ceil_div(kTasksPerThread * pool.threads(), blocks);
-  return round_up(std::min(wanted, ceil_div(columns, strips)), kPanel);
+  return round_up(std::min(wanted, round_up(ceil_div(columns, strips), 4 * kPanel)), kPanel);
 }
 
 Product::Product(Call& call, std::string_view name) : values_(call.operand()) {
@@ -68,6 +88,7 @@ void Product::plan_segments() {
     const int64_t first_line = begin * bits_ / 32, lines = ceil_div(end * bits_, 32) - first_line;
     segments_.push_back({begin, end, first_line, lines, weight_group, activation_group});
     prepared_bytes_ += sizeof(SegmentHeader) + lines * integer_kernels().encoded_line_bytes;
+    longest_segment_ = std::max(longest_segment_, lines);
     weight_group += end == weight_end;
     activation_group += end == activation_end;
     begin = end;
@@ -127,35 +148,31 @@ void Product::encode(const int8_t* codes, const float* scales, byte* prepared) c
   }
 }
 
-// Gathers one panel from row-major codes, in which int4 rows 2k and 2k + 1 share their bytes.
-void Product::pack_panel(int64_t expert, int64_t column, byte* codes, float* scales) const {
-  const int64_t width = std::min(kPanel, outputs_ - column), rows = ceil_div(inputs_ * bits_, 8);
+// Packs columns of row-major weights into panels, reading whole runs of each row.
+void Product::pack_panels(int64_t expert, int64_t column, int64_t width, byte* codes,
+                          float* scales) const {
+  constexpr int64_t kRowsAhead = 16;
+  const int64_t rows = ceil_div(inputs_ * bits_, 8), padded = round_up(width, kPanel);
   const byte* source = values_.at(expert * rows * outputs_ + column);
+  std::vector<uint8_t> staged(4 * padded);
   for (int64_t line = 0; line < lines_; ++line) {
-    uint8_t in[4][kPanel] = {}, out[kPanel][4];
-    for (int64_t row = 4 * line; row < std::min(rows, 4 * line + 4); ++row) {
-      // The constant size lets whole panels be copied inline.
-      if (width == kPanel) std::memcpy(in[row % 4], source + row * outputs_, kPanel);
-      if (width != kPanel) std::memcpy(in[row % 4], source + row * outputs_, width);
-    }
-    if (bits_ == 4) {
-      for (int c = 0; c < kPanel; ++c) {
-        const uint8_t k01 = in[0][c], k23 = in[1][c], k45 = in[2][c], k67 = in[3][c];
-        in[0][c] = ((k01 & 15) | k45 << 4) ^ 0x88;
-        in[1][c] = (k01 >> 4 | (k45 & 0xf0)) ^ 0x88;
-        in[2][c] = ((k23 & 15) | k67 << 4) ^ 0x88;
-        in[3][c] = (k23 >> 4 | (k67 & 0xf0)) ^ 0x88;
+    for (int64_t i = 0, row = 4 * line; i < 4; ++i, ++row) {
+      for (int64_t c = 0; c < width && row + kRowsAhead < rows; c += kCacheLine) {
+        __builtin_prefetch(source + (row + kRowsAhead) * outputs_ + c);
       }
+      // Past the last row, any codes will do: they meet activations of zero.
+      if (row < rows) std::memcpy(&staged[i * padded], source + row * outputs_, width);
     }
-    for (int c = 0; c < kPanel; ++c) {
-      for (int i = 0; i < 4; ++i) out[c][i] = in[i][c];
+    for (int64_t c = 0; c < padded; c += kPanel) {
+      pack_line(&staged[c], padded, bits_, codes + (c / kPanel * lines_ + line) * kLineBytes);
     }
-    std::memcpy(codes + line * kLineBytes, out, kLineBytes);
   }
-  std::fill_n(scales, weight_groups_ * kPanel, 0.0f);
+  std::fill_n(scales, weight_groups_ * padded, 0.0f);
   for (int64_t group = 0; group < weight_groups_; ++group) {
-    std::copy_n(scales_ + (expert * weight_groups_ + group) * outputs_ + column, width,
-                scales + group * kPanel);
+    const float* row = scales_ + (expert * weight_groups_ + group) * outputs_ + column;
+    for (int64_t c = 0; c < width; c += kPanel) {
+      std::copy_n(row + c, std::min(kPanel, width - c), scales + c * weight_groups_ + group * kPanel);
+    }
   }
 }
 
@@ -168,9 +185,9 @@ void Product::multiply(int64_t expert, const byte* const* rows, int64_t column, 
   const int64_t panel_bytes = lines_ * kLineBytes, panel_scales = weight_groups_ * kPanel;
   const int64_t count = ceil_div(width, kPanel);
   const auto run = [&](const byte* codes, const float* scales) {
-    integer_kernels().multiply(
-        {codes, scales, count, lines_, weight_groups_, segments_.data(), int64_t(segments_.size())},
-        rows, out);
+    integer_kernels().multiply({codes, scales, count, lines_, weight_groups_, segments_.data(),
+                                int64_t(segments_.size()), longest_segment_},
+                               rows, out);
   };
   if (is_packed_) {
     const int64_t first = expert * ceil_div(outputs_, kPanel) + column / kPanel;
@@ -178,10 +195,7 @@ void Product::multiply(int64_t expert, const byte* const* rows, int64_t column, 
   }
   const Scratch<byte> codes(count * panel_bytes);
   const Scratch<float> scales(count * panel_scales);
-  for (int64_t panel = 0; panel < count; ++panel) {
-    pack_panel(expert, column + panel * kPanel, codes + panel * panel_bytes,
-               scales + panel * panel_scales);
-  }
+  pack_panels(expert, column, width, codes.get(), scales.get());
   run(codes.get(), scales.get());
 }
 

@@ -29,7 +29,8 @@ struct Wave {
 // Cuts groups of rows, one per expert and end to end, into blocks of at most `tile_rows`.
 std::vector<Wave> plan_waves(const std::vector<int64_t>& group_sizes, int64_t tile_rows);
 
-// Columns per task: as `wanted`, or fewer if that leaves threads idle. Always whole panels.
+// Columns per task: as `wanted`, or fewer if that leaves threads idle. Always whole panels,
+// and if fewer, enough of them to stream side by side.
 int64_t strip_width(int64_t wanted, int64_t columns, int64_t blocks, const Pool& pool);
 
 class Product {
@@ -59,14 +60,14 @@ class Product {
   const IntegerKernels& integer_kernels() const { return bits_ == 8 ? simd_.int8 : simd_.int4; }
   void plan_segments();
   void encode(const int8_t* codes, const float* scales, byte* prepared) const;
-  void pack_panel(int64_t expert, int64_t column, byte* codes, float* scales) const;
+  void pack_panels(int64_t expert, int64_t column, int64_t width, byte* codes, float* scales) const;
 
   const Kernels& simd_ = kernels();
   Array values_;
   const float* scales_ = nullptr;
   int64_t bits_, experts_, inputs_, outputs_, weight_group_, activation_group_;
   bool is_packed_;
-  int64_t lines_ = 0, weight_groups_ = 0, prepared_bytes_;
+  int64_t lines_ = 0, weight_groups_ = 0, longest_segment_ = 0, prepared_bytes_;
   std::vector<Segment> segments_;
 };
 

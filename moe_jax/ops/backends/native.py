@@ -14,8 +14,6 @@ from moe_jax.ops.backends import Kernel, Tiles
 from moe_jax.quant import QArray, Weight, is_integer
 
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
-# Below this many rows for each weight or key that is read, memory is the limit.
-_PREFILL_ROWS = 8
 
 
 @functools.cache
@@ -48,13 +46,8 @@ def _copy_refusal(x: Any, *rest: Any, quantize: str | None = None, **options: An
     return _refusal(x) if quantize else None
 
 
-def _phase(rows: float) -> str:
-    return "prefill" if rows >= _PREFILL_ROWS else "decode"
-
-
 def _product_regime(rows: int, w: Weight) -> str:
-    experts = w.shape[0] if len(w.shape) == 3 else 1
-    return f"{w.kind if isinstance(w, QArray) else 'float'} {_phase(rows / experts)}"
+    return f"{w.kind if isinstance(w, QArray) else 'float'} {calls.phase(rows, w)}"
 
 
 def _matmul_regime(x: Any, w: Weight, *operands: Any, **options: Any) -> str:
@@ -72,7 +65,7 @@ def _post_regime(attention: Any, w_uv: Weight, w_o: Weight, **options: Any) -> s
 
 
 def _attention_regime(*operands: Any, max_q_len: int, **options: Any) -> str:
-    return _phase(1 if operands[-1] is None else max_q_len)
+    return calls.phase(max_q_len)
 
 
 def _grid(**settings: Sequence[int]) -> list[Tiles]:
@@ -82,11 +75,11 @@ def _grid(**settings: Sequence[int]) -> list[Tiles]:
 
 
 def _product_candidates(*operands: Any, **options: Any) -> list[Tiles]:
-    return _grid(columns=(32, 128, 512))
+    return _grid(columns=(64, 128, 512))
 
 
 def _ffn_candidates(*operands: Any, **options: Any) -> list[Tiles]:
-    return _grid(columns=(32, 256), down_columns=(32, 256))
+    return _grid(columns=(128, 512), down_columns=(128, 512))
 
 
 def _attention_candidates(*operands: Any, **options: Any) -> list[Tiles]:

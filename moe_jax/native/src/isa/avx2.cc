@@ -40,6 +40,9 @@ MOE_INLINE void store_float16(void* to, Floats x) {
   store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Stops the compiler from loading a vector again for each use.
+MOE_INLINE void keep_in_register(Shorts& x) { asm("" : "+x"(x)); }
+
 // vpmaddwd is exact for every int8 pair, where vpmaddubsw would saturate. Given intrinsics, the
 // compiler regroups the chain of sums and spills the tile; assembly keeps each in its register.
 MOE_INLINE void add_pair_products(Ints& sum, Shorts a, Shorts b) {
@@ -82,8 +85,8 @@ struct NibbleDot {
   static constexpr int kSteps = 2;
   static constexpr bool kNeedsOffset = true;
   static constexpr int kDirectRows = 4;
-  static constexpr int kExpandedRows = 4;
-  static constexpr int kLinesPerWidening = 4;
+  static constexpr int kExpandedRows = 6;
+  static constexpr int kShortSegment = 4;  // lines between widenings to int32
 
   static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
     std::memcpy(encoded, codes, 8 * lines);
@@ -106,24 +109,19 @@ struct NibbleDot {
   template <class Tile>
   MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
                                     typename Tile::template Grid<Ints>& sums) {
-    // Groups of 32 are the usual case, and need no int32 sums carried around a loop.
-    if (lines == kLinesPerWidening) return add_lines(tile, kLinesPerWidening, sums);
-    for (; lines > 0; lines -= kLinesPerWidening) {
-      add_lines(tile, lines < kLinesPerWidening ? lines : kLinesPerWidening, sums);
-    }
-  }
-
-  template <class Tile>
-  MOE_INLINE static void add_lines(Tile& tile, int lines, typename Tile::template Grid<Ints>& sums) {
-    typename Tile::template Grid<Shorts> narrow = {};
-    MOE_UNROLL for (int line = 0; line < kLinesPerWidening; ++line) {
-      if (line < lines) tile.template add_line<Shorts>(narrow, AddProducts{});
-    }
-    MOE_UNROLL for (int row = 0; row < Tile::kRows; ++row) {
-      MOE_UNROLL for (int v = 0; v < Tile::kPanels * kPanelVectors; ++v) {
-        sums[row][v] += Ints(_mm256_madd_epi16(__m256i(narrow[row][v]), _mm256_set1_epi16(1)));
+    do {
+      typename Tile::template Grid<Shorts> narrow = {};
+      const int64_t count = lines < kShortSegment ? lines : kShortSegment;
+      const int64_t end = tile.offset + count * kEncodedLineBytes;
+      do {
+        tile.template add_line<Shorts>(narrow, AddProducts{});
+      } while (tile.offset != end);
+      MOE_UNROLL for (int row = 0; row < Tile::kRows; ++row) {
+        MOE_UNROLL for (int v = 0; v < Tile::kPanels * kPanelVectors; ++v) {
+          sums[row][v] += Ints(_mm256_madd_epi16(__m256i(narrow[row][v]), _mm256_set1_epi16(1)));
+        }
       }
-    }
+    } while (!Tile::kHasShortSegments && (lines -= kShortSegment) > 0);
   }
 };
 

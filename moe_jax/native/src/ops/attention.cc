@@ -1,5 +1,6 @@
 // Paged attention with an online softmax. A key may come in several parts, whose scores add up:
 // MLA is one key/value head with keys (latent, rope) and the latent as its value.
+#include <numeric>
 #include <vector>
 
 #include "../call.h"
@@ -177,7 +178,7 @@ class Attention {
     const int64_t query_stride = round_up(key_width_, kPanel) + kPanel;
     const Scratch<float> queries(all_rows * query_stride), score_data(rows * (block + kPanel));
     const Scratch<float> panels(is_streamed ? 0 : block * std::max(query_stride, sum_stride()));
-    const Scratch<int64_t> slots(block + lookahead);
+    const Scratch<int64_t> slots(block + lookahead), upcoming(block * tile.heads);
     const Rows scores{score_data.get(), rows, block + kPanel};
     Partial partial{std::vector<Softmax>(all_rows), std::vector<float>(all_rows * sum_stride())};
 
@@ -195,11 +196,15 @@ class Attention {
     for (int64_t first = task.key_begin; first < task.key_end; first += block) {
       const int64_t count = std::min(block, task.key_end - first), padded = round_up(count, kPanel);
       find_slots(tile, first, count + lookahead, key_end(tile, tile.tokens - 1), slots.get());
+      // Heads are read one after another, but prefetched in the order in which they lie.
+      for (int64_t key = 0, *next = upcoming.get(); key < count; ++key) {
+        std::iota(next, next + tile.heads, slots[key + lookahead] * kv_heads_ + tile.first_head);
+        next += tile.heads;
+      }
       for (int64_t head = 0; head < tile.heads; ++head) {
         const auto cached = [&](const Array& cache, int64_t width) {
-          return CacheRows{cache.at((tile.first_head + head) * width), cache.dtype, width,
-                           kv_heads_ * width * cache.item_bytes,       slots.get(), count,
-                           lookahead};
+          return CacheRows{cache.data,  cache.dtype, width, kv_heads_, tile.first_head + head,
+                           slots.get(), upcoming + head * count, count};
         };
         std::fill(scores[0], scores[rows], 0.0f);
         float* query = queries + head * rows * query_stride;

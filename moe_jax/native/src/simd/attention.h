@@ -2,14 +2,17 @@
 // panels once and multiplied like any weights; with few, it is used where it lies in the cache.
 
 // The start of one vector. Indices past the end repeat the last, so tiles need no edge case.
+template <class Format>
 MOE_INLINE const byte* cache_row(const CacheRows& cache, int64_t index) {
-  return cache.data + cache.slots[std::min(index, cache.count - 1)] * cache.stride;
+  const int64_t vector = cache.slots[std::min(index, cache.count - 1)] * cache.heads + cache.head;
+  return cache.data + vector * cache.width * Format::kBytes;
 }
 
 template <class Format>
 MOE_INLINE void prefetch_ahead(const CacheRows& cache, int64_t index) {
-  const int64_t slot = cache.slots[std::min(index, cache.count - 1) + cache.lookahead];
-  prefetch_bytes(uintptr_t(cache.data) + slot * cache.stride, cache.width * Format::kBytes);
+  const int64_t bytes = cache.width * Format::kBytes;
+  prefetch_bytes(uintptr_t(cache.data) + cache.upcoming[std::min(index, cache.count - 1)] * bytes,
+                 bytes);
 }
 
 template <class Format>
@@ -17,7 +20,7 @@ void transpose_keys(const CacheRows& keys, float* panels) {
   for (int64_t first = 0; first < round_up(keys.count, kPanel); first += kLanes) {
     const byte* rows[kLanes];
     for (int i = 0; i < kLanes; ++i) {
-      rows[i] = cache_row(keys, first + i);
+      rows[i] = cache_row<Format>(keys, first + i);
       prefetch_ahead<Format>(keys, first + i);
     }
     float* to = panels + first / kPanel * kPanel * keys.width + first % kPanel;
@@ -43,7 +46,7 @@ void dot_keys(Rows queries, const CacheRows& keys, bool first_pass, Rows scores)
   for (int64_t first = 0; first < keys.count; first += kKeys) {
     const byte* rows[kKeys];
     MOE_UNROLL for (int i = 0; i < kKeys; ++i) {
-      rows[i] = cache_row(keys, first + i);
+      rows[i] = cache_row<Format>(keys, first + i);
       if (first_pass) prefetch_ahead<Format>(keys, first + i);
     }
     Floats sums[kLanes] = {};
@@ -78,11 +81,13 @@ MOE_INLINE void add_values(Rows probabilities, const CacheRows& values, int64_t 
       sums[row][v] = load<Floats>(out[row] + d + v * kLanes);
     }
   }
+  const int64_t bytes = values.width * Format::kBytes, slot_bytes = values.heads * bytes;
   const byte* start = values.data + d * Format::kBytes;
+  const byte* head = start + values.head * bytes;
   for (int64_t key = 0; key < values.count; ++key) {
-    const byte* value = start + values.slots[key] * values.stride;
+    const byte* value = head + values.slots[key] * slot_bytes;
     if (first_pass) {
-      prefetch_bytes(uintptr_t(start) + values.slots[key + values.lookahead] * values.stride,
+      prefetch_bytes(uintptr_t(start) + values.upcoming[key] * bytes,
                      kVectors * kLanes * Format::kBytes);
     }
     MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -124,7 +129,7 @@ void sum_values(Rows probabilities, const CacheRows& values, float* panels, Rows
     if (out.count >= kManyRows) {
       for (int64_t key = 0; key < values.count; ++key) {
         prefetch_ahead<Format>(values, key);
-        spread_row<Format>(cache_row(values, key), values.width, values.count,
+        spread_row<Format>(cache_row<Format>(values, key), values.width, values.count,
                            panels + key * kPanel);
       }
       return multiply_rows(probabilities, values.count, panels, values.width, out);

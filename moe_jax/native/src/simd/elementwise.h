@@ -45,6 +45,15 @@ MOE_INLINE void write_some(void* to, Floats x, int64_t left) {
   std::memcpy(to, &padded, left * Format::kBytes);
 }
 
+// Calls body(index, values left) per vector. For whole vectors the second is a constant, so that
+// the loop has none of the edge's code.
+template <class Body>
+MOE_INLINE void for_vectors(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, std::integral_constant<int64_t, kLanes>{});
+  if (i < count) body(i, count - i);
+}
+
 // Adding 1.5 * 2^23 rounds to the nearest even integer and leaves it in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 MOE_INLINE Ints rounded_bits(Floats shifted) { return Ints(Words(shifted) - Words(splat(kRounder))); }
@@ -67,26 +76,26 @@ MOE_INLINE Floats logistic(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 void to_float(const byte* from, DType dtype, int64_t count, float* to) {
   with_format(dtype, [=](auto format) {
     using Format = decltype(format);
-    for (int64_t i = 0; i < count; i += kLanes) {
-      write_some(to + i, read_some<Format>(from + i * Format::kBytes, count - i), count - i);
-    }
+    for_vectors(count, [=](int64_t i, auto left) {
+      write_some(to + i, read_some<Format>(from + i * Format::kBytes, left), left);
+    });
   });
 }
 
 void from_float(const float* from, int64_t count, DType dtype, byte* to) {
   with_format(dtype, [=](auto format) {
     using Format = decltype(format);
-    for (int64_t i = 0; i < count; i += kLanes) {
-      write_some<Format>(to + i * Format::kBytes, read_some(from + i, count - i), count - i);
-    }
+    for_vectors(count, [=](int64_t i, auto left) {
+      write_some<Format>(to + i * Format::kBytes, read_some(from + i, left), left);
+    });
   });
 }
 
 float quantize(const float* x, int64_t count, int8_t* codes) {
   Ints largest{};  // compared as integers, NaN is above everything and cannot get lost
-  for (int64_t i = 0; i < count; i += kLanes) {
-    largest = Max{}(largest, Ints(read_some(x + i, count - i)) & 0x7fffffff);
-  }
+  for_vectors(count, [&](int64_t i, auto left) {
+    largest = Max{}(largest, Ints(read_some(x + i, left)) & 0x7fffffff);
+  });
   const int32_t bits = reduce(largest, Max{});
   const float amax = load<float>(&bits);
   if (!(amax >= 0x1p-100f && amax < kInfinity)) {
@@ -103,16 +112,14 @@ float quantize(const float* x, int64_t count, int8_t* codes) {
 }
 
 void add_scaled(const float* x, float factor, int64_t count, float* sum) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const int64_t left = count - i;
+  for_vectors(count, [=](int64_t i, auto left) {
     write_some(sum + i, read_some(x + i, left) * factor + read_some(sum + i, left), left);
-  }
+  });
 }
 
 void swiglu(const float* gate, const float* up, int64_t count, float* out) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const int64_t left = count - i;
+  for_vectors(count, [=](int64_t i, auto left) {
     const Floats x = read_some(gate + i, left);
     write_some(out + i, x * logistic(x) * read_some(up + i, left), left);
-  }
+  });
 }

@@ -3,8 +3,9 @@
 
 // A tile of kRows rows and kPanels panels, and where it has got to along the input axis. Its
 // weights are either as stored, or a single panel that Dot::expand has been applied to already.
-template <class Dot, int kRowCount, int kPanelCount, bool kExpanded>
+template <class Dot, int kRowCount, int kPanelCount, bool kExpanded, bool kShort>
 struct Tile {
+  static constexpr bool kHasShortSegments = kShort;  // none longer than Dot::kShortSegment lines
   static constexpr int kRows = kRowCount, kPanels = kPanelCount;
   static constexpr int kWeightLineBytes = kExpanded ? Dot::kSteps * kLineBytes : kLineBytes;
   template <class Vector>
@@ -26,6 +27,7 @@ struct Tile {
         MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           weights[v] = kExpanded ? load<Shorts>(line + step * kLineBytes + v * sizeof(Shorts))
                                  : Dot::expand(line + panel * panel_bytes, step, v);
+          keep_in_register(weights[v]);
         }
         MOE_UNROLL for (int row = 0; row < kRows; ++row) {
           const Shorts codes = Shorts(splat(load<int32_t>(rows[row] + offset + 4 * step)));
@@ -49,6 +51,7 @@ struct WideningDot {
   static constexpr bool kNeedsOffset = false;
   static constexpr int kDirectRows = kTileRows < 4 ? kTileRows : 4;
   static constexpr int kExpandedRows = kTileRows;
+  static constexpr int kShortSegment = 0;
 
   static int32_t encode(const int8_t* __restrict codes, int64_t lines, byte* __restrict encoded) {
     int16_t* wide = reinterpret_cast<int16_t*>(encoded);
@@ -87,29 +90,33 @@ struct TileWeights {
   const float* scales;
   uintptr_t upcoming;
   int64_t pace;
+  int64_t panel_step = 0;  // from one of the tile's panels to the next
 };
 
-template <class Dot, int kRows, int kPanels, bool kExpanded>
-__attribute__((noinline)) void integer_tile(const IntegerPanels& shape, const TileWeights& weights,
+template <class Dot, int kRows, int kPanels, bool kExpanded, bool kShort>
+__attribute__((noinline)) void sum_segments(const IntegerPanels& shape, const TileWeights& weights,
                                             const byte* const* rows, float* out,
                                             int64_t out_stride) {
   constexpr int kVectors = kPanels * kPanelVectors;
-  Tile<Dot, kRows, kPanels, kExpanded> tile;
+  Tile<Dot, kRows, kPanels, kExpanded, kShort> tile;
   MOE_UNROLL for (int row = 0; row < kRows; ++row) tile.rows[row] = rows[row];
   tile.offset = shape.segment_count * sizeof(SegmentHeader);
-  tile.panel_bytes = shape.lines * kLineBytes;
+  tile.panel_bytes = weights.panel_step * shape.lines * kLineBytes;
   tile.upcoming = weights.upcoming;
   tile.pace = weights.pace;
-  Floats totals[kRows][kVectors] = {};
+  Floats totals[kRows][kVectors];
+  MOE_UNROLL for (int i = 0; i < kRows * kVectors; ++i) totals[i / kVectors][i % kVectors] = Floats{};
   for (int64_t index = 0; index < shape.segment_count; ++index) {
     const Segment& segment = shape.segments[index];
     tile.line = weights.codes + segment.first_line * tile.kWeightLineBytes;
     Ints sums[kRows][kVectors] = {};
     Dot::accumulate(tile, segment.lines, sums);
+    asm("" : "+m"(totals));  // keeps them in memory: the loop above needs every register
     MOE_UNROLL for (int row = 0; row < kRows; ++row) {
       const auto* header = reinterpret_cast<const SegmentHeader*>(tile.rows[row]) + index;
       MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const int64_t group = v / kPanelVectors * shape.groups + segment.weight_group;
+        const int64_t panel = v / kPanelVectors * weights.panel_step;
+        const int64_t group = panel * shape.groups + segment.weight_group;
         const auto scales = load<Floats>(weights.scales + group * kPanel + v % kPanelVectors * kLanes);
         const Ints exact = sums[row][v] - (Dot::kNeedsOffset ? header->offset : 0);
         totals[row][v] = multiply_add(__builtin_convertvector(exact, Floats) * header->scale, scales,
@@ -119,24 +126,34 @@ __attribute__((noinline)) void integer_tile(const IntegerPanels& shape, const Ti
   }
   MOE_UNROLL for (int row = 0; row < kRows; ++row) {
     MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      store(out + row * out_stride + v * kLanes, totals[row][v]);
+      const int64_t panel = v / kPanelVectors * weights.panel_step;
+      store(out + row * out_stride + panel * kPanel + v % kPanelVectors * kLanes, totals[row][v]);
     }
   }
 }
 
-// Memory is the limit. Reading several panels side by side keeps more of it in flight than one
-// stream does, with or without prefetch instructions. Returns how many panels it did.
+template <class Dot, int kRows, int kPanels, bool kExpanded>
+MOE_INLINE void integer_tile(const IntegerPanels& shape, const TileWeights& weights,
+                             const byte* const* rows, float* out, int64_t out_stride) {
+  constexpr bool kMayBeShort = Dot::kShortSegment > 0;
+  (shape.longest_segment <= Dot::kShortSegment
+       ? sum_segments<Dot, kRows, kPanels, kExpanded, kMayBeShort>
+       : sum_segments<Dot, kRows, kPanels, kExpanded, false>)(shape, weights, rows, out, out_stride);
+}
+
+// Memory is the limit. A few long streams side by side keep more of it in flight than one does,
+// with or without prefetch instructions. Returns how many panels it did.
 template <class Dot, int kRows>
 int64_t stream_panels(const IntegerPanels& panels, const byte* const* rows, Rows out) {
-  constexpr int kPanels = std::max(8 / kPanelVectors / kRows, 1);
-  int64_t panel = 0;
-  for (; panel + kPanels <= panels.count; panel += kPanels) {
+  constexpr int kStreams = std::max(8 / kPanelVectors / kRows, 1);
+  const int64_t length = panels.count / kStreams;
+  for (int64_t panel = 0; panel < length; ++panel) {
     const byte* codes = panels.codes + panel * panels.lines * kLineBytes;
     const float* scales = panels.scales + panel * panels.groups * kPanel;
-    integer_tile<Dot, kRows, kPanels, false>(panels, {codes, scales, uintptr_t(codes), 0}, rows,
-                                             out.data + panel * kPanel, out.stride);
+    integer_tile<Dot, kRows, kStreams, false>(panels, {codes, scales, uintptr_t(codes), 0, length},
+                                              rows, out.data + panel * kPanel, out.stride);
   }
-  return panel;
+  return length * kStreams;
 }
 
 template <class Dot>
@@ -175,7 +192,7 @@ void tile_panels(const IntegerPanels& panels, int64_t first_panel, const byte* c
 
 template <class Dot>
 void multiply_integers(const IntegerPanels& panels, const byte* const* rows, Rows out) {
-  constexpr int64_t kRowsWorthExpanding = 13;
+  constexpr int64_t kRowsWorthExpanding = 17;
   if (out.count >= kRowsWorthExpanding) {
     return tile_panels<Dot, Dot::kExpandedRows, true>(panels, 0, rows, out);
   }

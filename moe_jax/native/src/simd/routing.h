@@ -6,32 +6,27 @@ constexpr int32_t kTaken = std::numeric_limits<int32_t>::min();
 MOE_INLINE Ints flip_negatives(Ints bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
 
 void sigmoid(float* x, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    write_some(x + i, logistic(read_some(x + i, count - i)), count - i);
-  }
+  for_vectors(count, [=](int64_t i, auto left) {
+    write_some(x + i, logistic(read_some(x + i, left)), left);
+  });
 }
 
 void rank_keys(const float* x, const float* bias, int64_t count, int32_t* keys) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const int64_t left = count - i;
+  for_vectors(count, [=](int64_t i, auto left) {
     // Adding zero turns -0 into +0, so that the two tie.
     const Floats sum = read_some(x + i, left) + read_some(bias + i, left) + 0.0f;
     write_some(keys + i, Floats(flip_negatives(Ints(Max{}(sum, splat(-kInfinity))))), left);
-  }
+  });
 }
 
 float sum_largest(const int32_t* keys, int64_t count, int64_t terms) {
   Ints first = splat(kTaken), second = first;  // per lane
-  for (int64_t i = 0; i < count; i += kLanes) {
+  for_vectors(count, [&](int64_t i, auto left) {
     Ints next = splat(kTaken);
-    if (i + kLanes <= count) {
-      next = load<Ints>(keys + i);
-    } else {
-      std::memcpy(&next, keys + i, (count - i) * sizeof(int32_t));
-    }
+    std::memcpy(&next, keys + i, left * sizeof(int32_t));
     second = Max{}(second, first < next ? first : next);
     first = Max{}(first, next);
-  }
+  });
   const Ints best = splat(reduce(first, Max{}));
   const float largest = Floats(flip_negatives(best))[0];
   if (terms == 1 || count == 1) return largest;
