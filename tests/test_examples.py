@@ -11,7 +11,12 @@ import moe_jax as mj
 from moe_jax.models import loading
 from moe_jax.nn import attention, mla, moe, rotary
 from moe_jax.serving import engine
-from tests.models.helpers import add_tokenizer, copy_of, loaded
+from tests.models.helpers import (
+    add_tokenizer,
+    copy_of,
+    loaded,
+    quick_compilation,  # noqa: F401
+)
 
 ROOT = Path(__file__).parents[1]
 

@@ -19,7 +19,6 @@ from moe_jax.nn.basic import DEFAULT_INIT, MLP, Linear, RMSNorm
 from moe_jax.nn.mla import LatentCache
 from moe_jax.nn.paging import check_integers, place
 from moe_jax.ops import tuning
-from moe_jax.quant import QArray, dequantize
 
 Cache = tuple[LatentCache | KeyValueCache, ...]
 
@@ -178,20 +177,10 @@ class Decoder(nnx.Module):
 
     @jax.named_scope("embed")
     def _embed(self, tokens: Array) -> Array:
-        ids = tokens.reshape(-1)
-        if self.embedding is None:
-            rows = _take(self.head.kernel[...], ids, axis=1).T
-        else:
-            rows = jax.tree.map(lambda leaf: _take(leaf, ids, axis=0), self.embedding.get_value())
-        rows = dequantize(rows) if isinstance(rows, QArray) else rows.astype(jnp.float32)
-        known = (ids >= 0) & (ids < self.config.vocab_size)
-        rows = jnp.where(known[:, None], rows * self.config.embedding_multiplier, jnp.nan)
-        return rows.reshape(*tokens.shape, -1)
+        table = self.head.kernel[...].T if self.embedding is None else self.embedding[...]
+        rows = table.at[tokens].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        return rows.astype(jnp.float32) * self.config.embedding_multiplier
 
     @jax.named_scope("head")
     def _logits(self, x: Array) -> Array:
         return self.head(self.norm(x), jnp.float32) / self.config.logits_divisor
-
-
-def _take(table: Array, ids: Array, axis: int) -> Array:
-    return jnp.take(table, ids, axis=axis, mode="clip")

@@ -192,11 +192,8 @@ def _convert(tensor: Array, role: Role, recipe: _Recipe) -> Array | QArray:
     """From the checkpoint's orientation and precision to the decoder's."""
     if role is Role.ROUTER:
         return tensor.astype(jnp.float32)
-    if role is Role.PLAIN or (role is Role.EMBEDDING and recipe.quantize is None):
+    if role is Role.PLAIN:
         return tensor.astype(recipe.dtype)
-    if role is Role.EMBEDDING:
-        # No product reads the table, so finer groups cost no speed.
-        return quant.quantize(tensor, "int8", axis=-1, group_size=recipe.group_size or 32)
     if recipe.quantize is None:
         return tensor.swapaxes(-1, -2).astype(recipe.dtype)
     is_int4 = recipe.quantize == "int4" and role is Role.EXPERTS

@@ -18,7 +18,6 @@ class Role(enum.Enum):
 
     PLAIN = enum.auto()  # Never quantized, and already in the decoder's orientation.
     ROUTER = enum.auto()
-    EMBEDDING = enum.auto()
     MATRIX = enum.auto()  # Its parts are joined along the output axis.
     EXPERTS = enum.auto()  # It has one part for each expert.
 
@@ -47,7 +46,7 @@ def weights(model: Decoder, stored: Container[str], *, quantized: bool) -> Itera
     yield _matrix(model.head, table if config.tied_head else Part("lm_head.weight", table.shape))
     # A quantized head is packed for products, so even a tied one cannot serve for lookups.
     if quantized or not config.tied_head:
-        yield Weight(model, "embedding", Role.EMBEDDING, [table])
+        yield Weight(model, "embedding", Role.PLAIN, [table])
     yield _norm(model.norm, "model.norm")
     for index, block in enumerate(model.blocks):
         layer = f"model.layers.{index}"

@@ -23,9 +23,11 @@ from moe_jax.nn.basic import (
 from moe_jax.nn.causal import causal_attention, per_token
 from moe_jax.nn.paging import place
 from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops.target import Target
 
 # The published models use this in both latent norms, whatever their config says.
 _LATENT_EPS = 1e-6
+_TPU_LANES = 128
 
 
 @jax.tree_util.register_dataclass
@@ -124,9 +126,13 @@ class MLA(nnx.Module):
     def init_cache(self, num_pages: int, page_size: int) -> LatentCache:
         """An empty paged cache for `step`. It holds only latents and rotary keys."""
         check_sizes(num_pages=num_pages, page_size=page_size)
+        rope_width = self.rotary.width
+        if page_size % _TPU_LANES and Target.expected_for(()).platform == "tpu":
+            # A TPU would store such an array transposed, and copy all of it in every step.
+            rope_width += -rope_width % _TPU_LANES
         return LatentCache(
             jnp.zeros((num_pages, page_size, self.kv_rank), self.dtype),
-            jnp.zeros((num_pages, page_size, self.rotary.width), self.dtype),
+            jnp.zeros((num_pages, page_size, rope_width), self.dtype),
         )
 
     def step(
@@ -148,6 +154,8 @@ class MLA(nnx.Module):
         q_lens = None if q_lens is None else jnp.asarray(q_lens)
         placement = place(len(x), block_table, kv_lens, q_lens)
         q_nope, q_rope, latent, k_rope = self._project(x, placement.position)
+        if padding := cache.rope.shape[-1] - self.rotary.width:
+            q_rope, k_rope = (jnp.pad(a, [(0, 0), (0, 0), (0, padding)]) for a in (q_rope, k_rope))
         slots = placement.slots(block_table, *cache.latent.shape[:2])
         cache = LatentCache(
             ops.write_cache(cache.latent, latent, slots),

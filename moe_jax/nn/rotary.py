@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -89,7 +90,8 @@ class Rotary:
         cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
         half = self.width // 2
         axis, pair_shape = (-1, (half, 2)) if self.interleaved else (-2, (2, half))
+        # As one array behind a barrier, they are computed once, not for every head and layer.
+        turn = jax.lax.optimization_barrier(jnp.stack([cos, cos, -sin, sin], axis))
+        cosines, sines = jnp.split(turn, 2, axis)
         pairs = x.astype(jnp.float32).reshape(*x.shape[:-1], *pair_shape)
-        turned = pairs * jnp.expand_dims(cos, axis)
-        turned += jnp.flip(pairs, axis) * jnp.stack([-sin, sin], axis)
-        return turned.reshape(x.shape).astype(x.dtype)
+        return (pairs * cosines + jnp.flip(pairs, axis) * sines).reshape(x.shape).astype(x.dtype)

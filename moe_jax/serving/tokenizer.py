@@ -13,9 +13,11 @@ import jinja2
 import jinja2.ext
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers.decoders import DecodeStream
 
 from moe_jax.models.config import Fields, read_json
+
+# Both are in use: a fresh install gets tokenizers 1, and transformers still requires 0.x.
+_OLD_API = tokenizers.__version__.startswith("0.")
 
 
 class NoChatTemplate(ValueError):
@@ -27,7 +29,11 @@ class Tokenizer:
 
     def __init__(self, folder: Path):
         self._folder = folder
-        self._tokenizer = self._read()
+        self._path = folder / "tokenizer.json"
+        description = read_json(self._path)
+        self._tokenizer = self._build(description)
+        added = description.get("added_tokens") or []
+        self._controls = [token["content"] for token in added if token.get("special")]
 
     def encode(self, text: str) -> list[int]:
         """With the tokens that the tokenizer adds, such as a leading BOS."""
@@ -38,8 +44,12 @@ class Tokenizer:
 
     def streaming_decoder(self) -> Callable[[int], str]:
         """Takes tokens one by one and returns their text, holding back unfinished characters."""
-        stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self._tokenizer, token) or ""
+        if _OLD_API:
+            decoders: Any = tokenizers.decoders
+            stream = decoders.DecodeStream(skip_special_tokens=True)
+            return lambda token: stream.step(self._tokenizer, token) or ""
+        stream = self._tokenizer.decode_stream(skip_special_tokens=True)
+        return lambda token: stream.step(token) or ""
 
     @functools.cached_property
     def chat_template(self) -> str | None:
@@ -59,8 +69,7 @@ class Tokenizer:
         Only the template can write control tokens. Where a message spells one out, it is swapped
         for a marker during rendering and then encoded as ordinary text.
         """
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        controls = [token.content for token in added if token.special]
+        controls = self._controls
         any_control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         marker = uuid.uuid4().hex
 
@@ -97,22 +106,18 @@ class Tokenizer:
         return Fields(read_json(path) if path.is_file() else {}, str(path))
 
     @functools.cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
+    def _literal(self) -> Any:
         """The same tokenizer, blind to control tokens."""
-        tokenizer = self._read()
-        tokenizer.encode_special_tokens = True
-        return tokenizer
+        return self._build(read_json(self._path) | {"added_tokens": []})
 
-    def _read(self) -> tokenizers.Tokenizer:
-        path = self._folder / "tokenizer.json"
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise ValueError(f"{path} is not a tokenizer: {error}") from None
+    def _build(self, description: dict[str, Any]) -> Any:
         # Settings left over from training would silently cut or pad prompts.
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+        description = description | {"truncation": None, "padding": None}
+        try:
+            tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+            return tokenizer if _OLD_API else tokenizer.compile()
+        except Exception as error:  # The library raises nothing narrower.
+            raise ValueError(f"{self._path} is not a tokenizer: {error}") from None
 
 
 def _checked(text: str) -> str:

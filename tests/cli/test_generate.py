@@ -7,7 +7,12 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.cli import main
-from tests.models.helpers import TEMPLATE, add_tokenizer, copy_of
+from tests.models.helpers import (
+    TEMPLATE,
+    add_tokenizer,
+    copy_of,
+    quick_compilation,  # noqa: F401
+)
 
 
 @pytest.mark.parametrize(

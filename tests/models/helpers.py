@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import tokenizers
+import pytest
 from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
@@ -16,6 +16,14 @@ CHECKPOINTS = Path(__file__).parent / "checkpoints"
 SAVED_TYPES = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoe"]
 
 forward = jax.jit(lambda model, tokens: model(tokens))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation():
+    """Halves the time of a module that imports it. test_decoder.py covers optimized programs."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @functools.cache
@@ -59,17 +67,37 @@ TEMPLATE = (
 def add_tokenizer(folder, template=TEMPLATE):
     """A byte-level tokenizer with a token per letter; 0 starts a text and 1 ends it."""
     symbols = ["<|start|>", "<|end|>", *LETTERS.replace(" ", "Ġ")]
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [])
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        single="<|start|> $A", special_tokens=[("<|start|>", 0)]
-    )
-    tokenizer.add_special_tokens(symbols[:2])
-    tokenizer.enable_truncation(4)  # As some published tokenizers have it.
-    tokenizer.save(str(folder / "tokenizer.json"))
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    bytes_ = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": True,
+    }
+    start, text = {"id": symbols[0], "type_id": 0}, {"id": "A", "type_id": 0}
+    tokenizer = {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": {s: i for i, s in enumerate(symbols)}, "merges": []},
+        "added_tokens": [
+            {"id": i, "content": symbols[i], "special": True, **flags} for i in (0, 1)
+        ],
+        "pre_tokenizer": bytes_,
+        "decoder": bytes_,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [{"SpecialToken": start}, {"Sequence": text}],
+            "pair": [{"Sequence": text}, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {symbols[0]: {"id": symbols[0], "ids": [0], "tokens": symbols[:1]}},
+        },
+        # As some published tokenizers have it.
+        "truncation": {
+            "direction": "Right",
+            "max_length": 4,
+            "strategy": "LongestFirst",
+            "stride": 0,
+        },
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     settings = {"bos_token": {"content": "<|start|>"}, "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

@@ -1,5 +1,6 @@
 """The Flax layers, as parts of a user's own model."""
 
+import dataclasses
 import functools
 import re
 
@@ -13,6 +14,7 @@ from flax import nnx
 import moe_jax as mj
 from moe_jax.nn.causal import causal_attention
 from moe_jax.nn.rotary import Rotary
+from tests.models.helpers import quick_compilation  # noqa: F401
 
 HIDDEN = 12
 call = jax.jit(lambda layer, x, **options: layer(x, **options))
@@ -72,6 +74,14 @@ def test_packed_segments_equal_separate_sequences_and_the_cached_step(kind):
 def test_the_mla_cache_holds_only_latent_and_rope():
     cache = attention_layer("MLA").init_cache(2, 8)
     assert [leaf.shape for leaf in jax.tree.leaves(cache)] == [(2, 8, 7), (2, 8, 4)]
+
+
+def test_mla_steps_the_same_over_the_padded_rope_cache_of_a_tpu():
+    layer, x = attention_layer("MLA"), normal(2, 5, HIDDEN)
+    cache = dataclasses.replace(layer.init_cache(2, 5), rope=jnp.zeros((2, 5, 128)))
+    table, lens = np.array([[1], [0]]), np.array([5, 5])
+    y, _ = jax.jit(layer.step)(x.reshape(10, HIDDEN), cache, table, lens, q_lens=lens)
+    chex.assert_trees_all_close(y.reshape(x.shape), call(layer, x), atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["MLA", "Attention", "MoE"])

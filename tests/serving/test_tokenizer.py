@@ -59,6 +59,6 @@ def test_streaming_holds_back_half_a_character(tmp_path):
 def test_bad_text_and_a_damaged_tokenizer_are_named(tmp_path):
     with pytest.raises(ValueError, match="not valid Unicode at character 1"):
         chat(add_tokenizer(tmp_path), "a\udcff")
-    (tmp_path / "tokenizer.json").write_text("{")
+    (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(ValueError, match=r"tokenizer\.json is not a tokenizer"):
         Tokenizer(tmp_path)
