@@ -1,6 +1,6 @@
 """Adds weighted expert rows back into their tokens, in one pass over memory.
 
-XLA gathers the rows into token order, writes that out and reads it again to sum it. Here the rows
+XLA gathers the rows into token order, writes them out and reads them again to sum. Here the rows
 stream through in the order they are stored, and are added to float32 sums that stay in VMEM. There
 a row is folded to [columns / 128, 128], so that it fills registers and not one sublane of each.
 """
@@ -74,24 +74,30 @@ def combine(
             grid=(pl.cdiv(hidden, columns), jnp.maximum(pl.cdiv(used_rows, block_rows), 1)),
             in_specs=[pl.BlockSpec((block_rows, columns), lambda j, i, *_: (i, j))],
             out_specs=pl.BlockSpec((block_tokens, columns), lambda j, i, *_: (0, j)),
-            scratch_shapes=[pltpu.VMEM((block_tokens + 1, columns // LANES, LANES), jnp.float32)],
+            scratch_shapes=[
+                pltpu.VMEM((count, columns // LANES, LANES), jnp.float32)
+                for count in (block_tokens + 1, _SLAB)
+            ],
         ),
         compiler_params=common.compiler_params(parallel=1, serial=1),
         name="combine",
     )(row_tokens, row_slots, weights.reshape(-1), y)
 
 
-def _kernel(row_tokens: Any, row_slots: Any, weights: Any, y: Any, out: Any, sums: Any) -> None:
+def _kernel(
+    row_tokens: Any, row_slots: Any, weights: Any, y: Any, out: Any, sums: Any, rows: Any
+) -> None:
     step, block_rows = pl.program_id(1), y.shape[0]
-    folded = (_SLAB, *sums.shape[1:])
     for_each_token_slab = pl.loop(0, out.shape[0] // _SLAB)
 
     def clear(slab: Array) -> None:
-        sums[aligned(slab, _SLAB)] = jnp.zeros(folded, jnp.float32)
+        sums[aligned(slab, _SLAB)] = jnp.zeros(rows.shape, jnp.float32)
 
     def add_rows(slab: Array) -> None:
-        rows = y[aligned(slab, _SLAB), :].astype(jnp.float32).reshape(folded)
-        for i in range(_SLAB):
+        rows[...] = y[aligned(slab, _SLAB), :].astype(jnp.float32).reshape(rows.shape)
+
+        @pl.loop(0, _SLAB, unroll=True)
+        def _(i: Array) -> None:
             row = step * block_rows + slab * _SLAB + i
             sums[row_tokens[row]] += weights[row_slots[row]] * rows[i]
 

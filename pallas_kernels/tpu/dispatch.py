@@ -127,12 +127,14 @@ def _kernel(
     def _() -> None:
         first_row = (step - token_steps) * block_rows
 
+        def copy_row(row: Array) -> None:
+            token = pl.ds(row_tokens[first_row + row], 1)
+            row_words[pl.ds(row, 1), :] = token_words[token, :]
+            out.scales[pl.ds(row, 1), :] = token_scales[token, :]
+
         @pl.loop(0, block_rows // SUBLANES)
         def _(i: Array) -> None:
-            for row in (i * SUBLANES + j for j in range(SUBLANES)):
-                token = pl.ds(row_tokens[first_row + row], 1)
-                row_words[pl.ds(row, 1), :] = token_words[token, :]
-                out.scales[pl.ds(row, 1), :] = token_scales[token, :]
+            pl.loop(0, SUBLANES, unroll=True)(lambda j: copy_row(i * SUBLANES + j))
 
         words = row_words[...]
         for byte, (at, size) in enumerate(quarters):

@@ -37,11 +37,13 @@ class Tiles:
         common.check_multiples(self, rows=math.lcm(self.window, INT8_ROWS))
 
 
-# Decode streams weights. Blocks are wide, and tall so that few experts straddle two, since no DMA
-# runs behind a repeated block. The window is small so that scaling it hides behind the DMA.
-DECODE = Tiles(rows=128, columns=4096, window=8)
-MIXED = Tiles(rows=256, columns=1024, window=64)
-PREFILL = Tiles(rows=512, columns=1024, window=256)
+TILES = {
+    # Decode streams weights. Blocks are wide, and tall so that few experts straddle two, since no
+    # DMA runs behind a repeated block. The window is small so that scaling it hides behind the DMA.
+    "decode": Tiles(rows=128, columns=4096, window=8),
+    "mixed": Tiles(rows=256, columns=1024, window=64),
+    "prefill": Tiles(rows=512, columns=1024, window=256),
+}
 
 
 class Block(NamedTuple):
@@ -55,14 +57,23 @@ class Block(NamedTuple):
         return min(math.lcm(self.window, INT8_ROWS), self.rows)
 
 
-def default_tiles(rows: int, experts: int) -> Tiles:
+def stage(rows: int, experts: int) -> str:
     rows_each = rows / min(experts, rows)
-    return DECODE if rows_each <= 8 else MIXED if rows_each <= 256 else PREFILL
+    return "decode" if rows_each <= 8 else "mixed" if rows_each <= 256 else "prefill"
+
+
+def default_tiles(rows: int, experts: int, columns: int, cores: int) -> Tiles:
+    tiles = TILES[stage(rows, experts)]
+    # Each core needs a block of its own. With one expert and one block of rows it needs several,
+    # or there is no DMA to compute behind.
+    blocks = cores * (4 if experts == 1 and rows <= tiles.rows else 1)
+    share = common.round_up(pl.cdiv(columns, blocks), 2 * LANES)
+    return dataclasses.replace(tiles, columns=min(tiles.columns, share))
 
 
 def fitted(x: Operand, weights: Sequence[Operand], tiles: Tiles) -> Block | None:
     """The largest block within `tiles` that fits VMEM, or None if the depth is too great."""
-    row_bytes = 2 * x.bytes_per(-2)  # all blocks are double-buffered
+    row_bytes = 2 * x.line_bytes(weights=False)  # all blocks are double-buffered
     most_rows = max(common.VMEM_BUDGET // 3 // row_bytes // INT8_ROWS, 1) * INT8_ROWS
     all_rows = common.round_up(x.values.shape[0], SUBLANES)
     window = min(tiles.window, most_rows, all_rows)
@@ -70,11 +81,11 @@ def fitted(x: Operand, weights: Sequence[Operand], tiles: Tiles) -> Block | None
     if window < all_rows:
         slab = math.lcm(window, INT8_ROWS)
         rows = min(max(min(tiles.rows, most_rows) // slab, 1), pl.cdiv(all_rows, slab)) * slab
-    column_bytes = 8 * rows + sum(2 * w.bytes_per(-1) + 8 * window for w in weights)
+    column_bytes = 8 * rows + sum(2 * w.line_bytes(weights=True) + 8 * window for w in weights)
     room = (common.VMEM_BUDGET - rows * row_bytes) // column_bytes
     if room < LANES:
         return None
-    columns = common.even_block(weights[0].values.shape[-1], min(tiles.columns, room), LANES)
+    columns = common.even_block(weights[0].columns, min(tiles.columns, room), LANES)
     return Block(rows, columns, window)
 
 
@@ -130,8 +141,15 @@ def _call(
     def row_spec(a: Array) -> pl.BlockSpec:
         return pl.BlockSpec((block_rows, a.shape[1]), lambda _, i, v: (v.tile[i], 0))
 
-    def weight_spec(a: Array) -> pl.BlockSpec:
-        return pl.BlockSpec((None, a.shape[1], block_columns), lambda j, i, v: (v.group[i], 0, j))
+    def weight_specs(w: Operand) -> Operand:
+        def spec(a: Array) -> pl.BlockSpec:
+            if w.transposed:
+                shape = (None, block_columns, a.shape[2])
+                return pl.BlockSpec(shape, lambda j, i, v: (v.group[i], j, 0))
+            shape = (None, a.shape[1], block_columns)
+            return pl.BlockSpec(shape, lambda j, i, v: (v.group[i], 0, j))
+
+        return jax.tree.map(spec, w)
 
     groups = block_columns // LANES
     out = Operand(
@@ -150,7 +168,7 @@ def _call(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(column_blocks, steps),
-            in_specs=[jax.tree.map(row_spec, x), jax.tree.map(weight_spec, tuple(weights))],
+            in_specs=[jax.tree.map(row_spec, x), tuple(map(weight_specs, weights))],
             out_specs=out_specs,
             scratch_shapes=[staged if window < block.slab else None],
         ),

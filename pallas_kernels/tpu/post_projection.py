@@ -1,8 +1,8 @@
 """The attention output's projection: per-head products, quantization, and a split-K product.
 
-A row's scale depends on all its heads, so the first kernel keeps whole rows in VMEM and emits only
-their codes. With few tokens the second is bound by reading `w_o`, and so takes it in slabs of whole
-rows, which are contiguous in memory; each core sums its own part of the depth.
+The first kernel keeps the per-head products in VMEM until their scales are known, and emits only
+codes. With few tokens the second is bound by reading `w_o`, and so takes it in slabs of whole rows,
+which are contiguous in memory; each core sums its own part of the depth.
 """
 
 import dataclasses
@@ -64,32 +64,42 @@ def project_heads(
     if block is None:
         raise ValueError(f"w_uv of shape {w_uv.shape} does not fit VMEM")
     block_tokens, block_heads = block
-    depth = heads * width
-    scales = jax.ShapeDtypeStruct((tokens, pl.cdiv(depth, group or depth)), jnp.float32)
-    out = Operand(
+    depth, block_depth = heads * width, block_heads * width
+    # An output block must hold whole groups, so it may have to stay for every block of heads.
+    whole_rows = quantize and block_depth % (group or depth) != 0
+    span = heads // block_heads if whole_rows else 1
+    out_depth = span * block_depth
+    groups = pl.cdiv(out_depth, group or depth)
+    shapes = Operand(
         jax.ShapeDtypeStruct((tokens, depth), jnp.int8 if quantize else attention.dtype),
-        scales if quantize else None,
+        jax.ShapeDtypeStruct((depth // out_depth, tokens, groups), jnp.float32)
+        if quantize
+        else None,
         group,
     )
-    return pl.pallas_call(
+    out = pl.pallas_call(
         _heads_kernel,
-        out_shape=out,
-        grid=(pl.cdiv(tokens, block_tokens), heads // block_heads),
+        out_shape=shapes,
+        grid=(pl.cdiv(tokens, block_tokens), depth // out_depth, span),
         in_specs=[
-            pl.BlockSpec((block_tokens, block_heads, latent), lambda i, h: (i, h, 0)),
-            pl.BlockSpec((block_heads, latent, width), lambda _, h: (h, 0, 0)),
+            pl.BlockSpec((block_tokens, block_heads, latent), lambda i, j, h: (i, j * span + h, 0)),
+            pl.BlockSpec((block_heads, latent, width), lambda _, j, h: (j * span + h, 0, 0)),
         ],
-        out_specs=jax.tree.map(
-            lambda a: pl.BlockSpec((block_tokens, a.shape[1]), lambda i, _: (i, 0)), out
+        out_specs=shapes.like(
+            pl.BlockSpec((block_tokens, out_depth), lambda i, j, _: (i, j)),
+            pl.BlockSpec((None, block_tokens, groups), lambda i, j, _: (j, i, 0)),
         ),
-        scratch_shapes=[pltpu.VMEM((block_tokens, depth), attention.dtype) if quantize else None],
-        compiler_params=common.compiler_params(parallel=1, serial=1),
+        scratch_shapes=[
+            pltpu.VMEM((block_tokens, out_depth), attention.dtype) if quantize else None
+        ],
+        compiler_params=common.compiler_params(parallel=2, serial=1),
         name="project_heads",
     )(attention, w_uv)
+    return out.like(out.values, out.scales.swapaxes(0, 1).reshape(tokens, -1)) if quantize else out
 
 
 def _heads_kernel(attention: Any, w_uv: Any, out: Operand, unquantized: Any) -> None:
-    step, (heads, _, width) = pl.program_id(1), w_uv.shape
+    step, (heads, _, width) = pl.program_id(2), w_uv.shape
     rows = out.values if unquantized is None else unquantized
     by_head, weights = attention[...].swapaxes(0, 1), w_uv[...]
     block = jnp.concatenate([common.float_dot(by_head[h], weights[h]) for h in range(heads)], 1)
@@ -105,7 +115,7 @@ def _heads_kernel(attention: Any, w_uv: Any, out: Operand, unquantized: Any) -> 
         codes, out.scales[tokens, :] = quantize_rows(rows[tokens, :].astype(jnp.float32), out.group)
         out.values[tokens, :] = codes.astype(jnp.int8)
 
-    @pl.when(step == pl.num_programs(1) - 1)
+    @pl.when(step == pl.num_programs(2) - 1)
     def _() -> None:
         pl.loop(0, rows.shape[0] // slab)(quantize_slab)
 
@@ -115,7 +125,7 @@ def slab_depth(x: Operand, w: Operand, tiles: Tiles) -> int | None:
     tokens, depth = x.values.shape
     slab = common.round_up(tiles.depth, SUBLANES * w.group if w.group else LANES)
     suits = tokens <= SPLIT_K_TOKENS and depth % (slab * tiles.splits) == 0
-    return slab if suits and slab % (x.group or slab) == 0 else None
+    return slab if suits and not w.transposed and slab % (x.group or slab) == 0 else None
 
 
 @functools.partial(jax.jit, static_argnames=("columns", "dtype", "tiles"))
@@ -129,7 +139,7 @@ def split_k_matmul(
         raise ValueError(f"{tokens} tokens of depth {depth} cannot be split as {tiles}")
     slabs = depth // slab // tiles.splits
     rows, stored_rows = common.round_up(tokens, SUBLANES), slab // 2 if w.nibbles else slab
-    column_bytes = 2 * w.bytes_per(-1) * slab // depth + 20 * rows
+    column_bytes = 2 * w.line_bytes(weights=True) * slab // depth + 20 * rows
     block_columns = common.even_block(stored_columns, common.VMEM_BUDGET // column_bytes, LANES)
 
     def weight_spec(size: int) -> pl.BlockSpec:

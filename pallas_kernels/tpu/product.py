@@ -23,22 +23,29 @@ class Operand:
     """Activations [rows, depth] or weights [..., depth, columns]: as arrays, refs or block specs.
 
     `scales` has the rank of `values`, with one entry for each `group` of the depth, or a single
-    one if that is None. With `nibbles`, a byte holds the int4 codes 2i (low) and 2i + 1.
+    one if that is None. With `nibbles`, a byte holds the int4 codes 2i (low) and 2i + 1. Float
+    weights may be `transposed`, to [..., columns, depth].
     """
 
     values: Any
     scales: Any = None
     group: int | None = dataclasses.field(default=None, metadata={"static": True})
     nibbles: bool = dataclasses.field(default=False, metadata={"static": True})
+    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def columns(self) -> int:
+        return self.values.shape[-2 if self.transposed else -1]
 
     def like(self, values: Any, scales: Any) -> "Operand":
         """The same structure around other leaves."""
         scales = None if self.scales is None else scales
         return dataclasses.replace(self, values=values, scales=scales)
 
-    def bytes_per(self, axis: int) -> int:
-        """The size of one row (axis -2) of activations, or one column (-1) of weights."""
-        return sum(a.shape[-3 - axis] * a.dtype.itemsize for a in jax.tree.leaves(self))
+    def line_bytes(self, *, weights: bool) -> int:
+        """The size of one row of activations or one column of weights, with its scales."""
+        depth_axis = -2 if weights and not self.transposed else -1
+        return sum(a.shape[depth_axis] * a.dtype.itemsize for a in jax.tree.leaves(self))
 
 
 def fits_lanes(group: int | None) -> bool:
@@ -87,7 +94,7 @@ def accumulate(x: Operand, w: Operand, depth_step: int, *, x_start: Any = 0) -> 
             total += chunk_product(lhs[:, at : at + chunk], rhs[at : at + chunk], start + at)
         return total
 
-    total = jnp.zeros((x.values.shape[0], w.values.shape[1]), sum_dtype(x, w))
+    total = jnp.zeros((x.values.shape[0], w.columns), sum_dtype(x, w))
     looped = depth // depth_step if depth >= 2 * depth_step else 0
     if looped:
         total = lax.fori_loop(
@@ -131,6 +138,8 @@ def quantize_rows(
 
 
 def _load_weights(w: Operand, start: Any, size: int) -> Array:
+    if w.transposed:
+        return w.values[:, pl.ds(start, size)].T
     if not w.nibbles:
         return w.values[pl.ds(start, size), :]
     first = start // 2 if isinstance(start, int) else pl.multiple_of(start >> 1, LANES // 2)

@@ -108,7 +108,7 @@ def _group_ranks(choice: Array, rule: Rule) -> Array:
     """For each group [groups, 1, tokens], how many beat it. The lower index wins a tie."""
     groups, group_size, _ = choice.shape
     score = jnp.max(choice, axis=1, keepdims=True)
-    if rule.group_score == "top2" and group_size > 1:
+    if rule.group_score == "top2":
         is_best = choice == score
         repeated = jnp.sum(jnp.where(is_best, 1.0, 0.0), axis=1, keepdims=True) > 1
         runner_up = jnp.max(jnp.where(is_best, -jnp.inf, choice), axis=1, keepdims=True)

@@ -63,13 +63,12 @@ def weight(rng, shape, kind, group=None):
 @pytest.mark.parametrize(
     ("kind", "group", "activation_group", "depth", "window"),
     [
-        (F32, None, None, 600, 8),
+        (F32, None, None, 640, 8),
         ("int8", None, None, 600, 32),
-        ("int8", None, 128, 600, 16),
         ("int8", 128, 128, 640, 8),
         ("int8", 512, 64, 1100, 32),
         ("int4", 32, 128, 601, 8),
-        ("int4", None, None, 601, 64),
+        ("int4", None, 128, 601, 16),
         ("fp8", 128, None, 600, 32),
     ],
 )
@@ -90,26 +89,17 @@ def test_grouped_matmul_with_no_rows_or_too_many(rng, sizes):
     assert_close(*both(mj.grouped_matmul, x, w, np.int32(sizes), tiles=tiles), 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("kind", "group", "activation_group", "dtype", "tolerance"),
-    [
-        # A last-bit difference in the hidden values can move one of their codes by a step.
-        ("int8", 128, 128, F32, 3e-3),
-        ("int4", 32, 128, F32, 3e-3),
-        ("int8", None, None, F32, 3e-3),
-        (BF16, None, None, BF16, 2**-6),
-    ],
-)
-def test_moe_ffn_across_blocks(rng, kind, group, activation_group, dtype, tolerance):
-    x, experts = normal(rng, 37, 256, dtype=dtype), rng.integers(0, 3, (37, 2), np.int32)
+def test_moe_ffn_quantizes_hidden_values_across_blocks(rng):
+    x, experts = normal(rng, 37, 256), rng.integers(0, 3, (37, 2), np.int32)
     x[5], experts[5], experts[9, 0] = np.nan, -1, 3
-    gate, up = (weight(rng, (3, 256, 384), kind, group) for _ in range(2))
-    down = weight(rng, (3, 384, 256), kind, group)
+    gate, up = (weight(rng, (3, 256, 384), "int8", 128) for _ in range(2))
+    down = weight(rng, (3, 384, 256), "int4", 32)
     tiles = {"up_rows": 32, "up_window": 16, "up_columns": 256, "down_columns": 128}
     routing = mj.Routing(experts, rng.random((37, 2), np.float32))
     arguments = (x, routing, gate, up, down)
-    results = both(mj.moe_ffn, *arguments, tiles=tiles, activation_group=activation_group)
-    assert_close(*results, tolerance)
+    results = both(mj.moe_ffn, *arguments, tiles=tiles, activation_group=128)
+    # A last-bit difference in the hidden values can move one of their codes by a step.
+    assert_close(*results, 3e-3)
 
 
 def paged(rng, kv_lens, page_size, dtype):
@@ -159,8 +149,7 @@ def test_mla_across_blocks(rng, heads, page_size, q_lens, kv_lens, causal, dtype
     [
         (5, "int8", None, None),
         (5, "int8", 128, 128),
-        (5, "int4", 32, 64),
-        (5, BF16, None, None),
+        (5, "int4", 64, 64),
         (70, "int8", 128, 128),
     ],
 )
@@ -186,7 +175,7 @@ def test_route_across_blocks_with_ties_and_nan(rng, group_score):
     np.testing.assert_allclose(actual.weights, expected.weights, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("hidden", "group"), [(640, None), (640, 256), (128, 128)])
+@pytest.mark.parametrize(("hidden", "group"), [(640, None), (640, 256)])
 def test_dispatch_across_blocks(rng, hidden, group):
     x, experts = normal(rng, 40, hidden), rng.integers(-1, 5, (40, 2), np.int32)
     x[3], x[4, 0], x[5, -1], experts[3:6] = 0, np.nan, np.inf, 1

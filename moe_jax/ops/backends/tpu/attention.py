@@ -61,8 +61,8 @@ def _mla_regime(q_latent: Array, *operands: Array | None, max_q_len: int, **_: A
 
 def _mla_candidates(*operands: Any, **options: Any) -> list[Tiles]:
     if _mla_regime(*operands, **options).startswith("decode"):
-        return choices(step_keys=(256, 512, 1024), block_steps=(1, 2, 4))
-    return choices(rows=(256, 512, 1024), step_keys=(256, 512, 1024))
+        return choices(step_keys=(256, 512, 2048), block_steps=(1, 2))
+    return choices(rows=(256, 1024), step_keys=(256, 512, 1024))
 
 
 def _post_projection(

@@ -22,25 +22,33 @@ from pallas_kernels.tpu.common import LANES
 from pallas_kernels.tpu.product import Operand
 
 _CANDIDATES = {
-    grouped.DECODE: support.choices(window=(8, 16, 32), columns=(512, 2048)),
-    grouped.MIXED: support.choices(window=(16, 32, 128), columns=(512, 2048)),
-    grouped.PREFILL: support.choices(window=(128, 256, 512), columns=(512, 2048)),
+    "decode": ({}, {"window": 16}, {"window": 32}, {"columns": 512}),
+    "mixed": ({}, {"window": 32}, {"window": 128}, {"columns": 2048}),
+    "prefill": ({}, {"window": 128}, {"window": 512}, {"columns": 2048}),
 }
 
 
+def _experts(w: Weight) -> int:
+    return w.shape[0] if w.ndim == 3 else 1
+
+
 def _tiles(rows: int, w: Weight) -> grouped.Tiles:
-    return grouped.default_tiles(rows, w.shape[0] if w.ndim == 3 else 1)
+    return grouped.default_tiles(rows, _experts(w), w.shape[-1], support.cores())
 
 
 def _regime(rows: int, w: Weight) -> str:
-    names = {grouped.DECODE: "decode", grouped.MIXED: "mixed", grouped.PREFILL: "prefill"}
-    return f"{support.kind_of(w)} {names[_tiles(rows, w)]}"
+    return f"{support.kind_of(w)} {grouped.stage(rows, _experts(w))}"
+
+
+def _candidates(rows: int, w: Weight) -> Sequence[Tiles]:
+    return _CANDIDATES[grouped.stage(rows, _experts(w))]
 
 
 def product_refusal(x: Weight, weights: Sequence[Weight], group: int | None) -> str | None:
     if reason := support.hardware_refusal(x, *weights) or support.group_refusal(weights, group):
         return reason
-    if grouped.fitted(*support.operand_shapes(x, weights, group), grouped.PREFILL) is None:
+    lhs, rhs = support.operand_shapes(x, weights, group)
+    if grouped.fitted(lhs, rhs, grouped.TILES["prefill"]) is None:
         return f"128 columns of weights with {x.shape[-1]} inputs do not fit VMEM"
     return None
 
@@ -102,12 +110,11 @@ def _moe_ffn(
 ) -> Array:
     if unknown := [name for name in tiles if not name.startswith(("up_", "down_"))]:
         raise ValueError(f"tile settings of moe_ffn start with 'up_' or 'down_', got {unknown}")
-    default = _tiles(experts.size, gate)
     order, group_sizes, positions = sort_slots(experts, gate.shape[0])
     rows = _gather(x, experts, order, group_sizes, gate, activation_group)
 
     arguments = (rows, [weight_operand(gate), weight_operand(up)], group_sizes)
-    width, up_tiles = gate.shape[2], configured(default, tiles, "up_")
+    width, up_tiles = gate.shape[2], configured(_tiles(experts.size, gate), tiles, "up_")
     if is_integer(down) and activation_group == LANES and width % LANES == 0:
         hidden = grouped.grouped_matmul_to_int8(*arguments, columns=width, tiles=up_tiles)
     else:
@@ -121,7 +128,7 @@ def _moe_ffn(
         group_sizes,
         columns=down.shape[2],
         dtype=jnp.float32,
-        tiles=configured(default, tiles, "down_"),
+        tiles=configured(_tiles(experts.size, down), tiles, "down_"),
     )
     if combine.refusal(len(experts), experts.shape[1], x.dtype):
         return xla.combine(y, positions, weights, target=Target.of_kind("TPU")).astype(x.dtype)
@@ -167,7 +174,7 @@ def _moe_ffn_candidates(
     x: Array, experts: Array, weights: Array, gate: Weight, *_: Weight, **__: Any
 ) -> list[Tiles]:
     """Each setting for one product at a time, as the two do not affect each other."""
-    _, *settings = _CANDIDATES[_tiles(experts.size, gate)]
+    _, *settings = _candidates(experts.size, gate)
     return [{}] + [
         {stage + name: size for name, size in setting.items()}
         for stage in ("up_", "down_")
@@ -179,7 +186,7 @@ _PRODUCT = Kernel(
     _grouped_matmul,
     _refusal,
     lambda x, w, *_, **__: _regime(x.shape[0], w),
-    lambda x, w, *_, **__: _CANDIDATES[_tiles(x.shape[0], w)],
+    lambda x, w, *_, **__: _candidates(x.shape[0], w),
 )
 KERNELS = {
     "matmul": dataclasses.replace(_PRODUCT, run=_matmul),

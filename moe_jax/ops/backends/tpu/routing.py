@@ -58,7 +58,7 @@ def dispatch_refusal(
     x: Array, experts: Array, *, quantize: str | None, group_size: int | None, **_: Any
 ) -> str | None:
     if quantize is None:
-        return "without quantization a dispatch is one gather, which XLA already does in one pass"
+        return "without quantization a dispatch is only a gather, and a kernel would save no pass"
     tokens, hidden = x.shape
     group = effective_group(group_size, hidden)
     return hardware_refusal(x) or dispatch.refusal(tokens, hidden, experts.size, group)

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from moe_jax.ops.backends import Tiles
 from moe_jax.quant import QArray, Weight, is_integer, quantize, to_layout
-from pallas_kernels.tpu.common import MIB, VMEM_LIMIT
+from pallas_kernels.tpu.common import LANES, MIB, VMEM_LIMIT
 from pallas_kernels.tpu.product import Operand, fits_lanes
 
 Config = TypeVar("Config")
@@ -72,7 +72,9 @@ def effective_group(group: int | None, depth: int) -> int | None:
 
 def weight_operand(w: Weight) -> Operand:
     if not isinstance(w, QArray):
-        return Operand(w)
+        # XLA stores such a matrix with its columns outermost, so the swap moves nothing.
+        transposed = w.shape[-1] % LANES != 0 and w.shape[-2] % LANES == 0
+        return Operand(w.swapaxes(-1, -2) if transposed else w, transposed=transposed)
     w = w if w.layout == "tpu" else to_layout(w, "plain")
     group = effective_group(w.group_size, w.shape[-2])
     return Operand(w.stored_codes, w.stored_scales, group, nibbles=w.kind == "int4")

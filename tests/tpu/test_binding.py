@@ -1,0 +1,106 @@
+"""What the TPU back end refuses and offers. These only trace, so they need no interpreter."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import ShapeDtypeStruct as Spec
+
+import moe_jax as mj
+from moe_jax.ops.backends import tpu
+from moe_jax.ops.explain import trace_calls
+
+BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
+
+
+def quantized(*shape, kind="int8", group=None):
+    quantize = functools.partial(mj.quantize, kind=kind, axis=-2, group_size=group)
+    return jax.eval_shape(quantize, Spec(shape, F32))
+
+
+def mla(latent=128, page_size=64, pages=4, heads=8):
+    queries = (Spec((2, heads, n), BF16) for n in (latent, 64))
+    caches = (Spec((9, page_size, n), BF16) for n in (latent, 64))
+    fn = functools.partial(mj.mla_attention, scale=0.1)
+    return fn, *queries, *caches, Spec((2, pages), I32), Spec((2,), I32)
+
+
+def matmul(w, dtype=BF16, **options):
+    return functools.partial(mj.matmul, **options), Spec((4, w.shape[0]), dtype), w
+
+
+def dispatch(tokens, hidden, **options):
+    fn = functools.partial(mj.dispatch, num_experts=4, **options)
+    return fn, Spec((tokens, hidden), BF16), Spec((tokens, 2), I32)
+
+
+def combine(tokens):
+    moved = jax.eval_shape(*dispatch(tokens, 128))
+    return mj.combine, moved.rows, moved, Spec((tokens, 2), F32)
+
+
+def moe_ffn(tokens, gate):
+    routing = mj.Routing(Spec((tokens, 2), I32), Spec((tokens, 2), F32))
+    w = quantized(2, 128, 128)
+    return mj.moe_ffn, Spec((tokens, 128), BF16), routing, gate, w, w
+
+
+def post_projection(w_uv):
+    return mj.post_projection, Spec((4, 16, 128), BF16), w_uv, quantized(2048, 128)
+
+
+REFUSED = {
+    "bfloat16 or float32, not float16": lambda: matmul(quantized(256, 128), jnp.float16),
+    "group_size must be .*, got 48": lambda: matmul(quantized(256, 128, group=48)),
+    "activation_group must .*, got 8": lambda: matmul(quantized(256, 128), activation_group=8),
+    "with 65536 inputs do not fit VMEM": lambda: matmul(Spec((65536, 128), F32)),
+    "cannot be bfloat16 and int8": lambda: moe_ffn(4, Spec((2, 128, 128), BF16)),
+    "latent rank .*, got 96": lambda: mla(latent=96),
+    "page size .*, got 24": lambda: mla(page_size=24),
+    "at most 512 heads": lambda: mla(heads=1024),
+    r"\(2, 131072\), .* does not fit SMEM": lambda: mla(pages=2**17),
+    "w_uv must be a float array": lambda: post_projection(quantized(16, 128, 128)),
+    "would save no pass": lambda: dispatch(4, 128),
+    "multiples of 128, got 72": lambda: dispatch(4, 72, quantize="int8"),
+    "8192 tokens of 7168 values do not fit": lambda: dispatch(8192, 7168, quantize="int8"),
+    "sums of 8192 tokens do not fit": lambda: combine(8192),
+    "got 8192 in 1": lambda: (functools.partial(mj.route, top_k=2), Spec((4, 8192), F32)),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_a_refusal_gives_its_reason_and_the_default_is_xla(reason):
+    fn, *args = REFUSED[reason]()
+    [choice] = mj.explain(fn, *args, device_kind="TPU v6 lite")
+    assert choice.implementation == "xla"
+    with pytest.raises(ValueError, match=reason):
+        mj.explain(fn, *args, device_kind="TPU v6 lite", implementation="pallas")
+
+
+def test_a_chip_with_too_little_vmem_is_refused():
+    chip = jax.sharding.AbstractDevice("TPU v4", 2, "tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        [choice] = mj.explain(*mla())
+    assert choice.implementation == "xla"
+    assert "TPU v4 has 16" in choice.reason
+
+
+def trace_kernel(tiles, fn, *args):
+    [call] = trace_calls(fn, *args)
+    run = functools.partial(tpu.kernel(call.op.name).run, tiles=tiles, **call.options)
+    return jax.make_jaxpr(run)(*call.operands)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "message"),
+    [({"rows": 40}, "rows=40 is not a positive multiple of 32"), ({"stages": 2}, "stages")],
+)
+def test_a_bad_tile_setting_is_named(tiles, message):
+    with pytest.raises(ValueError, match=message):
+        trace_kernel(tiles, *matmul(quantized(128, 128)))
+
+
+def test_moe_ffn_leaves_only_the_moves_to_xla_when_tokens_outgrow_vmem():
+    traced = str(trace_kernel({}, *moe_ffn(65536, quantized(2, 128, 128))))
+    assert traced.count("pallas_call") == 2
