@@ -283,8 +283,9 @@ class _Block:
 
 def _run_block(*refs: Any, plan: _Plan) -> None:
     block, tiling = _Block(*refs, plan=plan), plan.tiling
-    # Two warpgroups with large accumulators need the registers that the copying one leaves idle.
-    rebalance = tiling.warpgroups == 2 and tiling.residents == 1 and tiling.rows >= 64
+    # Two warpgroups that have a multiprocessor to themselves take the registers
+    # that the copying one leaves idle.
+    rebalance = tiling.warpgroups == 2 and tiling.residents == 1
 
     def produce() -> None:
         if rebalance:

@@ -14,6 +14,7 @@ _OLDEST_JAX = (0, 11, 2)
 # The module of this package whose KERNELS has each op.
 _MODULES = {
     "route": "routing",
+    "choose_experts": "routing",
     "dispatch": "routing",
     "combine": "routing",
     "matmul": "products",

@@ -79,6 +79,8 @@ class Product:
     def _settings(self) -> list[Tiles]:
         if self.phase == "decode":
             settings = [(2, 2, 1), (2, 1, 2), (1, 2, 2), (1, 1, 3)]
+            if self.kind == "int4":  # whose panels are twice as deep
+                settings = [(1, 2, 1), (1, 3, 1), (1, 4, 1), (1, 1, 2)]
             return [{"panels": p, "warpgroups": w, "residents": r} for p, w, r in settings]
         return [{"panels": 1}, {"panels": 2, "rows": self.most_rows // 64 * 32}]
 
