@@ -7,7 +7,7 @@ import pytest
 
 import moe_jax as mj
 from tests.ops.calls import each_op
-from tests.ops.harness import assert_close, normal, weight
+from tests.ops.harness import as_float32, assert_close, normal, weight
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -47,11 +47,12 @@ def test_gradients_whichever_implementation_runs_forward(run, make):
 
 def test_an_empty_expert_gets_no_gradient(every):
     def gradient(w, implementation):
-        x, sizes = np.float32([[1], [2], [3], [4]]) * np.ones(128), np.array([2, 0, 2])
+        x, sizes = np.tile([[1], [2], [3], [4]], 128).astype(w.dtype), np.array([2, 0, 2])
         product = functools.partial(mj.grouped_matmul, implementation=implementation)
         return jax.jit(jax.grad(lambda w: product(x, w, sizes).sum()))(w)
 
-    assert np.asarray(every(gradient, normal(0, 3, 128, 128)))[:, 0, 0].tolist() == [3, 0, 7]
+    dw = every(gradient, normal(0, 3, 128, 128, dtype="bfloat16"))
+    assert as_float32(dw)[:, 0, 0].tolist() == [3, 0, 7]
 
 
 @pytest.mark.parametrize("kind", ["int4", "fp8"])

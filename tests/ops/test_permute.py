@@ -52,9 +52,9 @@ def test_quantizing_dispatch(run, group_size):
 
 @pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
 def test_quantized_rows_stay_quantized(run, kind):
-    x = mj.quantize(normal(0, 7, 255), kind, axis=-1, group_size=128)
-    moved = run.check(mj.dispatch, x, random_routing(1, 7, 3, 5).experts, 5)
-    assert (moved.rows.kind, moved.rows.shape) == (kind, (21, 255))
+    x = mj.quantize(normal(0, 3, 31), kind, axis=-1, group_size=16)
+    moved = run.check(mj.dispatch, x, random_routing(1, 3, 2, 5).experts, 5)
+    assert (moved.rows.kind, moved.rows.shape) == (kind, (6, 31))
 
 
 def test_combine_matches(run):

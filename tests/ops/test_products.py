@@ -97,8 +97,8 @@ def test_grouped_matmul(run, sizes, kind, group_size, activation_group):
 def test_unused_experts_and_rows_may_hold_nan(every):
     x = np.float32([1, 2, np.nan, np.nan])[:, None] * np.ones(128, np.float32)
     w = np.float32([10, np.nan, 1000])[:, None, None] * np.eye(128, dtype=np.float32)
-    y = every(mj.grouped_matmul, x, w, np.array([1, 0, 1]))
-    np.testing.assert_array_equal(y, np.tile([[10], [2000], [0], [0]], 128))
+    y = every(mj.grouped_matmul, x.astype(jnp.bfloat16), w.astype(jnp.bfloat16), [1, 0, 1])
+    np.testing.assert_array_equal(as_float32(y), np.tile([[10], [2000], [0], [0]], 128))
 
 
 def test_wild_group_sizes_are_clamped(quick):
