@@ -17,6 +17,7 @@ Tiles = Mapping[str, int]
 
 _BITS = {"int8": 8, "int4": 4}
 _SCORINGS = ("ready-made", "sigmoid", "softmax")
+_LARGEST_TILE = 4096  # Bounds the scratch memory, whatever a tuning table says.
 _ROWS_PER_TILE = 192
 # Decode wants long runs of memory, the more so from row-major floats; prefill wants small tasks.
 _INTEGER_COLUMNS = {"decode": 256, "prefill": 64}
@@ -145,7 +146,7 @@ def moe_ffn(
         weights,
         **{name: description for name, (_, description) in described.items()},
         **_product_tiles(experts.size, gate, tiles),
-        down_columns=tiles.get("down_columns", _default_columns(experts.size, down)),
+        down_columns=_tile(tiles, "down_columns", _default_columns(experts.size, down)),
     )
 
 
@@ -220,7 +221,7 @@ def _attention(
         scale=np.float32(scale),
         causal=bool(causal),
         window=window or 0,
-        **{name: tiles.get(name, default) for name, default in _ATTENTION_TILES.items()},
+        **{name: _tile(tiles, name, default) for name, default in _ATTENTION_TILES.items()},
     )
 
 
@@ -237,14 +238,18 @@ def _describe(w: Weight, activation_group: int | None) -> tuple[list[Array], np.
     return jax.tree.leaves(w), description
 
 
+def _tile(tiles: Tiles, name: str, default: int) -> int:
+    return min(tiles.get(name, default), _LARGEST_TILE)
+
+
 def _default_columns(rows: int, w: Weight) -> int:
     return (_INTEGER_COLUMNS if isinstance(w, QArray) else _FLOAT_COLUMNS)[phase(rows, w)]
 
 
 def _product_tiles(rows: int, w: Weight, tiles: Tiles) -> dict[str, int]:
     return {
-        "rows": tiles.get("rows", _ROWS_PER_TILE),
-        "columns": tiles.get("columns", _default_columns(rows, w)),
+        "rows": _tile(tiles, "rows", _ROWS_PER_TILE),
+        "columns": _tile(tiles, "columns", _default_columns(rows, w)),
     }
 
 

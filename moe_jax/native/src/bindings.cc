@@ -77,9 +77,9 @@ ffi::Error handle(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::Rem
 
 #pragma GCC visibility push(default)
 
-#define MOE_EXPORT(op)                                                                    \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                          \
-      moe_jax_##op, moe::handle<moe::op>,                                                 \
+#define MOE_EXPORT(op)                    \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(          \
+      moe_jax_##op, moe::handle<moe::op>, \
       xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())
 
 MOE_EXPORT(route);

@@ -46,8 +46,11 @@ class Team : public std::enable_shared_from_this<Team> {
     }
     ++loops_;
     for (int64_t seat = 1; seat < workers; ++seat) {
-      if (!seats_[seat].taken.exchange(true)) {
+      if (seats_[seat].taken.exchange(true)) continue;
+      try {
         wake([team = shared_from_this(), seat] { team->help(seat); });
+      } catch (const std::bad_alloc&) {
+        seats_[seat].taken = false;  // The loop is published, so it must run to its end.
       }
     }
     work(0);

@@ -21,7 +21,8 @@ void pack_line(const uint8_t* rows, int64_t stride, int64_t bits, byte* __restri
   uint8_t bytes[4][kPanel];
   std::memcpy(bytes, in, sizeof bytes);
   // Left rolled, this loop is vectorized into a few shuffles.
-  _Pragma("GCC unroll 1") for (int c = 0; c < kPanel; ++c) {
+#pragma GCC unroll 1
+  for (int c = 0; c < kPanel; ++c) {
     for (int i = 0; i < 4; ++i) line[4 * c + i] = byte{bytes[i][c]};
   }
 }
@@ -171,7 +172,8 @@ void Product::pack_panels(int64_t expert, int64_t column, int64_t width, byte* c
   for (int64_t group = 0; group < weight_groups_; ++group) {
     const float* row = scales_ + (expert * weight_groups_ + group) * outputs_ + column;
     for (int64_t c = 0; c < width; c += kPanel) {
-      std::copy_n(row + c, std::min(kPanel, width - c), scales + c * weight_groups_ + group * kPanel);
+      std::copy_n(row + c, std::min(kPanel, width - c),
+                  scales + c * weight_groups_ + group * kPanel);
     }
   }
 }

@@ -133,7 +133,9 @@ class Attention {
     const auto keys = [&](const Tile& tile) {
       return key_end(tile, tile.tokens - 1) - key_begin(tile, 0);
     };
-    const auto work = [&](const Tile& tile) { return double(keys(tile)) * tile.tokens * tile.heads; };
+    const auto work = [&](const Tile& tile) {
+      return double(keys(tile)) * tile.tokens * tile.heads;
+    };
     double total = 1;
     for (const Tile& tile : tiles_) total += work(tile);
     for (int64_t index = 0; index < int64_t(tiles_.size()); ++index) {
@@ -202,9 +204,9 @@ class Attention {
         next += tile.heads;
       }
       for (int64_t head = 0; head < tile.heads; ++head) {
-        const auto cached = [&](const Array& cache, int64_t width) {
-          return CacheRows{cache.data,  cache.dtype, width, kv_heads_, tile.first_head + head,
-                           slots.get(), upcoming + head * count, count};
+        const int64_t kv_head = tile.first_head + head, *ahead = upcoming + head * count;
+        const auto cached = [&](const Array& cache, int64_t width) -> CacheRows {
+          return {cache.data, cache.dtype, width, kv_heads_, kv_head, slots.get(), ahead, count};
         };
         std::fill(scores[0], scores[rows], 0.0f);
         float* query = queries + head * rows * query_stride;
@@ -235,7 +237,8 @@ class Attention {
   bool has_nan(const Tile& tile, const Partial& partial) const {
     for (int64_t head = 0; head < tile.heads; ++head) {
       const float* row = &partial.sums[head * tile.tokens * sharing_ * sum_stride()];
-      if (std::any_of(row, row + value_width_, [](float x) { return !std::isfinite(x); })) return true;
+      if (std::any_of(row, row + value_width_, [](float x) { return !std::isfinite(x); }))
+        return true;
     }
     return false;
   }
@@ -244,11 +247,11 @@ class Attention {
   void attend_apart(const Tile& tile, const Task& task, Partial& partial) const {
     for (int64_t head = 0, row = 0; head < tile.heads; ++head) {
       for (int64_t token = 0; token < tile.tokens; ++token, row += sharing_) {
-        const Partial own = attend(
-            {tile.sequence, tile.first_token + token, 1, tile.first_head + head, 1, tile.kv_len,
-             tile.first_position + token},
-            {task.tile, std::max(task.key_begin, key_begin(tile, token)),
-             std::min(task.key_end, key_end(tile, token))});
+        const Partial own =
+            attend({tile.sequence, tile.first_token + token, 1, tile.first_head + head, 1,
+                    tile.kv_len, tile.first_position + token},
+                   {task.tile, std::max(task.key_begin, key_begin(tile, token)),
+                    std::min(task.key_end, key_end(tile, token))});
         std::copy(own.softmax.begin(), own.softmax.end(), &partial.softmax[row]);
         std::copy(own.sums.begin(), own.sums.end(), &partial.sums[row * sum_stride()]);
       }

@@ -81,8 +81,9 @@ void combine(Call& call) {
     for (int64_t token = begin; token < end; ++token) {
       std::fill_n(sum.get(), width, 0.0f);
       for (int64_t slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
-        if (positions[slot] < 0 || positions[slot] >= rows) continue;
-        simd.to_float(y.at(positions[slot] * width), y.dtype, width, row.get());
+        const int64_t position = positions[slot];
+        if (position < 0 || position >= rows) continue;
+        simd.to_float(y.at(position * width), y.dtype, width, row.get());
         simd.add_scaled(row.get(), weights[slot], width, sum.get());
       }
       simd.from_float(sum.get(), width, out.dtype, out.at(token * width));

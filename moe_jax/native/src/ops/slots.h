@@ -11,7 +11,9 @@ struct SortedSlots {
   std::vector<int64_t> slots;  // by expert, then by slot; ids out of range are left out
 };
 
-inline SortedSlots sort_slots(const int32_t* ids, int64_t count, int64_t experts) {
+inline SortedSlots sort_slots(const int32_t* operand, int64_t count, int64_t experts) {
+  // Both passes must see the same ids, and an operand may be a NumPy array that is being reused.
+  const std::vector<int32_t> ids(operand, operand + count);
   const auto is_routed = [&](int64_t slot) { return ids[slot] >= 0 && ids[slot] < experts; };
   SortedSlots sorted{std::vector<int64_t>(experts), {}};
   for (int64_t slot = 0; slot < count; ++slot) {

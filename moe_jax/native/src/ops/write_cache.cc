@@ -14,8 +14,9 @@ void write_cache(Call& call) {
   require(cache.size() == capacity * width && cache.item_bytes == rows.item_bytes,
           "the rows do not fit the cache");
   for (int64_t row = 0; row < count; ++row) {
-    if (slots[row] < 0 || slots[row] >= capacity) continue;
-    std::memmove(cache.at(slots[row] * width), rows.at(row * width), width * rows.item_bytes);
+    const int64_t slot = slots[row];
+    if (slot < 0 || slot >= capacity) continue;
+    std::memmove(cache.at(slot * width), rows.at(row * width), width * rows.item_bytes);
   }
 }
 

@@ -56,7 +56,9 @@ MOE_INLINE void for_vectors(int64_t count, Body body) {
 
 // Adding 1.5 * 2^23 rounds to the nearest even integer and leaves it in the low bits.
 constexpr float kRounder = 0x1.8p23f;
-MOE_INLINE Ints rounded_bits(Floats shifted) { return Ints(Words(shifted) - Words(splat(kRounder))); }
+MOE_INLINE Ints rounded_bits(Floats shifted) {
+  return Ints(Words(shifted) - Words(splat(kRounder)));
+}
 
 // Within two units in the last place. Underflow gives zero, and NaN stays NaN.
 MOE_INLINE Floats exponential(Floats x) {

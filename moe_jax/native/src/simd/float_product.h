@@ -28,7 +28,7 @@ MOE_INLINE void float_tile(const float* const (&rows)[kRows], int64_t depth, con
       sums[row][v] = load<Floats>(out + row * out_stride + v * kLanes);
     }
   }
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
+  MOE_UNROLL_TWICE for (int64_t k = 0; k < depth; ++k) {
     const byte* line = panel + k * panel_stride;
     if (kStreams) prefetch(uintptr_t(line) + depth * panel_stride);
     Floats weights[kPanelVectors];
@@ -69,7 +69,8 @@ MOE_INLINE void spread_row(const byte* row, int64_t columns, int64_t depth, floa
   for (int64_t column = 0; column < columns; column += kPanel) {
     MOE_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
       const int64_t i = std::min(column + lane, columns);
-      store(panels + column * depth + lane, read_some<Format>(row + i * Format::kBytes, columns - i));
+      store(panels + column * depth + lane,
+            read_some<Format>(row + i * Format::kBytes, columns - i));
     }
   }
 }

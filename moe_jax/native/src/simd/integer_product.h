@@ -71,7 +71,9 @@ struct WideningDot {
   }
 
   struct AddProducts {
-    MOE_INLINE void operator()(Ints& sum, Shorts a, Shorts b) const { add_pair_products(sum, a, b); }
+    MOE_INLINE void operator()(Ints& sum, Shorts a, Shorts b) const {
+      add_pair_products(sum, a, b);
+    }
   };
 
   template <class Tile>
@@ -105,7 +107,9 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& shape, const Ti
   tile.upcoming = weights.upcoming;
   tile.pace = weights.pace;
   Floats totals[kRows][kVectors];
-  MOE_UNROLL for (int i = 0; i < kRows * kVectors; ++i) totals[i / kVectors][i % kVectors] = Floats{};
+  MOE_UNROLL for (auto& row : totals) {
+    MOE_UNROLL for (Floats& total : row) total = Floats{};  // `= {}` would become a slow memset
+  }
   for (int64_t index = 0; index < shape.segment_count; ++index) {
     const Segment& segment = shape.segments[index];
     tile.line = weights.codes + segment.first_line * tile.kWeightLineBytes;
@@ -117,10 +121,11 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& shape, const Ti
       MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
         const int64_t panel = v / kPanelVectors * weights.panel_step;
         const int64_t group = panel * shape.groups + segment.weight_group;
-        const auto scales = load<Floats>(weights.scales + group * kPanel + v % kPanelVectors * kLanes);
+        const auto scales =
+            load<Floats>(weights.scales + group * kPanel + v % kPanelVectors * kLanes);
         const Ints exact = sums[row][v] - (Dot::kNeedsOffset ? header->offset : 0);
-        totals[row][v] = multiply_add(__builtin_convertvector(exact, Floats) * header->scale, scales,
-                                      totals[row][v]);
+        totals[row][v] = multiply_add(__builtin_convertvector(exact, Floats) * header->scale,
+                                      scales, totals[row][v]);
       }
     }
   }
@@ -138,7 +143,8 @@ MOE_INLINE void integer_tile(const IntegerPanels& shape, const TileWeights& weig
   constexpr bool kMayBeShort = Dot::kShortSegment > 0;
   (shape.longest_segment <= Dot::kShortSegment
        ? sum_segments<Dot, kRows, kPanels, kExpanded, kMayBeShort>
-       : sum_segments<Dot, kRows, kPanels, kExpanded, false>)(shape, weights, rows, out, out_stride);
+       : sum_segments<Dot, kRows, kPanels, kExpanded, false>)(shape, weights, rows, out,
+                                                              out_stride);
 }
 
 // Memory is the limit. A few long streams side by side keep more of it in flight than one does,

@@ -4,6 +4,7 @@
 
 #define MOE_INLINE inline __attribute__((always_inline))
 #define MOE_UNROLL _Pragma("GCC unroll 16")
+#define MOE_UNROLL_TWICE _Pragma("GCC unroll 2")
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
