@@ -39,14 +39,17 @@ def route(
     bias: Float[Array, " E"] | None,
     *,
     top_k: int,
-    scoring: str,
+    scoring: str | None,
     num_groups: int,
     top_groups: int,
     group_score: str,
     normalize: bool,
     scale: float,
 ) -> tuple[Int32[Array, "T K"], Float[Array, "T K"]]:
-    """The chosen experts of each token, best first, and their float32 weights."""
+    """The chosen experts of each token, best first, and their float32 weights.
+
+    Without a `scoring`, the logits are the scores.
+    """
     tokens, num_experts = logits.shape
     group_size = num_experts // num_groups
     width = padded_experts(num_experts, num_groups) // num_groups
@@ -77,7 +80,7 @@ def route(
             x = jnp.exp(x - over_experts(highest(x)))
             scores = x / over_experts(x.sum(axis=1).sum(axis=1))
         else:
-            scores = lax.logistic(x)
+            scores = lax.logistic(x) if scoring == "sigmoid" else x
         biased = scores
         if bias_ref is not None:
             shared = load(bias_ref, spread.layout.reduce(0))

@@ -135,6 +135,24 @@ class Route(Case):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class ChooseExperts(Route):
+    """The choice inside `compat.noaux_tc`, which is given its scores."""
+
+    op = "choose_experts"
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        logits, bias = super().operands(key, device_kind)
+        return jax.nn.sigmoid(logits), jax.nn.sigmoid(logits) + bias
+
+    def call(self, *operands: Any, implementation: Implementation) -> Any:
+        scores, biased = operands
+        groups = self.num_groups, self.top_groups
+        return mj.compat.noaux_tc(
+            scores, biased, *groups, self.top_k, 1.0, implementation=implementation
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Dispatch(Case):
     op = "dispatch"
     tokens: int

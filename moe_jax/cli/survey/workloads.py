@@ -9,6 +9,7 @@ import numpy as np
 from moe_jax.cli.survey.attention_cases import MlaAttention, PagedAttention
 from moe_jax.cli.survey.cases import (
     Case,
+    ChooseExperts,
     Combine,
     Dispatch,
     GroupedMatmul,
@@ -57,6 +58,8 @@ ACCELERATOR = _named(
     ("v3-4096", Route(tokens=4096, **_V3_ROUTER)),
     ("lite-1", Route(tokens=1, experts=64, top_k=6, scoring="softmax")),
     ("edge-259", Route(tokens=259, experts=160, top_k=6, num_groups=8, top_groups=3, edge=True)),
+    ("v3-128", ChooseExperts(tokens=128, **_V3_ROUTER)),
+    ("v3-4096", ChooseExperts(tokens=4096, **_V3_ROUTER)),
     *_each("int8g128", "v3-128", Dispatch, tokens=128, **_V3),
     *_each("int8", "v3-4096", Dispatch, tokens=4096, **_V3),
     *_each("bf16", "lite-1", Dispatch, tokens=1, **_LITE),
@@ -97,6 +100,7 @@ _SMALL_MATRIX = {"depth": 1024, "columns": 512}
 
 CPU = _named(
     ("v3-64", Route(tokens=64, **_V3_ROUTER)),
+    ("v3-64", ChooseExperts(tokens=64, **_V3_ROUTER)),
     *_each("int8g128", "small-64", Dispatch, tokens=64, **_SMALL),
     ("small-64", Combine(tokens=64, **_SMALL)),
     *_each("int8g128", "small-1", Matmul, rows=1, depth=2048, columns=2048),

@@ -1,6 +1,5 @@
 """Route, dispatch and combine on Hopper."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -29,7 +28,15 @@ def _route(logits: Array, bias: Array | None, *, tiles: Tiles, **options: Any) -
     return route.route(logits, bias, **options)
 
 
-def _route_refusal(logits: Any, bias: Any, *, top_k: int, num_groups: int, **_: Any) -> str | None:
+def _choose_experts(scores: Array, *, tiles: Tiles, **options: Any) -> Array:
+    return route.route(scores, None, scoring=None, normalize=False, scale=1.0, **options)[0]
+
+
+def _route_regime(logits: Any, *_: Any, **__: Any) -> str:
+    return _regime(logits.shape[0])
+
+
+def _route_refusal(logits: Any, *_: Any, top_k: int, num_groups: int, **__: Any) -> str | None:
     padded = route.padded_experts(logits.shape[1], num_groups)
     if padded > route.MAX_EXPERTS:
         return (
@@ -83,12 +90,13 @@ def _combine(y: Array, positions: Array, weights: Array, *, tiles: Tiles) -> Arr
 
 
 KERNELS = {
-    "route": Kernel(_route, _route_refusal, lambda logits, *_, **__: _regime(logits.shape[0])),
+    "route": Kernel(_route, _route_refusal, _route_regime),
+    "choose_experts": Kernel(_choose_experts, _route_refusal, _route_regime),
     "dispatch": Kernel(_dispatch, _dispatch_refusal, lambda x, *_, **__: _regime(x.shape[0])),
     "combine": Kernel(
         _combine,
         lambda y, *_: _unless_float("y", y),
         lambda y, positions, weights: _regime(positions.shape[0]),
-        lambda *_: [dataclasses.asdict(combine.CombineTiles(vectors)) for vectors in (1, 2)],
+        lambda *_: [{"vectors": 2}],
     ),
 }
