@@ -32,7 +32,7 @@ class Checkpoint:
                 raise ValueError(f"{path} is truncated or damaged: {cause}") from None
             self._files.update(dict.fromkeys(file.keys(), (path, file)))
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._files
 
     def check(self, name: str, shape: tuple[int, ...]) -> np.dtype:
@@ -100,7 +100,7 @@ class RandomTensors:
         pool = np.random.default_rng(0).standard_normal(self._POOL_SIZE, np.float32)
         self._pool = (0.02 * pool).astype(jnp.bfloat16)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return False
 
     def check(self, name: str, shape: tuple[int, ...]) -> np.dtype:

@@ -149,9 +149,9 @@ class Fields:
     def token_ids(self, key: str) -> tuple[int, ...]:
         value = self.get(key, [])
         ids = value if isinstance(value, list) else [value]
-        if any(type(token) is not int for token in ids):
+        if any(type(token) not in (int, float) or token % 1 for token in ids):
             raise self.refuse(key, "a token id or a list of them")
-        return tuple(ids)
+        return tuple(map(int, ids))
 
 
 def read_config(path: Path) -> Config:

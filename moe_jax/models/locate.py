@@ -61,5 +61,5 @@ def _download(name: str | os.PathLike[str], patterns: list[str], *, progress: bo
         )
     except HFValidationError:
         raise ValueError(f"{unknown} or a hub id (owner/name)") from None
-    except OSError as error:
+    except Exception as error:  # The hub's HTTP client has exceptions of its own.
         raise ValueError(f"{unknown} or a repository that could be downloaded: {error}") from error

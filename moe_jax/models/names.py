@@ -52,10 +52,11 @@ def weights(model: Decoder, stored: Container[str], *, quantized: bool) -> Itera
         layer = f"model.layers.{index}"
         yield _norm(block.attention_norm, f"{layer}.input_layernorm")
         yield _norm(block.ffn_norm, f"{layer}.post_attention_layernorm")
-        if isinstance(config.attention, MLAConfig):
-            yield from _mla(block.attention, f"{layer}.self_attn", config.attention)
-        else:
-            yield from _attention(block.attention, f"{layer}.self_attn", config.attention)
+        match block.attention, config.attention:
+            case MLA() as attention, MLAConfig() as sizes:
+                yield from _mla(attention, f"{layer}.self_attn", sizes)
+            case Attention() as attention, AttentionConfig() as sizes:
+                yield from _attention(attention, f"{layer}.self_attn", sizes)
         if isinstance(block.ffn, MLP):
             yield from _mlp(block.ffn, f"{layer}.mlp", config.hidden, config.dense_width)
         else:

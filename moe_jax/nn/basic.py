@@ -1,5 +1,7 @@
 """The small parts that every layer is made of."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -33,7 +35,7 @@ def check_input(x: Array, hidden: int, leading: tuple[str, ...] | None = None) -
 
 
 def stacked_param(
-    count: int, shape: tuple[int, int], init: Initializer, dtype: DTypeLike, rngs: nnx.Rngs
+    count: int, shape: tuple[int, int], init: Callable[..., Array], dtype: DTypeLike, rngs: nnx.Rngs
 ) -> nnx.Variable:
     """`count` matrices, each initialized with the fan-in of one."""
     keys = jax.random.split(rngs.params(), count)
