@@ -127,8 +127,8 @@ class MLA(nnx.Module):
         """An empty paged cache for `step`. It holds only latents and rotary keys."""
         check_sizes(num_pages=num_pages, page_size=page_size)
         rope_width = self.rotary.width
-        if page_size % _TPU_LANES and Target.expected_for(()).platform == "tpu":
-            # A TPU would store such an array transposed, and copy all of it in every step.
+        if Target.expected_for(()).platform == "tpu":
+            # XLA would transpose a narrower array, copying all of it, in every step.
             rope_width += -rope_width % _TPU_LANES
         return LatentCache(
             jnp.zeros((num_pages, page_size, self.kv_rank), self.dtype),
