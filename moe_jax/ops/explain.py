@@ -54,7 +54,7 @@ def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[tuple[Cal
 
     def of_arrays(arrays: list[Any]) -> Any:
         merged = (x if a is None else a for x, a in zip(leaves, arrays, strict=True))
-        args, kwargs = tree.unflatten(merged)
+        args, kwargs = jax.tree.unflatten(tree, merged)
         return fn(*args, **kwargs)
 
     arrays = [leaf if isinstance(leaf, array_types) else None for leaf in leaves]

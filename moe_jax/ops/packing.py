@@ -1,6 +1,6 @@
 """Repacking weights for a device."""
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 
@@ -8,7 +8,7 @@ from moe_jax.ops import backends
 from moe_jax.ops.target import Target
 from moe_jax.quant import QArray, to_layout
 
-W = TypeVar("W", jax.Array, QArray)
+W = TypeVar("W", bound=jax.Array | QArray)
 
 
 def pack(w: W, *, device_kind: str | None = None) -> W:
@@ -29,6 +29,7 @@ def pack(w: W, *, device_kind: str | None = None) -> W:
         raise ValueError(f"w must be quantized along its input axis, -2, got axis {w.axis}")
     leaves = jax.tree.leaves(w)
     target = Target.expected_for(leaves) if device_kind is None else Target.of_kind(device_kind)
-    if target.backend is None or (backend := backends.load(target.backend)).unavailable():
-        return to_layout(w, "plain")
-    return to_layout(w, backend.preferred_layout(w))
+    layout = "plain"
+    if target.backend and not (backend := backends.load(target.backend)).unavailable():
+        layout = backend.preferred_layout(w)
+    return cast(W, to_layout(w, layout))

@@ -35,7 +35,7 @@ def bind(request: Request, operands: tuple[Any, ...]) -> Any:
     """Stages the op. It cannot be differentiated."""
     call = Call.of(request, operands)
     results = op_p.bind(*jax.tree.leaves(operands), call=call, maps=())
-    return jax.tree.structure(call.results).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(call.results), results)
 
 
 def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
@@ -97,9 +97,7 @@ def _refuse_derivative(*_: Any, call: Call, maps: Maps) -> Any:
     raise NotImplementedError(f"the ops have first derivatives only, and {call.op.name} has none")
 
 
-def _lower(
-    ctx: mlir.LoweringRuleContext, *values: Any, platform: str, call: Call, maps: Maps
-) -> Any:
+def _lower(ctx: Any, *values: Any, platform: str, call: Call, maps: Maps) -> Any:
     mesh = mesh_of(ctx.avals_in)
     target = Target.of_lowering(ctx, platform, mesh)
     plan = choice.plan(call, target)

@@ -141,8 +141,9 @@ def post_projection(
         raise ValueError(
             f"w_o must have shape [N*V, H] with N*V={width} as in w_uv, got {w_o.shape}"
         )
-    if not isinstance(w_uv, QArray):
-        attention = attention.astype(w_uv.dtype)
+    if not isinstance(w_uv, QArray) and attention.dtype != w_uv.dtype:
+        # Without the barrier XLA may skip this rounding.
+        attention = jax.lax.optimization_barrier(attention.astype(w_uv.dtype))
     group = _activation_group(activation_group, w_uv=w_uv, w_o=w_o)
     operands = (attention, w_uv, w_o)
     return apply(_POST_PROJECTION, *operands, implementation=implementation, activation_group=group)

@@ -94,7 +94,8 @@ def _values(x: Array | QArray) -> Array:
 def _integer_product(x: QArray, w: QArray) -> Array:
     """Sums exactly over each run of columns in which neither operand changes its scale."""
     length = x.shape[-1]
-    run = math.gcd(*(q.group_size for q in (x, w) if 0 < (q.group_size or 0) < length)) or length
+    groups = [q.group_size for q in (x, w) if q.group_size and q.group_size < length]
+    run = math.gcd(*groups) or length
     x_codes = jnp.pad(x.codes, ((0, 0), (0, -length % run)))
     w_codes = jnp.pad(w.codes, ((0, -length % run), (0, 0)))
     x_scales, w_scales = x.scales, w.scales

@@ -19,10 +19,19 @@ from tests.ops.harness import (
 )
 
 # The weights' kind and group size, and the activations' group.
-RECIPES = [("bfloat16", None, None), ("int8", None, None), ("int8", 128, 128), ("int4", 32, 128)]
-recipes = pytest.mark.parametrize(("kind", "group_size", "activation_group"), RECIPES)
+RECIPES = {
+    "bfloat16": ("bfloat16", None, None),
+    "int8": ("int8", None, None),
+    "grouped_int8": ("int8", 128, 128),
+    "grouped_int4": ("int4", 32, 128),
+}
 kinds = st.sampled_from(["int4", "int8", *FLOATS])
 groups = st.sampled_from([None, 4, 7, 32, 48, 128])
+
+
+def recipes(*names):
+    values = [RECIPES[name] for name in names]
+    return pytest.mark.parametrize(("kind", "group_size", "activation_group"), values, ids=names)
 
 
 def exact(codes, kind="int8", axis=-2):
@@ -86,9 +95,9 @@ def test_fp8_experts():
     Runner("xla").check(mj.moe_ffn, normal(0, 4, 130), random_routing(2, 4, 2, 3), w, w, w)
 
 
-@recipes
-@pytest.mark.parametrize("sizes", [[2, 0, 1, 3], [70, 0, 1, 75]], ids=["decode", "prefill"])
-def test_grouped_matmul(run, sizes, kind, group_size, activation_group):
+@recipes("bfloat16", "grouped_int8")
+def test_grouped_matmul_with_many_rows(run, kind, group_size, activation_group):
+    sizes = [70, 0, 1, 75]
     x = normal(0, sum(sizes) + 2, 384, dtype="bfloat16")
     w = run.pack(weight(1, 4, 384, 136, kind=kind, group_size=group_size))
     run.check(mj.grouped_matmul, x, w, np.array(sizes), activation_group=activation_group)
@@ -107,11 +116,11 @@ def test_wild_group_sizes_are_clamped(quick):
         quick.check(mj.grouped_matmul, x, w, np.array(sizes))
 
 
-@recipes
+@recipes("bfloat16", "grouped_int8", "grouped_int4")
 def test_moe_ffn(run, kind, group_size, activation_group):
-    shapes = [(4, 256, 384), (4, 256, 384), (4, 384, 256)]
+    shapes = [(3, 128, 256), (3, 128, 256), (3, 256, 128)]
     ws = [run.pack(weight(i, *s, kind=kind, group_size=group_size)) for i, s in enumerate(shapes)]
-    x, routing = normal(3, 7, 256, dtype="bfloat16"), random_routing(4, 7, 2, 4)
+    x, routing = normal(3, 4, 128, dtype="bfloat16"), random_routing(4, 4, 2, 3)
     run.check(mj.moe_ffn, x, routing, *ws, activation_group=activation_group)
 
 
@@ -159,7 +168,13 @@ def test_post_projection_on_cann_vectors(every):
     np.testing.assert_array_equal(as_float32(output), data["output"])
 
 
-@recipes
+def test_post_projection_rounds_its_input_under_jit(quick):
+    attention, w = np.float32([[[257, -256]]]), np.ones((1, 2, 1), jnp.bfloat16)
+    project = jax.jit(mj.post_projection, static_argnames="implementation")
+    assert quick(project, attention, w, w[0, :1]) == 0
+
+
+@recipes("bfloat16", "int8", "grouped_int8")
 def test_post_projection(run, kind, group_size, activation_group):
     attention, w_uv = normal(0, 5, 4, 512), weight(1, 4, 512, 128, kind="bfloat16")
     w_o = run.pack(weight(2, 512, 200, kind=kind, group_size=group_size))

@@ -57,6 +57,20 @@ def test_accelerator_schedules_for_experts():
         assert_close(value_and_gradients(on_gpu, sizes), expected)
 
 
+@pytest.mark.skipif(
+    jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11),
+    reason="this jax has no batched bfloat16 product on a CPU",
+)
+def test_few_rows_on_a_gpu_are_exact_in_bfloat16():
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(-128, -100, (3, 7168)), rng.integers(-128, -100, (7168, 16))
+    w[3584:] = -1 - w[3584:]  # Running sums pass 2^24 and come back.
+    rows = mj.QArray.from_codes(x, np.ones((3, 1)), "int8", axis=1)
+    weights = mj.QArray.from_codes(w, np.ones((1, 16)), "int8", axis=0)
+    y = xla.matmul(rows, weights, activation_group=None, out_dtype=jnp.float32, target=GPU)
+    np.testing.assert_array_equal(y, x @ w)
+
+
 def test_accelerator_schedule_for_attention():
     rng = np.random.default_rng(0)
     kv_lens, q_lens = [1500, *rng.integers(0, 40, 69)], rng.integers(0, 3, 70, dtype=np.int32)

@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int8
 
 from moe_jax.ops.target import Target
 from moe_jax.quant import QArray, Weight, dequantize, is_integer, quantize
+
+_EXACT_IN_FLOAT32 = 1024  # This many products of int8 codes sum to at most 2^24.
 
 
 def contract(spec: str, a: Array, b: Array, target: Target) -> Array:
@@ -75,25 +77,36 @@ def _integer_product(x: QArray, w: QArray, target: Target) -> Array:
         return _integer_product(two_rows, w, target)[:1]
     groups = [q.group_size for q in (x, w) if q.group_size and q.group_size < length]
     if not groups:
-        return _exact("mi,io->mo", x.codes, w.codes) * x.scales * w.scales
+        return _exact(x.codes, w.codes, target) * x.scales * w.scales
 
     run = math.gcd(*groups)
     count = -(-length // run)
     starts = jnp.arange(count) * run
-    x_codes = jnp.pad(x.codes, ((0, 0), (0, -length % run))).reshape(rows, count, run)
+    x_codes = (
+        jnp.pad(x.codes, ((0, 0), (0, -length % run))).reshape(rows, count, run).swapaxes(0, 1)
+    )
     w_codes = jnp.pad(w.codes, ((0, -length % run), (0, 0))).reshape(count, run, -1)
     x_scales = x.scales[:, starts // (x.group_size or length)].T[:, :, None]
     w_scales = w.scales[starts // (w.group_size or length)][:, None, :]
     if 4 * rows <= run or target.is_sharded:  # All runs' sums take less memory than the weights.
-        return (_exact("msi,sio->smo", x_codes, w_codes) * x_scales * w_scales).sum(0)
+        return (_exact(x_codes, w_codes, target) * x_scales * w_scales).sum(0)
 
     def add_run(s: Array, total: Array) -> Array:
-        sums = _exact("mi,io->mo", x_codes[:, s], w_codes[s])
+        sums = _exact(x_codes[s], w_codes[s], target)
         return total + sums * x_scales[s] * w_scales[s]
 
     return lax.fori_loop(0, count, add_run, jnp.zeros((rows, w.shape[1]), jnp.float32))
 
 
-def _exact(spec: str, a: Array, b: Array) -> Array:
-    """An exact einsum of int8 arrays, rounded once to float32."""
-    return jnp.einsum(spec, a, b, preferred_element_type=jnp.int32).astype(jnp.float32)
+def _exact(a: Int8[Array, "... M I"], b: Int8[Array, "... I O"], target: Target) -> Array:
+    """An exact product, rounded once to float32."""
+    rows, length = a.shape[-2:]
+    piece = max(n for n in range(1, min(length, _EXACT_IN_FLOAT32) + 1) if length % n == 0)
+    if target.platform == "cuda" and rows <= 128 and piece >= min(length, 128):
+        # For an int8 product XLA first transposes the weights, which few rows cannot repay. It
+        # reads them in place for bfloat16, which holds every code exactly.
+        a = a.reshape(*a.shape[:-1], -1, piece).astype(jnp.bfloat16)
+        b = b.reshape(*b.shape[:-2], -1, piece, b.shape[-1]).astype(jnp.bfloat16)
+        sums = contract("...mpi,...pio->...pmo", a, b, target)
+        return sums.astype(jnp.int32).sum(-3, dtype=jnp.int32).astype(jnp.float32)
+    return jnp.matmul(a, b, preferred_element_type=jnp.int32).astype(jnp.float32)

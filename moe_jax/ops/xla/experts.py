@@ -102,7 +102,7 @@ class _Tiling(NamedTuple):
         if target.platform == "cpu":
             size = min(mean, 128)
         else:  # Few rows are bound by reading weights, so leave room for busier experts.
-            size = min(max(32, min(2 * mean, 128), mean), 1024)
+            size = min(max(16, min(4 * mean, 64), min(2 * mean, 128), mean), 1024)
         size = min(1 << (size - 1).bit_length(), num_rows)
         ends = jnp.minimum(jnp.cumsum(group_sizes.clip(0, num_rows), dtype=jnp.int32), num_rows)
         starts = jnp.pad(ends[:-1], (1, 0))

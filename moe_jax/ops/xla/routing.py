@@ -37,7 +37,7 @@ def route_backward(
 ) -> tuple[Array, Array | None]:
     """Keeps the forward pass's experts: choosing again could break a near tie the other way."""
     logits, bias = operands
-    _, pull_back = jax.vjp(lambda x: weigh(score(x, scoring), results[0], normalize, scale), logits)
+    pull_back = jax.vjp(lambda x: weigh(score(x, scoring), results[0], normalize, scale), logits)[1]
     return pull_back(cotangents[1])[0], None if bias is None else jnp.zeros_like(bias)
 
 
