@@ -222,9 +222,8 @@ class _PageStream:
 
     def wait(self, keys: _Keys, half: Array) -> None:
         def wait_for(size: int) -> None:
-            for dst, arrived in zip(
-                self.window(self.buffer, half, 0, size), self.arrived, strict=True
-            ):
+            target = self.window(self.buffer, half, 0, size)
+            for dst, arrived in zip(target, self.arrived, strict=True):
                 pltpu.make_async_copy(dst, dst, arrived.at[half]).wait()
 
         # A semaphore counts bytes, so one wait serves a full block.
@@ -290,7 +289,7 @@ def _kernel(
         for ref, value in zip(state, (-jnp.inf, 0, 0), strict=True):
             ref[...] = jnp.full(ref.shape, value, jnp.float32)
         token = first_token + iota((count, heads, LANES), 0)
-        visible = jnp.minimum(kv_len - end + 1 + token if causal else token + kv_len, keys.stop)
+        visible = jnp.minimum((kv_len - end + 1 if causal else kv_len) + token, keys.stop)
         visible = visible.reshape(rows, LANES)
 
         def attend_block(block: Array) -> None:
@@ -310,7 +309,7 @@ def _kernel(
                 scores = float_dot(q.latent, values, transpose_rhs=True)
                 scores += float_dot(q.rope, k.rope[...], transpose_rhs=not keys_in_lanes)
                 seen = iota(scores.shape, 1) < _widen(visible - position, tiles.step_keys)
-                _update(state, jnp.where(seen, scores * scale, -jnp.inf), values)
+                _update(state, jnp.where(seen, scores * scale, -jnp.inf), values, q.latent.dtype)
 
             left = jnp.minimum(keys.stop - here.start, tiles.block_keys)
             pl.loop(0, _count(left, tiles.step_keys))(attend_step)
@@ -344,7 +343,7 @@ def _kernel(
     pl.when(own_tokens > 1)(lambda: attend(0, block_tokens))
 
 
-def _update(state: _Softmax, scores: Array, values: Array) -> None:
+def _update(state: _Softmax, scores: Array, values: Array, query_dtype: Any) -> None:
     old_top = state.top[...]
     top = jnp.maximum(old_top, jnp.max(scores, axis=1, keepdims=True))
     shift = jnp.where(top == -jnp.inf, 0, top)
@@ -353,7 +352,8 @@ def _update(state: _Softmax, scores: Array, values: Array) -> None:
     state.top[...] = top
     state.total[...] = decay * state.total[...] + jnp.sum(weights, axis=1, keepdims=True)
     carried = _widen(decay, values.shape[1]) * state.weighted[...]
-    state.weighted[...] = carried + float_dot(weights.astype(values.dtype), values)
+    weights = weights.astype(jnp.promote_types(query_dtype, values.dtype))
+    state.weighted[...] = carried + float_dot(weights, values)
 
 
 def _zero_from(ref: Any, row: Array) -> None:

@@ -115,9 +115,8 @@ def _heads_kernel(attention: Any, w_uv: Any, out: Operand, unquantized: Any) -> 
         codes, out.scales[tokens, :] = quantize_rows(rows[tokens, :].astype(jnp.float32), out.group)
         out.values[tokens, :] = codes.astype(jnp.int8)
 
-    @pl.when(step == pl.num_programs(2) - 1)
-    def _() -> None:
-        pl.loop(0, rows.shape[0] // slab)(quantize_slab)
+    is_last = step == pl.num_programs(2) - 1
+    pl.when(is_last)(lambda: pl.loop(0, rows.shape[0] // slab)(quantize_slab))
 
 
 def slab_depth(x: Operand, w: Operand, tiles: Tiles) -> int | None:

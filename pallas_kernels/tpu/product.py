@@ -68,7 +68,7 @@ def accumulate(x: Operand, w: Operand, depth_step: int, *, x_start: Any = 0) -> 
     depth = x.values.shape[1]
     groups = [group for group in (x.group, w.group) if group is not None]
     chunk = max(math.gcd(depth_step, *groups), LANES)
-    x_scales = None if x.group is None else x.scales[...]
+    x_scales: Any = None if x.group is None else x.scales[...]
 
     def scaled(term: Array, at: Any, by_x: bool, by_w: bool) -> Array:
         if by_x and x.group is not None:

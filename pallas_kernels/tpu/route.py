@@ -106,7 +106,6 @@ def _kernel(logits_ref: Any, bias: Any, chosen_ref: Any, weights_ref: Any, *, ru
 
 def _group_ranks(choice: Array, rule: Rule) -> Array:
     """For each group [groups, 1, tokens], how many beat it. The lower index wins a tie."""
-    groups, group_size, _ = choice.shape
     score = jnp.max(choice, axis=1, keepdims=True)
     if rule.group_score == "top2":
         is_best = choice == score
@@ -115,7 +114,7 @@ def _group_ranks(choice: Array, rule: Rule) -> Array:
         score += jnp.where(repeated, score, runner_up)
         score = jnp.where(score == score, score, -jnp.inf)  # inf - inf
     ranks = jnp.zeros_like(score)
-    for rival in range(groups):
+    for rival in range(choice.shape[0]):
         theirs = score[rival : rival + 1]
         beaten = (theirs > score) | ((theirs == score) & (rival < iota(score.shape, 0)))
         ranks += jnp.where(beaten, 1.0, 0.0)

@@ -132,23 +132,23 @@ CASES = {
     "v3 int8 per channel prefill": lambda: moe_ffn(V3, 1040, "int8"),
     "lite int8 prefill": lambda: moe_ffn(LITE, 512, "int8", 128),
     "lite bf16 decode": lambda: moe_ffn(LITE, 1, BF16),
-    "v3 int4 product prefill": lambda: matmul(1024, (2048, 7168), "int4", 32, 128),
-    "v3 fp8 product": lambda: matmul(32, (18432, 7168), "fp8", 128),
-    "lite odd product": lambda: matmul(13, (10944, 2048), "int8", 128, 128),
     "v3 mla decode": lambda: mla(V3, 48, 1, 4096),
     "v3 mla prefill": lambda: mla(V3, 8, 1024, 128, tokens=1024),
     "lite mla decode": lambda: mla(LITE, 128, 1, 64),
     "glm mla two queries": lambda: mla(GLM, 16, 2, 64),
     "v3 post decode": lambda: post_projection(V3, 32, "int8"),
     "lite post decode": lambda: post_projection(LITE, 4, "int8", 128),
-    "glm post prefill": lambda: post_projection(GLM, 512, "int8", 128, value=256),
     "v3 route": lambda: route(4096, 256, 8, num_groups=8, top_groups=4),
     "lite route": lambda: route(32, 64, 6, scoring="softmax", normalize=False),
 }
 
 
 ODD = Sizes(72, 40, 5, 2, 3)
-AWKWARD = {
+RARER = {
+    "v3 int4 product prefill": lambda: matmul(1024, (2048, 7168), "int4", 32, 128),
+    "v3 fp8 product": lambda: matmul(32, (18432, 7168), "fp8", 128),
+    "lite odd product": lambda: matmul(13, (10944, 2048), "int8", 128, 128),
+    "glm post prefill": lambda: post_projection(GLM, 512, "int8", 128, value=256),
     "one value": lambda: matmul(1, (1, 1), F32, dtype=F32),
     "odd int4 product": lambda: matmul(45, (1203, 130), "int4", 16, 64),
     "odd experts": lambda: moe_ffn(dataclasses.replace(ODD, hidden=384), 23, "int8"),
@@ -171,9 +171,9 @@ def test_the_default_is_a_kernel_that_compiles(chip, case):
     assert set(kernels_in(compile_for(chip, fn, *args))) == kernels
 
 
-@pytest.mark.parametrize("case", AWKWARD)
-def test_awkward_sizes_compile(case):
-    fn, args, kernels = AWKWARD[case]()
+@pytest.mark.parametrize("case", RARER)
+def test_rarer_calls_compile_for_the_oldest_chip(case):
+    fn, args, kernels = RARER[case]()
     assert set(kernels_in(compile_for("v5e", fn, *args))) == kernels
 
 

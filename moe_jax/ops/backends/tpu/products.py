@@ -21,7 +21,7 @@ from pallas_kernels.tpu import grouped_matmul as grouped
 from pallas_kernels.tpu.common import LANES
 from pallas_kernels.tpu.product import Operand
 
-_CANDIDATES = {
+_CANDIDATES: dict[str, Sequence[Tiles]] = {
     "decode": ({}, {"window": 16}, {"window": 32}, {"columns": 512}),
     "mixed": ({}, {"window": 32}, {"window": 128}, {"columns": 2048}),
     "prefill": ({}, {"window": 128}, {"window": 512}, {"columns": 2048}),
@@ -44,7 +44,7 @@ def _candidates(rows: int, w: Weight) -> Sequence[Tiles]:
     return _CANDIDATES[grouped.stage(rows, _experts(w))]
 
 
-def product_refusal(x: Weight, weights: Sequence[Weight], group: int | None) -> str | None:
+def product_refusal(x: Any, weights: Sequence[Weight], group: int | None) -> str | None:
     if reason := support.hardware_refusal(x, *weights) or support.group_refusal(weights, group):
         return reason
     lhs, rhs = support.operand_shapes(x, weights, group)
@@ -174,7 +174,7 @@ def _moe_ffn_candidates(
     x: Array, experts: Array, weights: Array, gate: Weight, *_: Weight, **__: Any
 ) -> list[Tiles]:
     """Each setting for one product at a time, as the two do not affect each other."""
-    _, *settings = _candidates(experts.size, gate)
+    settings = _candidates(experts.size, gate)[1:]
     return [{}] + [
         {stage + name: size for name, size in setting.items()}
         for stage in ("up_", "down_")
