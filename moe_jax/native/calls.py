@@ -89,7 +89,7 @@ def dispatch(
         leaves=len(row_leaves),
         quantize_group=group,
     )
-    return structure.unflatten(leaves), group_sizes, positions
+    return jax.tree.unflatten(structure, leaves), group_sizes, positions
 
 
 def combine(y: Array, positions: Array, weights: Array, *, tiles: Tiles) -> Array:

@@ -26,9 +26,9 @@ def path() -> Path:
     """Where the library is, or would be."""
     if override := os.environ.get("MOE_JAX_NATIVE_LIBRARY"):
         return Path(override)
-    # An editable install has two folders: the source and what was built from it.
+    # An editable install has two folders, one built by pip and one by `make native`.
     candidates = [Path(folder, _FILE) for folder in native.__path__]
-    return next((file for file in candidates if file.is_file()), candidates[0])
+    return max(candidates, key=lambda file: file.stat().st_mtime if file.is_file() else -1)
 
 
 @functools.cache

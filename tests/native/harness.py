@@ -18,7 +18,7 @@ def on_each_instruction_set(fn, *args):
     assert library.unavailable() is None
     try:
         for name in dict.fromkeys(["portable", library.use_instruction_set("")]):
-            library.use_instruction_set(name)
+            assert library.use_instruction_set(name) == name
             yield jax.block_until_ready(fn(*args))
     finally:
         library.use_instruction_set(library.requested_instruction_set())

@@ -37,16 +37,23 @@ float sum_largest(const int32_t* keys, int64_t count, int64_t terms) {
 }
 
 int64_t take_largest(int32_t* keys, int64_t count) {
-  Ints best = load<Ints>(keys), start{};  // per lane, with the start of the vector it came from
-  for (int64_t i = kLanes; i < count; i += kLanes) {
-    const Ints next = load<Ints>(keys + i);
-    start = next > best ? splat(int32_t(i)) : start;
-    best = Max{}(best, next);
-  }
-  Ints lanes;
+  // Two passes of plain maxima have shorter dependency chains than one that carries indices.
+  Ints best[kPanelVectors], lanes;
+  MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) best[v] = splat(kTaken);
   MOE_UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-  const Ints negated = best == reduce(best, Max{}) ? -(start + lanes) : splat(kTaken);
-  const int32_t index = -reduce(negated, Max{});
+  for (int64_t i = 0; i < count; i += kPanel) {
+    MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      best[v] = Max{}(best[v], load<Ints>(keys + i + v * kLanes));
+    }
+  }
+  MOE_UNROLL for (int v = 1; v < kPanelVectors; ++v) best[0] = Max{}(best[0], best[v]);
+  const int32_t largest = reduce(best[0], Max{});
+  // Indices are stored as count - index, so that a maximum finds the first and zero means none.
+  Ints first{}, reversed = int32_t(count) - lanes;
+  for (int64_t i = 0; i < count; i += kLanes, reversed -= kLanes) {
+    first = Max{}(first, (load<Ints>(keys + i) == largest) & reversed);
+  }
+  const int32_t index = count - reduce(first, Max{});
   // A whole vector is stored, because the next call's loads would stall behind a narrower store.
   int32_t* vector = keys + index / kLanes * kLanes;
   store(vector, lanes == index % kLanes ? splat(kTaken) : load<Ints>(vector));
