@@ -74,8 +74,6 @@ def test_shard_map_over_experts(run):
             x, routing, *ws
         )
 
-    if run.interpreter:
-        pytest.skip("the interpreters simulate one device at a time")
     devices = jax.devices() if run.implementation == "pallas" else jax.devices("cpu")
     if len(devices) < 2:
         pytest.skip("needs two devices")

@@ -1,0 +1,20 @@
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+@pytest.mark.parametrize("name", ["quant.quantizer", "ops.routing", "ops.permute", "ops.explain"])
+def test_docstring_examples(name):
+    results = doctest.testmod(importlib.import_module(f"moe_jax.{name}"))
+    assert results.attempted and not results.failed
+
+
+def test_the_example_in_the_manual(capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
+    assert "op='moe_ffn'" in capsys.readouterr().out
