@@ -29,7 +29,13 @@ from pallas_kernels.gpu.matmul_operands import (
     Weights,
 )
 from pallas_kernels.gpu.registers import store_rows
-from pallas_kernels.gpu.row_tiles import RowTile, RowTiles, make_row_tiles, most_row_tiles
+from pallas_kernels.gpu.row_tiles import (
+    RowTile,
+    RowTiles,
+    make_row_tiles,
+    most_row_tiles,
+    read_row_tile,
+)
 from pallas_kernels.gpu.warpgroup import MATRIX, PER_COLUMN, PER_ROW, Ref, plgpu
 
 _BAND = 8  # row tiles that go through the channels together, so that L2 serves the weights
@@ -43,7 +49,13 @@ class Tiling:
     warpgroups: int = 2  # that multiply
     residents: int = 1  # blocks that share a multiprocessor
     splits: int = 1  # of the input axis
-    multiprocessors: int = wg.MULTIPROCESSORS
+    multiprocessors: int = dataclasses.field(default_factory=wg.multiprocessors)
+
+    def __post_init__(self) -> None:
+        if min(dataclasses.astuple(self)) < 1 or self.warpgroups > 4:
+            raise ValueError(f"tile settings must be positive, with at most 4 warpgroups: {self}")
+        if self.panels.bit_count() != 1:  # or a step could straddle a group of scales
+            raise ValueError(f"panels must be a power of two, got {self.panels}")
 
 
 class _Scales(NamedTuple):
@@ -94,7 +106,9 @@ class _Block:
         self.shape = (CHANNELS, self.tiling.rows)
         self.sum_type = jnp.float32 if x.scales is None else jnp.int32
         self.columns = pl.cdiv(out.shape[1], CHANNELS * self.tiling.warpgroups)
-        self.row_tiles = pl.cdiv(self.rows, self.tiling.rows) if tiles is None else tiles.totals[0]
+        self.row_tiles = pl.cdiv(self.rows, self.tiling.rows)
+        if tiles is not None:
+            self.row_tiles = tiles.tile_ends[weights[0].experts - 1]
 
     def each(self, count: Any, visit: Callable[[Array, Array], None]) -> Array:
         """Visits this block's numbers below `count`, with their ordinals, and counts them."""
@@ -115,7 +129,7 @@ class _Block:
             if self.tiles is None:
                 rows = RowTile(0, row_tile * self.tiling.rows, 0, self.rows)
             else:
-                rows = RowTile(*(self.tiles.table[field, row_tile] for field in range(4)))
+                rows = read_row_tile(self.tiles, row_tile, self.tiling.rows)
             channel_tile = lax.rem(column, self.columns) * self.tiling.warpgroups
             item = _Item(rows, channel_tile, lax.div(column, self.columns))
             visit(item, ordinal * self.plan.steps)
@@ -271,7 +285,7 @@ class _Block:
         self.each_item(self.consume_item)
         if self.tiles is None or not self.plan.zero_unused_rows:
             return
-        used = self.tiles.totals[1]
+        used = self.tiles.row_ends[self.weights[0].experts - 1]
 
         def zero(number: Array, _: Array) -> None:
             top = used + lax.div(number, self.columns) * 8

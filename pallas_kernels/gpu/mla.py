@@ -30,9 +30,9 @@ from pallas_kernels.gpu.mla_schedule import (
     TILE_OVERHEAD,
     Piece,
     Schedule,
+    Shares,
     make_schedule,
     most_tiles,
-    read_piece,
 )
 from pallas_kernels.gpu.registers import store_rows
 from pallas_kernels.gpu.warpgroup import MATRIX, PER_ROW, Ref, Scalar, plgpu
@@ -45,8 +45,12 @@ _SCORER_REGISTERS, _SUMMER_REGISTERS = 184, 160
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    blocks: int = wg.MULTIPROCESSORS
+    blocks: int = dataclasses.field(default_factory=wg.multiprocessors)
     least_share: int = 4  # in blocks of keys; shorter pieces cost more to merge than they save
+
+    def __post_init__(self) -> None:
+        if min(self.blocks, self.least_share) < 1:
+            raise ValueError(f"tile settings must be positive: {self}")
 
 
 class _Inputs(NamedTuple):
@@ -75,12 +79,13 @@ class _Worker:
     def __init__(self, inputs: _Inputs, shared: _Shared, heads: int) -> None:
         self.inputs, self.shared, self.heads = inputs, shared, heads
         self.index, self.lane = lax.axis_index("worker"), lax.axis_index("lane")
-        self.first_tile = inputs.schedule.first_tile[self.index]
-        self.end_tile = inputs.schedule.end_tile[self.index]
+        self.shares = Shares(inputs.schedule)
+        self.first_tile = self.shares.first_tile(self.index)
+        self.end_tile = self.shares.end_tile(self.index)
         self.pages, self.page_size, self.rank = inputs.latent.shape
 
     def piece(self, tile: Scalar) -> Piece:
-        return read_piece(self.inputs.schedule, self.index, tile)
+        return self.shares.piece(self.index, tile)
 
     def rows(self, piece: Piece) -> tuple[Array, Array]:
         """The first row that is ours, and the start of 64 in-bounds rows around ours."""

@@ -7,10 +7,10 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gpu import warpgroup as wg
-from pallas_kernels.gpu.mla_schedule import Schedule, read_piece
+from pallas_kernels.gpu.mla_schedule import Schedule, Shares
 from pallas_kernels.gpu.warpgroup import Ref, plgpu
 
-_BLOCKS_PER_TILE = 16  # 132 x 16 small blocks are resident at once, and most find nothing to do
+_RESIDENT_BLOCKS = 8  # per multiprocessor; one wave only, since most may find nothing to do
 _LOADS_IN_FLIGHT = 8
 
 
@@ -27,21 +27,26 @@ def merge_pieces(
     piece_lse: Float32[Array, " piece_rows"],
 ) -> tuple[Float[Array, "rows L"], Float32[Array, " rows"]]:
     """Fills in, in place, the rows of `out` and `lse` that belong to shared tiles."""
-    workers = len(schedule.first_tile)
+    workers, tiles = schedule.workers, len(schedule.ends)
     tile_rows, rank = len(piece_lse) // (2 * workers), out.shape[1]
+    # Only a worker's last tile can be opened by it and shared, so these are all that may be.
+    candidates = min(tiles, workers)
+    parts = max(min(_RESIDENT_BLOCKS * wg.multiprocessors() // candidates, tile_rows), 1)
     spread = plgpu.Layout.WG_STRIDED((rank,), vec_size=4 if rank % 512 == 0 else 1)
 
-    def merge(schedule: Ref, piece_out: Ref, piece_lse: Ref, out: Ref, lse: Ref) -> None:
-        worker, part = lax.axis_index("worker"), lax.axis_index("part")
-        share = schedule.share[0]
-        tile, start, *_ = read_piece(schedule, worker, schedule.end_tile[worker] - 1)
-        count = lax.div(start + tile.blocks - 1, share) - worker + 1
-        opened_here = (start >= worker * share) & (count > 1)
-        rows = jnp.where(opened_here, tile.end_row - tile.first_row, 0)
+    def merge(schedule: Schedule, piece_out: Ref, piece_lse: Ref, out: Ref, lse: Ref) -> None:
+        shares = Shares(schedule)
+        candidate, part = lax.axis_index("candidate"), lax.axis_index("part")
+        index = candidate if tiles <= workers else shares.end_tile(candidate) - 1
+        tile, start, *_ = shares.piece(0, index)
+        worker = lax.div(start, shares.size)
+        count = lax.div(start + tile.blocks - 1, shares.size) - worker + 1
+        is_ours = True if tiles <= workers else worker == candidate
+        rows = jnp.where((count > 1) & is_ours, tile.end_row - tile.first_row, 0)
 
-        @pl.loop(0, wg.ceil_div(jnp.maximum(rows - part, 0), _BLOCKS_PER_TILE))
+        @pl.loop(0, wg.ceil_div(jnp.maximum(rows - part, 0), parts))
         def _(i: Array) -> None:
-            row = part + i * _BLOCKS_PER_TILE
+            row = part + i * parts
 
             def add_pieces(batch: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
                 peak, total, sums = carry
@@ -73,8 +78,8 @@ def merge_pieces(
     out_ref, lse_ref = jax.new_ref(out), jax.new_ref(lse)
     plgpu.kernel(
         merge,
-        grid=(workers, _BLOCKS_PER_TILE),
-        grid_names=("worker", "part"),
+        grid=(candidates, parts),
+        grid_names=("candidate", "part"),
         kernel_name="mla_merge",
         compiler_params=wg.compiler_params(approx_math=True),
     )(schedule, piece_out, piece_lse, out_ref, lse_ref)

@@ -5,14 +5,17 @@ keys. The blocks of all tiles are laid end to end and cut into equal shares, one
 worker has whole tiles and at most two pieces of tiles that it shares with its neighbours.
 """
 
+import dataclasses
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
-from pallas_kernels.gpu.prefix_sums import count_at_most, running_total
-from pallas_kernels.gpu.warpgroup import Ref, Scalar, ceil_div
+from pallas_kernels.gpu.prefix_sums import count_at_most, running_total, search
+from pallas_kernels.gpu.warpgroup import Scalar, ceil_div
 
 BLOCK = 64  # keys per step, and rows per multiprocessor
 TILE_OVERHEAD = 2  # loading a tile's queries and storing its output, in blocks
@@ -27,12 +30,18 @@ class Tile(NamedTuple):
     blocks: Array
 
 
-class Schedule(NamedTuple):
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["tiles", "ends", "largest"],
+    meta_fields=["workers", "least_share"],
+)
+@dataclasses.dataclass(frozen=True)
+class Schedule:
     tiles: Int32[Array, "fields tiles"]
     ends: Int32[Array, " tiles"]  # where each tile's cost ends on the line
-    share: Int32[Array, "1"]
-    first_tile: Int32[Array, " workers"]
-    end_tile: Int32[Array, " workers"]
+    largest: Int32[Array, "1"]  # of the costs
+    workers: int
+    least_share: int
 
 
 class Piece(NamedTuple):
@@ -91,28 +100,31 @@ def make_schedule(
     blocks = lax.div(keys, page_size) * -(-page_size // BLOCK)
     blocks += ceil_div(lax.rem(keys, page_size), BLOCK)
     costs = jnp.maximum(blocks, 1) + TILE_OVERHEAD
-    ends = running_total(costs)
-
-    share = jnp.maximum(ceil_div(costs.sum(), workers), least_share)
-    # Tiles of equal length that nearly divide among the workers are better left whole.
-    whole_tiles = ceil_div(share, costs.max()) * costs.max()
-    share = jnp.where(whole_tiles - share <= share // 12, whole_tiles, share)
-
-    cuts = jnp.arange(workers) * share
-    return Schedule(
-        tiles=jnp.stack([*fields, blocks]),
-        ends=ends,
-        share=share[None],
-        first_tile=count_at_most(ends - TILE_OVERHEAD, cuts),
-        end_tile=count_at_most(ends - costs, cuts + share - 1),
-    )
+    tiles = jnp.stack([*fields, blocks])
+    return Schedule(tiles, running_total(costs), costs.max()[None], workers, least_share)
 
 
-def read_piece(schedule: Ref, worker: Scalar, index: Scalar) -> Piece:
-    """Inside a kernel: the worker's part of tile `index`, which is clamped into range."""
-    index = jnp.minimum(index, schedule.ends.shape[0] - 1)
-    tile = Tile(*(schedule.tiles[field, index] for field in range(len(Tile._fields))))
-    start = schedule.ends[index] - jnp.maximum(tile.blocks, 1) - TILE_OVERHEAD
-    share = schedule.share[0]
-    first = worker * share - start
-    return Piece(tile, start, jnp.maximum(first, 0), jnp.minimum(first + share, tile.blocks))
+class Shares:
+    """Inside a kernel: the schedule, cut into one share for each worker."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.count = schedule, schedule.ends.shape[0]
+        even = ceil_div(schedule.ends[self.count - 1], schedule.workers)
+        even, largest = jnp.maximum(even, schedule.least_share), schedule.largest[0]
+        # Tiles of equal length that nearly divide among the workers are better left whole.
+        whole_tiles = ceil_div(even, largest) * largest
+        self.size = jnp.where(whole_tiles - even <= lax.div(even, 12), whole_tiles, even)
+
+    def first_tile(self, worker: Scalar) -> Array:
+        return search(self.schedule.ends, worker * self.size + TILE_OVERHEAD)
+
+    def end_tile(self, worker: Scalar) -> Array:
+        finished = search(self.schedule.ends, (worker + 1) * self.size - 1)
+        return jnp.minimum(finished + 1, self.count)
+
+    def piece(self, worker: Scalar, index: Scalar) -> Piece:
+        tile = Tile(*(self.schedule.tiles[field, index] for field in range(len(Tile._fields))))
+        start = self.schedule.ends[index] - jnp.maximum(tile.blocks, 1) - TILE_OVERHEAD
+        first = worker * self.size - start
+        end = jnp.minimum(first + self.size, tile.blocks)
+        return Piece(tile, start, jnp.maximum(first, 0), end)

@@ -1,4 +1,6 @@
-"""Bookkeeping over short integer arrays, each written so that XLA makes it one launch."""
+"""Bookkeeping over short integer arrays, in as few launches as possible."""
+
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
@@ -18,3 +20,12 @@ def count_at_most(ascending: Int32[Array, " n"], bounds: Int32[Array, " m"]) -> 
     few = ascending.size * bounds.size <= 16 * _MOST_PAIRS
     method = "compare_all" if few else "scan_unrolled"
     return jnp.searchsorted(ascending, bounds, side="right", method=method).astype(jnp.int32)
+
+
+def search(ascending: Any, bound: Int32[Array, ""]) -> Int32[Array, ""]:
+    """Inside a kernel: how many values are at most `bound`. A few cached loads save a launch."""
+    size, count = ascending.shape[0], jnp.int32(0)
+    for bit in reversed(range(size.bit_length())):
+        more = jnp.minimum(count + (1 << bit), size)
+        count = jnp.where(ascending[more - 1] <= bound, more, count)
+    return count

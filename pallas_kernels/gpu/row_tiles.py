@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from pallas_kernels.gpu.prefix_sums import count_at_most, running_total
-from pallas_kernels.gpu.warpgroup import ceil_div
+from pallas_kernels.gpu.prefix_sums import running_total, search
+from pallas_kernels.gpu.warpgroup import Ref, ceil_div
 
 ROW_ALIGNMENT = 8  # a tensor-core operand is copied in whole tiles of 8 rows
 
@@ -19,8 +19,10 @@ class RowTile(NamedTuple):
 
 
 class RowTiles(NamedTuple):
-    table: Int32[Array, "4 tiles"]
-    totals: Int32[Array, "2"]  # tiles and rows in use
+    """Running totals over the experts."""
+
+    row_ends: Int32[Array, " E"]
+    tile_ends: Int32[Array, " E"]
 
 
 def most_row_tiles(rows: int, experts: int, tile_rows: int) -> int:
@@ -30,16 +32,17 @@ def most_row_tiles(rows: int, experts: int, tile_rows: int) -> int:
 def make_row_tiles(group_sizes: Int32[Array, " E"], rows: int, tile_rows: int) -> RowTiles:
     """Negative sizes count as zero, and groups are cut off at `rows`."""
     sizes = jnp.clip(group_sizes, 0, rows)
-    ends = running_total(sizes)
-    starts, ends = jnp.minimum(ends - sizes, rows), jnp.minimum(ends, rows)
-    tops = starts & -ROW_ALIGNMENT
-    counts = jnp.where(ends > starts, ceil_div(ends - tops, tile_rows), 0)
-    tile_ends = running_total(counts)
+    ends = jnp.minimum(running_total(sizes), rows)
+    starts = jnp.append(0, ends[:-1])
+    counts = jnp.where(ends > starts, ceil_div(ends - (starts & -ROW_ALIGNMENT), tile_rows), 0)
+    return RowTiles(ends, running_total(counts))
 
-    tile = jnp.arange(most_row_tiles(rows, len(sizes), tile_rows))
-    expert = jnp.minimum(count_at_most(tile_ends, tile), len(sizes) - 1)
-    top = (tops - (tile_ends - counts) * tile_rows)[expert] + tile * tile_rows
-    return RowTiles(
-        table=jnp.stack([expert, top, starts[expert], ends[expert]]),
-        totals=jnp.stack([tile_ends[-1], ends[-1]]),
+
+def read_row_tile(tiles: Ref, index: Array, tile_rows: int) -> RowTile:
+    """Inside a kernel: tile number `index` of those in use."""
+    expert = search(tiles.tile_ends, index)
+    first_row, first_tile = (
+        jnp.where(expert > 0, ends[jnp.maximum(expert - 1, 0)], 0) for ends in tiles
     )
+    top = (first_row & -ROW_ALIGNMENT) + (index - first_tile) * tile_rows
+    return RowTile(expert, top, first_row, tiles.row_ends[expert])

@@ -11,16 +11,25 @@ from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int32, Shaped
 
+from pallas_kernels.gpu.lanes import interpreting
+
 plgpu: Any = mosaic_gpu
 Ref = Any
 Scalar = Int32[Array, ""] | int
 
-MULTIPROCESSORS = 132  # of an H100 SXM or H200
 _SHARED_KIB = 228  # per multiprocessor
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)
 BYTE_MATRIX = plgpu.Layout.WGMMA_8BIT
+
+
+def multiprocessors() -> int:
+    """How many persistent blocks fill the card."""
+    if interpreting():
+        return 3  # it runs blocks one after another, idle ones too
+    # Without a card to ask, compile for an H100 SXM or H200.
+    return jax.local_devices()[0].core_count if jax.default_backend() == "gpu" else 132
 
 
 def compiler_params(**options: Any) -> Any:

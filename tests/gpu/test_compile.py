@@ -28,6 +28,8 @@ WORKLOADS = [
     "moe_ffn/v3-16-int4g32",
     "moe_ffn/lite-512-bf16",
     "moe_ffn/v3-2048-int8g128",
+    "moe_ffn/v3-2048-int4g32",
+    "moe_ffn/v3-2048-int4",
     "mla_attention/lite-128x4096",
     "mla_attention/v3-48x4096-page4096",
     "mla_attention/glm-ragged-2q",

@@ -1,6 +1,6 @@
 """Paths of the Hopper products and attention that the shared suites' sizes do not reach.
 
-A few blocks stand in for 132, so that each wraps its ring and takes several tiles. On a GPU these
+There are only a few blocks, so that each wraps its ring and takes several tiles. On a GPU these
 run on the card, and otherwise in the interpreter.
 """
 
@@ -11,7 +11,7 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.ops import backends
-from tests.ops.harness import Runner, normal, paged, weight
+from tests.ops.harness import Runner, assert_close, normal, paged, weight
 
 REASON = backends.load("hopper").unavailable()
 pytestmark = [
@@ -23,15 +23,16 @@ run = Runner("pallas", None if jax.default_backend() == "gpu" else "hopper")
 
 
 def check(op, *args, tiles, **options):
-    with mj.tuning.override(mj.tuning.Entry("*", "*", "*", "pallas", tiles)), run.context():
-        mj.explain(lambda: op(*args, implementation="pallas", **options))  # a refusal is no skip
-        return run.check(op, *args, **options)
+    with run.context(), mj.tuning.override(mj.tuning.Entry("*", "*", "*", "pallas", tiles)):
+        actual = jax.block_until_ready(op(*args, implementation="pallas", **options))
+    assert_close(actual, op(*args, implementation="reference", **options))
+    return actual
 
 
 @pytest.mark.parametrize(
     ("kv_lens", "q_lens", "heads", "page_size", "blocks"),
     [
-        ([700, 0, 65, 1], None, 16, 64, 4),
+        ([500, 0, 65, 1], None, 16, 64, 4),
         ([330, 7, 0, 70], [5, 0, 2, 3], 20, 72, 4),
         ([200, 64], [2, 1], 128, 128, 6),
     ],
@@ -60,9 +61,10 @@ def test_schedule_covers_each_block_once_and_evenly(workers):
     rows = [np.arange(*span) for span in zip(tiles.first_row, tiles.end_row, strict=True)]
     np.testing.assert_array_equal(np.concatenate(rows), np.arange(80 * 20))
     taken, loads = [[] for _ in tiles.blocks], np.zeros(workers)
+    shares = mla_schedule.Shares(schedule)
     for worker in range(workers):
-        for index in range(schedule.first_tile[worker], schedule.end_tile[worker]):
-            piece = mla_schedule.read_piece(schedule, worker, index)
+        for index in range(shares.first_tile(worker), shares.end_tile(worker)):
+            piece = shares.piece(worker, index)
             taken[index].append(range(piece.first_block, piece.end_block))
             loads[worker] += len(taken[index][-1])
     assert all(taken), "a tile without keys still needs its zeros written"
@@ -89,6 +91,15 @@ def test_split_sums_are_exact(kind):
     x, w = normal(0, 5, 1280), weight(1, 1280, 64, kind=kind)
     whole, split = (check(mj.matmul, x, w, tiles={"splits": n, "panels": 1}) for n in (1, 3))
     np.testing.assert_array_equal(split, whole)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "cause"), [({"panels": 3}, "power"), ({"residents": 0}, "posit")]
+)
+def test_impossible_tiles_are_refused(tiles, cause):
+    w = weight(1, 1536, 64, kind="int8", group_size=512)
+    with pytest.raises(ValueError, match=cause):
+        check(mj.matmul, normal(0, 5, 1536), w, tiles=tiles)
 
 
 def test_sizes_past_the_rows_stay_in_bounds():

@@ -68,9 +68,10 @@ class Product:
     @property
     def most_rows(self) -> int:
         """As many as a warpgroup has registers for. Grouped scales need a second accumulator."""
-        if self.groups:
-            return 96 if self.gated else 128
-        return 128 if self.gated else 256
+        if not self.gated:
+            return 128 if self.groups else 256
+        unpacking = 32 if self.kind == "int4" else 0
+        return (96 if self.groups else 128) - unpacking
 
     def candidates(self) -> list[Tiles]:
         """Besides the default."""
@@ -80,7 +81,7 @@ class Product:
         if self.phase == "decode":
             settings = [(2, 2, 1), (2, 1, 2), (1, 2, 2), (1, 1, 3)]
             if self.kind == "int4":  # whose panels are twice as deep
-                settings = [(1, 2, 1), (1, 3, 1), (1, 4, 1), (1, 1, 2)]
+                settings = [(1, 2, 1), (1, 3, 1), (1, 1, 2), (1, 1, 3)]
             return [{"panels": p, "warpgroups": w, "residents": r} for p, w, r in settings]
         return [{"panels": 1}, {"panels": 2, "rows": self.most_rows // 64 * 32}]
 
