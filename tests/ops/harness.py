@@ -21,18 +21,6 @@ TOLERANCE = {"float32": 1e-5, "bfloat16": 2.0**-6, "float16": 2.0**-9}
 # Where a computed value is quantized, its last bit can move a code by one step in 127.
 REQUANTIZED = 1 / 127
 
-# The interpreter steps through every block, even an idle one, so give it a GPU of 3 and not 132.
-SMALL_GPU = [
-    mj.tuning.Entry("cpu", op, "*", "pallas", dict.fromkeys(settings, 3))
-    for op, settings in {
-        "mla_attention": ["blocks"],
-        "matmul": ["multiprocessors"],
-        "grouped_matmul": ["multiprocessors"],
-        "post_projection": ["multiprocessors"],
-        "moe_ffn": ["multiprocessors", "down_multiprocessors"],
-    }.items()
-]
-
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
@@ -62,8 +50,6 @@ class Runner:
                 stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
             if self.interpreter:
                 stack.enter_context(choice.interpreting(self.interpreter))
-            if self.interpreter == "hopper":
-                stack.enter_context(mj.tuning.override(*SMALL_GPU))
             yield
 
     def skip_if_pallas_refuses(self, op, *args, **kwargs):

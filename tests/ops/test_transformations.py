@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import moe_jax as mj
 from tests.ops.calls import each_op
-from tests.ops.harness import assert_close, normal, paged, random_routing, weight
+from tests.ops.harness import REQUANTIZED, assert_close, normal, paged, random_routing, weight
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -19,8 +19,8 @@ def cpu_mesh(shape=(2,), names=("x",), axis_type=AxisType.Auto):
     return jax.make_mesh(shape, names, (axis_type,) * len(shape), devices=jax.devices("cpu"))
 
 
-def experts_call():
-    ws = [weight(i, 4, 128, 128, kind=k) for i, k in enumerate(["int8", "int8", "float32"])]
+def experts_call(down="float32"):
+    ws = [weight(i, 4, 128, 128, kind=k) for i, k in enumerate(["int8", "int8", down])]
     return normal(3, 8, 128), random_routing(4, 8, 2, 4), *ws
 
 
@@ -74,12 +74,14 @@ def test_shard_map_over_experts(run):
             x, routing, *ws
         )
 
+    if run.interpreter == "hopper":
+        pytest.skip("JAX's GPU interpreter asserts that no other device holds a barrier")
     devices = jax.devices() if run.implementation == "pallas" else jax.devices("cpu")
     if len(devices) < 2:
         pytest.skip("needs two devices")
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=devices)
-    args = experts_call()
-    assert_close(run(sharded, *args), mj.moe_ffn(*args, implementation="reference"))
+    args = experts_call(down="int8")
+    assert_close(run(sharded, *args), mj.moe_ffn(*args, implementation="reference"), REQUANTIZED)
 
 
 def test_shard_map_sums_the_gradient_of_a_replicated_weight():
