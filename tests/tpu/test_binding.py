@@ -104,3 +104,26 @@ def test_a_bad_tile_setting_is_named(tiles, message):
 def test_moe_ffn_leaves_only_the_moves_to_xla_when_tokens_outgrow_vmem():
     traced = str(trace_kernel({}, *moe_ffn(65536, quantized(2, 128, 128))))
     assert traced.count("pallas_call") == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        mla,
+        lambda: moe_ffn(4, quantized(2, 128, 128)),
+        lambda: matmul(quantized(128, 128)),
+        lambda: post_projection(Spec((16, 128, 128), BF16)),
+        lambda: dispatch(4, 128, quantize="int8"),
+        lambda: combine(4),
+    ],
+    ids=["mla", "moe_ffn", "matmul", "post_projection", "dispatch", "combine"],
+)
+@pytest.mark.pallas
+def test_every_candidate_tiling_is_accepted(make):
+    fn, *args = make()
+    [call] = trace_calls(fn, *args)
+    default, *others = tpu.kernel(call.op.name).candidates(*call.operands, **call.options)
+    assert default == {}
+    assert others
+    for tiles in others:
+        assert "pallas_call" in str(trace_kernel(tiles, fn, *args))
