@@ -100,9 +100,11 @@ def test_gradients_reach_the_norms_through_frozen_quantized_weights():
     def grads(model):
         return -jax.nn.log_softmax(model(tokens))[..., 3].mean()
 
-    quantized, exact = grads(loaded("granitemoe", quantize="int8")), grads(loaded("granitemoe"))
-    assert {path[-1] for path, _ in nnx.to_flat_state(quantized)} == {"scale", "kernel"}
-    assert list(quantized["blocks"][0]["ffn"]) == ["router"]
+    quantized = grads(loaded("granitemoe", quantize="int8", num_layers=1))
+    exact = grads(loaded("granitemoe", num_layers=1))
+    assert set(quantized) == {"blocks", "embedding", "norm"}
+    assert set(quantized["blocks"][0]) == {"attention_norm", "ffn", "ffn_norm"}
+    assert set(quantized["blocks"][0]["ffn"]) == {"router"}
     first_norms = (g["blocks"][0]["attention_norm"]["scale"][...] for g in (quantized, exact))
     assert relative_error(*first_norms) < 0.1
 
