@@ -10,6 +10,7 @@ ones travel through the ring and are applied to each group's exact int32 sum.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,8 @@ from pallas_kernels.gpu.warpgroup import MATRIX, PER_COLUMN, PER_ROW, Ref, plgpu
 
 _BAND = 8  # row tiles that go through the channels together, so that L2 serves the weights
 _MOST_STAGES = 8
+_EPILOGUE_ROWS = 64
+_COPIER_REGISTERS, _MULTIPLIER_REGISTERS = 40, 232
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,7 +180,10 @@ class _Block:
         tokens = self.shared.x.at[stage, :, pl.ds(start, left.shape[1])]
         plgpu.wgmma(acc, left, tokens.transpose((1, 0)))
 
-    def scaled(self, sums: Array, matrix: int, slot: Array, start: int, left: Any) -> Array:
+    def scaled(
+        self, sums: Array, matrix: int, slot: Array, *, start: int = 0, token: int = 0
+    ) -> Array:
+        """`start` is the sums' first input in their step, and `token` their first in the tile."""
         assert self.shared.scales is not None
         w, (tokens, channels) = self.weights[matrix], self.shared.scales
 
@@ -185,12 +191,13 @@ class _Block:
             group = start // group_size if group_size else 0
             return plgpu.load(ref.at[slot, group, window], layout=layout, optimized=False)
 
-        tokens = load(tokens, self.x.group_size, pl.ds(0, self.tiling.rows), PER_COLUMN)
+        tokens = load(tokens, self.x.group_size, pl.ds(token, sums.shape[1]), PER_COLUMN)
+        left = self.role * CHANNELS if self.plan.run else 0
         channels = load(channels[matrix], w.group_size, pl.ds(left, CHANNELS), PER_ROW)
         if w.bits == 4:
             channels /= 16  # the nibbles were multiplied in the top half of their bytes
-        sums = sums.astype(jnp.float32) * wg.along_columns(tokens, self.shape)
-        return sums * wg.along_rows(channels, self.shape)
+        sums = sums.astype(jnp.float32) * wg.along_columns(tokens, sums.shape)
+        return sums * wg.along_rows(channels, sums.shape)
 
     def whole_sums(self, steps_before: Array) -> list[Array]:
         shared, in_registers = self.shared, self.weights[0].bits == 4
@@ -222,12 +229,12 @@ class _Block:
 
         return pl.run_scoped(run, *[plgpu.ACC(self.shape, self.sum_type) for _ in self.weights])
 
-    def grouped_sums(self, steps_before: Array, run: int) -> list[Array]:
+    def grouped_sums(self, steps_before: Array, first_step: Array, run: int) -> list[Array]:
         shared = self.shared
         at_once = max(64 // self.tiling.rows, 1)  # small products wait together
 
         def step(i: Array, totals: list[Array]) -> list[Array]:
-            stage, totals = lax.rem(steps_before + i, self.stages), list(totals)
+            stage = lax.rem(steps_before + i, self.stages)
             plgpu.barrier_wait(shared.loaded.at[stage])
             products = (
                 (matrix, *operand)
@@ -240,11 +247,19 @@ class _Block:
                     self.multiply(acc, left, stage, start)
                 return [acc[...] for acc in accs]
 
-            while batch := list(itertools.islice(products, at_once)):
-                accs = [plgpu.ACC(self.shape, jnp.int32) for _ in batch]
+            def add(batch: list[Any], totals: list[Array]) -> list[Array]:
+                accs, totals = [plgpu.ACC(self.shape, jnp.int32) for _ in batch], list(totals)
                 results = pl.run_scoped(functools.partial(exact_sums, batch), *accs)
                 for sums, (matrix, _, _, start) in zip(results, batch, strict=True):
-                    totals[matrix] += self.scaled(sums, matrix, stage, start, self.role * CHANNELS)
+                    totals[matrix] += self.scaled(sums, matrix, stage, start=start)
+                return totals
+
+            while batch := list(itertools.islice(products, at_once)):
+                # The branch skips padding. It also keeps ptxas from overlapping batches until
+                # it spills.
+                first = (first_step + i) * self.plan.depth + min(start for *_, start in batch)
+                is_real = first < self.x.values.shape[1]
+                totals = lax.cond(is_real, functools.partial(add, batch), lambda t: t, totals)
             plgpu.commit_smem()
             plgpu.barrier_arrive(shared.consumed.at[stage])
             return totals
@@ -265,21 +280,26 @@ class _Block:
 
     def consume_item(self, item: _Item, steps_before: Array) -> None:
         tile = item.channel_tile + self.role
-        if self.plan.run:
-            results = self.grouped_sums(steps_before, self.plan.run)
-        elif self.shared.scales is None:
-            results = self.whole_sums(steps_before)
-        else:
-            done = self.shared.scales_loaded.at[self.role]
+        scale_last = self.shared.scales is not None and not self.plan.run
+        if scale_last:
             plgpu.commit_smem()  # the last item's scales have been read
-            self.fetch_scales(item, tile, 0, self.role, done)
-            results = self.whole_sums(steps_before)
-            plgpu.barrier_wait(done)
-            results = [self.scaled(sums, i, self.role, 0, 0) for i, sums in enumerate(results)]
-        result = results[0]
-        if len(results) == 2:
-            result = result / (1 + jnp.exp(-result)) * results[1]
-        self.store(result, item.rows, tile, item.split * self.rows)
+            self.fetch_scales(item, tile, 0, self.role, self.shared.scales_loaded.at[self.role])
+        if self.plan.run:
+            sums = self.grouped_sums(steps_before, item.split * self.plan.steps, self.plan.run)
+        else:
+            sums = self.whole_sums(steps_before)
+        if scale_last:
+            plgpu.barrier_wait(self.shared.scales_loaded.at[self.role])
+
+        # A strip at a time, since a whole tile's scales and gates would not fit in registers.
+        strip = math.gcd(self.tiling.rows, _EPILOGUE_ROWS)
+        for token in range(0, self.tiling.rows, strip):
+            parts = [part[:, token : token + strip] for part in sums]
+            if scale_last:
+                parts = [self.scaled(p, i, self.role, token=token) for i, p in enumerate(parts)]
+            result = parts[0] if len(parts) == 1 else parts[0] / (1 + jnp.exp(-parts[0])) * parts[1]
+            rows = item.rows._replace(top=item.rows.top + token)
+            self.store(result, rows, tile, item.split * self.rows)
 
     def consume(self) -> None:
         self.each_item(self.consume_item)
@@ -296,22 +316,22 @@ class _Block:
 
 
 def _run_block(*refs: Any, plan: _Plan) -> None:
-    block, tiling = _Block(*refs, plan=plan), plan.tiling
+    tiling = plan.tiling
     # Two warpgroups that have a multiprocessor to themselves take the registers
     # that the copying one leaves idle.
     rebalance = tiling.warpgroups == 2 and tiling.residents == 1
 
     def produce() -> None:
         if rebalance:
-            plgpu.set_max_registers(40, action="decrease")
-        block.produce()
+            plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
+        _Block(*refs, plan=plan).produce()
 
     def consume() -> None:
         if rebalance:
-            plgpu.set_max_registers(232, action="increase")
-        block.consume()
+            plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
+        _Block(*refs, plan=plan).consume()
 
-    lax.cond(block.role == tiling.warpgroups, produce, consume)
+    lax.cond(lax.axis_index("role") == tiling.warpgroups, produce, consume)
 
 
 def _shared_memory(x: Activations, weights: Sequence[Weights], plan: _Plan) -> _Shared:

@@ -99,7 +99,7 @@ def route(
             is_best = keys == over_experts(highest(keys))
             best = -highest(jnp.where(is_best, -expert, _BARRED))
             taken = is_expert & (expert == over_experts(best))
-            keys = jnp.where(taken, _BARRED, keys)
+            keys = _bar(keys, taken)
             weight = lax.bitcast_convert_type(
                 highest(jnp.where(taken, score_bits, _BARRED)), jnp.float32
             )
@@ -127,6 +127,11 @@ def route(
     )(by_group(logits), None if bias is None else by_group(bias))
 
 
+def _bar(keys: Array, where: Array) -> Array:
+    # Keys first: Mosaic GPU treats `where(mask, scalar, array)` as unsigned, and so its maximum.
+    return jnp.where(~where, keys, _BARRED)
+
+
 def _flip_negatives(bits: Array) -> Array:
     return bits ^ ((bits >> 31) & np.int32(2**31 - 1))
 
@@ -148,7 +153,7 @@ def _keep_best_groups(keys: Array, spread: Spread, top_groups: int, sum_top_two:
     if sum_top_two:
         is_first = keys == spread.broadcast(group_keys, shape, 0, 1)
         tied = jnp.where(is_first, 1, 0).sum(axis=2) > 1
-        second = jnp.where(tied, group_keys, jnp.where(is_first, _BARRED, keys).max(axis=2))
+        second = jnp.where(tied, group_keys, _bar(keys, is_first).max(axis=2))
         group_keys = _to_key(_from_key(group_keys) + _from_key(second))
 
     # Every lane now has all the groups' keys, so the rest needs no communication.
@@ -157,5 +162,5 @@ def _keep_best_groups(keys: Array, spread: Spread, top_groups: int, sum_top_two:
     for _ in range(top_groups):
         is_best = group_keys == by_group.broadcast(group_keys.max(axis=1), shape[:2], 0)
         best = jnp.where(is_best, group, shape[1]).min(axis=1)
-        group_keys = jnp.where(group == by_group.broadcast(best, shape[:2], 0), _BARRED, group_keys)
+        group_keys = _bar(group_keys, group == by_group.broadcast(best, shape[:2], 0))
     return jnp.where(spread.broadcast(group_keys, shape, 0, 1) == _BARRED, keys, _BARRED)

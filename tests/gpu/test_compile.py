@@ -70,6 +70,15 @@ def test_kernel(name, spills):
     assert not spills()
 
 
+def test_routing_compares_keys_as_signed(capfd, monkeypatch):
+    """The interpreter cannot see this. Unsigned, an expert already taken would be the best."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    options = {"num_groups": 4, "top_groups": 2, "implementation": "pallas"}
+    compile_for_h100(lambda x: mj.route(x, 3, **options), jax.ShapeDtypeStruct((4, 128), "float32"))
+    ptx = "".join(capfd.readouterr())
+    assert "redux.sync.max.s32" in ptx and "max.u32" not in ptx
+
+
 def test_deepseek_v3_decode_step(spills):
     """Three dense layers and one of experts: the other 57 repeat the last."""
     model = abstract_model("deepseek-v3", quantize="int8", device_kind=DEVICE_KIND, num_layers=4)

@@ -17,6 +17,7 @@ from moe_jax.cli.survey.cases import Case, total_bytes
 from moe_jax.ops import backends
 from moe_jax.ops.call import Implementation
 from moe_jax.ops.explain import trace_calls
+from moe_jax.quant import QArray, to_layout
 
 _SAMPLED_ROWS = 16
 _KERNELS: dict[str, tuple[Implementation, str]] = {
@@ -65,6 +66,11 @@ def row_errors(actual: Any, expected: Any) -> Array:
     return jax.tree.map(errors, actual, expected)
 
 
+def _unpacked(operands: Any) -> Any:
+    """XLA would rearrange packed weights on every call, which is no fair comparison."""
+    return tuple(to_layout(x, "plain") if isinstance(x, QArray) else x for x in operands)
+
+
 def _compile(function: Callable[..., Any], *specs: Any, **options: Any) -> Any:
     # A new function each time, or JAX would reuse a trace made with other tiles.
     return jax.jit(lambda *operands: function(*operands)).lower(*specs).compile(options)
@@ -77,6 +83,7 @@ class Trial:
         self._case, self._tune = case, tune
         self._make = _compile(lambda: case.operands(jax.random.key(0), None))
         self._specs = self._make.out_info
+        self._unpack = _compile(lambda *operands: _unpacked(operands), *self._specs)
         xla = functools.partial(case.call, implementation="xla")
         out = jax.eval_shape(xla, *self._specs)
         self._compile_checks(out)
@@ -103,8 +110,8 @@ class Trial:
         Each variant is compared with the reference, on a sample of rows if the workload is large.
         Kernels are also compared on every row with the XLA version, once that has passed.
         """
-        operands = self._make()
-        reference = self._reference(*operands)
+        packed = self._make()
+        reference = self._reference(*packed)
         timer = timing.Timer() if self._tune and not self._case.edge else None
         trusted = None
         for result, compiled in self._variants:
@@ -112,6 +119,7 @@ class Trial:
                 yield result
                 continue
             try:
+                operands = self._unpack(*packed) if result.implementation == "xla" else packed
                 jax.block_until_ready(self._poison())  # freed at once, for the result to reuse
                 out = compiled(*operands)
                 errors = self._compare(out, reference, out if trusted is None else trusted)
@@ -178,8 +186,9 @@ class Trial:
             return result, None
         entry = mj.tuning.Entry("*", result.op, "*", result.implementation, result.tiles)
         call = functools.partial(self._case.call, implementation=result.implementation)
+        specs = self._unpack.out_info if result.implementation == "xla" else self._specs
         with mj.tuning.override(entry):
             try:
-                return result, _compile(call, *self._specs)
+                return result, _compile(call, *specs)
             except Exception as error:
                 return result.failed(one_line(error)), None

@@ -70,8 +70,8 @@ class Product:
         """As many as a warpgroup has registers for. Grouped scales need a second accumulator."""
         if not self.gated:
             return 128 if self.groups else 256
-        unpacking = 32 if self.kind == "int4" else 0
-        return (96 if self.groups else 128) - unpacking
+        codes_in_registers = self.kind == "int4" or any(size < 128 for size in self.groups)
+        return 96 if self.groups and codes_in_registers else 128
 
     def candidates(self) -> list[Tiles]:
         """Besides the default."""
