@@ -7,7 +7,6 @@ others multiply. Scales that are constant along the sum are applied once, in the
 ones travel through the ring and are applied to each group's exact int32 sum.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -24,11 +23,11 @@ from jaxtyping import Array, Int32, Shaped
 from pallas_kernels.gpu import warpgroup as wg
 from pallas_kernels.gpu.matmul_operands import (
     CHANNELS,
-    LEAST_REGISTER_DEPTH,
     PANEL_BYTES,
     Activations,
     Weights,
 )
+from pallas_kernels.gpu.matmul_plan import Plan, Shared, Tiling, shared_memory
 from pallas_kernels.gpu.registers import store_rows
 from pallas_kernels.gpu.row_tiles import (
     RowTile,
@@ -40,56 +39,14 @@ from pallas_kernels.gpu.row_tiles import (
 from pallas_kernels.gpu.warpgroup import MATRIX, PER_COLUMN, PER_ROW, Ref, plgpu
 
 _BAND = 8  # row tiles that go through the channels together, so that L2 serves the weights
-_MOST_STAGES = 8
 _EPILOGUE_ROWS = 64
 _COPIER_REGISTERS, _MULTIPLIER_REGISTERS = 40, 232
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    rows: int = 16  # 8, 16, or a multiple of 32 up to 256
-    panels: int = 2  # depth of a step, in runs of 128 bytes of one channel
-    warpgroups: int = 2  # that multiply
-    residents: int = 1  # blocks that share a multiprocessor
-    splits: int = 1  # of the input axis
-    multiprocessors: int = dataclasses.field(default_factory=wg.multiprocessors)
-
-    def __post_init__(self) -> None:
-        if min(dataclasses.astuple(self)) < 1 or self.warpgroups > 4:
-            raise ValueError(f"tile settings must be positive, with at most 4 warpgroups: {self}")
-        if self.panels.bit_count() != 1:  # or a step could straddle a group of scales
-            raise ValueError(f"panels must be a power of two, got {self.panels}")
-
-
-class _Scales(NamedTuple):
-    tokens: Ref
-    channels: Sequence[Ref]
-
-
-class _Shared(NamedTuple):
-    x: Ref
-    weights: Sequence[Ref]
-    scales: _Scales | None  # per stage if grouped, else per warpgroup
-    scales_loaded: Ref
-    loaded: Ref
-    consumed: Ref
 
 
 class _Item(NamedTuple):
     rows: RowTile
     channel_tile: Array
     split: Array
-
-
-@dataclasses.dataclass(frozen=True)
-class _Plan:
-    """What follows from the shapes and the tiling."""
-
-    tiling: Tiling
-    depth: int  # inputs per step
-    steps: int  # per item
-    run: int | None  # inputs over which grouped scales are constant
-    zero_unused_rows: bool
 
 
 class _Block:
@@ -99,9 +56,9 @@ class _Block:
         x: Activations,
         weights: Sequence[Weights],
         out: Ref,
-        shared: _Shared,
+        shared: Shared,
         *,
-        plan: _Plan,
+        plan: Plan,
     ) -> None:
         self.tiles, self.x, self.weights, self.out, self.shared = tiles, x, weights, out, shared
         self.plan, self.tiling, self.stages = plan, plan.tiling, shared.x.shape[0]
@@ -185,15 +142,15 @@ class _Block:
     ) -> Array:
         """`start` is the sums' first input in their step, and `token` their first in the tile."""
         assert self.shared.scales is not None
-        w, (tokens, channels) = self.weights[matrix], self.shared.scales
+        w, held = self.weights[matrix], self.shared.scales
 
         def load(ref: Ref, group_size: int | None, window: Any, layout: Any) -> Array:
             group = start // group_size if group_size else 0
             return plgpu.load(ref.at[slot, group, window], layout=layout, optimized=False)
 
-        tokens = load(tokens, self.x.group_size, pl.ds(token, sums.shape[1]), PER_COLUMN)
+        tokens = load(held.tokens, self.x.group_size, pl.ds(token, sums.shape[1]), PER_COLUMN)
         left = self.role * CHANNELS if self.plan.run else 0
-        channels = load(channels[matrix], w.group_size, pl.ds(left, CHANNELS), PER_ROW)
+        channels = load(held.channels[matrix], w.group_size, pl.ds(left, CHANNELS), PER_ROW)
         if w.bits == 4:
             channels /= 16  # the nibbles were multiplied in the top half of their bytes
         sums = sums.astype(jnp.float32) * wg.along_columns(tokens, sums.shape)
@@ -202,7 +159,7 @@ class _Block:
     def whole_sums(self, steps_before: Array) -> list[Array]:
         shared, in_registers = self.shared, self.weights[0].bits == 4
 
-        def release(step: Array) -> None:
+        def release(step: Array | int) -> None:
             plgpu.barrier_arrive(shared.consumed.at[lax.rem(steps_before + step, self.stages)])
 
         def run(*accs: Ref) -> list[Array]:
@@ -315,7 +272,7 @@ class _Block:
         self.each(wg.ceil_div(self.rows - used, 8) * self.columns, zero)
 
 
-def _run_block(*refs: Any, plan: _Plan) -> None:
+def _run_block(*refs: Any, plan: Plan) -> None:
     tiling = plan.tiling
     # Two warpgroups that have a multiprocessor to themselves take the registers
     # that the copying one leaves idle.
@@ -332,39 +289,6 @@ def _run_block(*refs: Any, plan: _Plan) -> None:
         _Block(*refs, plan=plan).consume()
 
     lax.cond(lax.axis_index("role") == tiling.warpgroups, produce, consume)
-
-
-def _shared_memory(x: Activations, weights: Sequence[Weights], plan: _Plan) -> _Shared:
-    """As many stages as fit."""
-    tiling, w = plan.tiling, weights[0]
-    # A split's integer sums are stored unscaled, so that they add up exactly.
-    scaled = x.scales is not None and (plan.run is not None or tiling.splits == 1)
-    tile_bytes = max(plan.run or PANEL_BYTES, LEAST_REGISTER_DEPTH)
-
-    def scale_buffer(slots: int, group_size: int | None, width: int) -> Any:
-        return plgpu.SMEM((slots, pl.cdiv(plan.depth, group_size or plan.depth), width), "float32")
-
-    for stages in range(_MOST_STAGES, 1, -1):
-        slots, width = (stages, tiling.warpgroups) if plan.run else (tiling.warpgroups, 1)
-        buffers = (
-            wg.operand_buffer((stages, tiling.rows, plan.depth), x.values.dtype, tile_bytes),
-            [w.ring(stages, tiling.warpgroups, plan.depth) for w in weights],
-            _Scales(
-                scale_buffer(slots, x.group_size, max(tiling.rows, 32)),  # copies are 128 bytes
-                [scale_buffer(slots, w.group_size, width * CHANNELS) for w in weights],
-            )
-            if scaled
-            else None,
-        )
-        if wg.fits_shared_memory(buffers, tiling.residents):
-            copies = 1 + len(weights)
-            return _Shared(
-                *buffers,
-                plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.warpgroups),
-                plgpu.Barrier(num_arrivals=copies * (2 if plan.run else 1), num_barriers=stages),
-                plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=stages),
-            )
-    raise ValueError(f"two steps of {tiling} with {w.bits}-bit weights exceed shared memory")
 
 
 def grouped_matmul(
@@ -386,7 +310,7 @@ def grouped_matmul(
         raise ValueError(f"only a plain product can be split, not {tiling.splits} ways here")
     depth = tiling.panels * w.panel_inputs
     groups = [size for size in (x.group_size, w.group_size) if size]
-    plan = _Plan(
+    plan = Plan(
         tiling,
         depth,
         steps=pl.cdiv(inputs, depth * tiling.splits),
@@ -396,7 +320,7 @@ def grouped_matmul(
     tiles = None if group_sizes is None else make_row_tiles(group_sizes, rows, tiling.rows)
     items = most_row_tiles(rows, w.experts, tiling.rows) * tiling.splits
     items *= pl.cdiv(w.channels, CHANNELS * tiling.warpgroups)
-    shared = _shared_memory(x, weights, plan)
+    shared = shared_memory(x, weights, plan)
     unscaled = x.scales is not None and shared.scales is None
     stored = out_dtype if tiling.splits == 1 else jnp.int32 if unscaled else jnp.float32
 

@@ -317,7 +317,7 @@ def mla_attention(
     )
 
     rows, piece_rows = tokens * heads, 2 * workers * lanes * BLOCK
-    queries = [
+    latent_rows, rope_rows = [
         jnp.pad(q.reshape(rows, -1), ((0, max(BLOCK - rows, 0)), (0, 0)))
         for q in (q_latent, q_rope)
     ]
@@ -346,6 +346,6 @@ def mla_attention(
         thread_name="role",
         kernel_name="mla_attention",
         compiler_params=wg.compiler_params(approx_math=True),
-    )(_Inputs(schedule, block_table, *queries, latent_cache, rope_cache))
+    )(_Inputs(schedule, block_table, latent_rows, rope_rows, latent_cache, rope_cache))
     out, lse = merge_pieces(schedule, *results)
     return out.reshape(q_latent.shape), lse.reshape(tokens, heads)

@@ -38,7 +38,7 @@ def merge_pieces(
         shares = Shares(schedule)
         candidate, part = lax.axis_index("candidate"), lax.axis_index("part")
         index = candidate if tiles <= workers else shares.end_tile(candidate) - 1
-        tile, start, *_ = shares.piece(0, index)
+        tile, start = shares.piece(0, index)[:2]
         worker = lax.div(start, shares.size)
         count = lax.div(start + tile.blocks - 1, shares.size) - worker + 1
         is_ours = True if tiles <= workers else worker == candidate

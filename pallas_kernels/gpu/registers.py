@@ -48,7 +48,7 @@ def store_rows(
 
 
 def _constant(n: int) -> Any:
-    return arith.constant(ir.IntegerType.get_signless(32), n)
+    return mgpu.c(n, ir.IntegerType.get_signless(32))
 
 
 def _word(register: Any) -> Any:
@@ -101,11 +101,11 @@ def _spans(value: Any, transposed: bool) -> tuple[Any, Any, dict[int, list[tuple
     is_odd = arith.cmpi(arith.CmpIPredicate.ne, _bits(thread, 0, 1), _constant(0))
     across = arith.addi(_bits(thread, 0, 1, times=8), _bits(thread, 1, 1, times=4))
     if transposed:
-        fours = [_join_neighbours(*map(_transpose_8x8, both), is_odd) for both in pairs]
+        fours = [_join_neighbours(_transpose_8x8(a), _transpose_8x8(b), is_odd) for a, b in pairs]
         return down, arith.addi(stripe, across), {8 * i: [(0, v)] for i, v in enumerate(fours)}
     columns = range(0, len(pairs), 2)
     rows = {
-        8 * h: [(8 * i, _join_neighbours(*pairs[i : i + 2, h], is_odd)) for i in columns]
+        8 * h: [(8 * i, _join_neighbours(pairs[i, h], pairs[i + 1, h], is_odd)) for i in columns]
         for h in (0, 1)
     }
     return arith.addi(stripe, down), across, rows
@@ -117,7 +117,7 @@ def _store_registers(
     def plus(base: Any, offset: int) -> Any:
         # Widened first, so that the constant folds into the store's address.
         index = ir.IndexType.get()
-        return arith.addi(arith.index_cast(index, base), arith.constant(index, offset))
+        return arith.addi(arith.index_cast(index, base), mgpu.c(offset, index))
 
     row, column, spans = _spans(value, transposed)
     row = arith.addi(top, row)

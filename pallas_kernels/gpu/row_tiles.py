@@ -13,7 +13,7 @@ ROW_ALIGNMENT = 8  # a tensor-core operand is copied in whole tiles of 8 rows
 
 class RowTile(NamedTuple):
     expert: Array | int
-    top: Array | int  # aligned, so up to 7 rows above `first_row` are computed and not stored
+    top: Array  # aligned, so up to 7 rows above `first_row` are computed and not stored
     first_row: Array | int
     end_row: Array | int
 

@@ -29,7 +29,8 @@ def _refusal(
         return f"the rotary width must be {mla.ROPE_WIDTH}, got {rope_width}"
     if page_size % 8:
         return f"the page size must be a multiple of 8, got {page_size}"
-    if not mla.fits_32_bits(tokens, heads, *block_table.shape, page_size):
+    sequences, pages = block_table.shape
+    if not mla.fits_32_bits(tokens, heads, sequences, pages, page_size):
         return (
             f"{tokens} tokens of {heads} heads over a block table of shape {block_table.shape} "
             "are more work than 32-bit counters can schedule"

@@ -9,7 +9,7 @@ from typing import Any
 
 from moe_jax.ops.backends import Tiles
 from moe_jax.quant import QArray
-from pallas_kernels.gpu.grouped_matmul import Tiling
+from pallas_kernels.gpu.matmul_plan import Tiling
 from pallas_kernels.gpu.row_tiles import ROW_ALIGNMENT
 
 _ROWS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
