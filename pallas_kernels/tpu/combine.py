@@ -55,7 +55,10 @@ def combine(
     dtype: DTypeLike,
     tiles: Tiles,
 ) -> Float[Array, "T H"]:
-    """Row i belongs to slot `row_slots[i]` = token * K + k. Rows past `used_rows` are ignored."""
+    """Row i belongs to slot `row_slots[i]` = token * K + k.
+
+    Rows with a negative slot, and those past `used_rows`, are ignored.
+    """
     (rows, hidden), (tokens, top_k) = y.shape, weights.shape
     widest = min(tiles.columns, _widest_block(tokens, dtype, tiles))
     columns = common.even_block(common.round_up(hidden, _REGISTER), widest, _REGISTER)
@@ -63,9 +66,11 @@ def combine(
     block_tokens = common.round_up(tokens, _SLAB)
 
     used_rows = jnp.clip(used_rows, 0, min(rows, len(row_slots)))
-    row_slots = jnp.pad(jnp.clip(row_slots, 0, weights.size - 1), (0, -len(row_slots) % block_rows))
+    row_slots = jnp.pad(row_slots, (0, -len(row_slots) % block_rows))
+    counts = (row_slots >= 0) & (jnp.arange(len(row_slots)) < used_rows)
+    row_slots = jnp.clip(row_slots, 0, weights.size - 1)
     # Ignored rows may hold NaN. They go to a spare sum, which saves a branch for each row.
-    row_tokens = jnp.where(jnp.arange(len(row_slots)) < used_rows, row_slots // top_k, block_tokens)
+    row_tokens = jnp.where(counts, row_slots // top_k, block_tokens)
     return pl.pallas_call(
         _kernel,
         out_shape=jax.ShapeDtypeStruct((tokens, hidden), dtype),

@@ -85,7 +85,8 @@ def fitted(x: Operand, weights: Sequence[Operand], tiles: Tiles) -> Block | None
     room = (common.VMEM_BUDGET - rows * row_bytes) // column_bytes
     if room < LANES:
         return None
-    columns = common.even_block(weights[0].columns, min(tiles.columns, room), LANES)
+    stored = max(w.columns for w in weights)  # only one of gate and up may have been padded
+    columns = common.even_block(stored, min(tiles.columns, room), LANES)
     return Block(rows, columns, window)
 
 

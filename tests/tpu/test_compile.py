@@ -94,6 +94,19 @@ def moe_ffn(m, tokens, kind, group=None):
     )
 
 
+def moe_ffn_with_only_up_padded():
+    m = Sizes(128, 200, 2, 2, 1)
+    fn, (x, routing, gate, _, down), kernels = moe_ffn(m, 4, BF16)
+    return fn, (x, routing, gate, weight(gate.shape, "fp8"), down), kernels
+
+
+def combine(m, tokens):
+    slots = (tokens, m.top_k)
+    dispatch = mj.Dispatch(None, None, Spec(slots, I32))
+    y = Spec((tokens * m.top_k, m.hidden), BF16)
+    return mj.combine, (y, dispatch, Spec(slots, F32)), {"combine"}
+
+
 def matmul(tokens, shape, kind, group=None, activation_group=None, dtype=BF16):
     fn = functools.partial(mj.matmul, activation_group=activation_group)
     return fn, (Spec((tokens, shape[0]), dtype), weight(shape, kind, group)), {"grouped_matmul"}
@@ -152,6 +165,8 @@ RARER = {
     "one value": lambda: matmul(1, (1, 1), F32, dtype=F32),
     "odd int4 product": lambda: matmul(45, (1203, 130), "int4", 16, 64),
     "odd experts": lambda: moe_ffn(dataclasses.replace(ODD, hidden=384), 23, "int8"),
+    "only up padded": moe_ffn_with_only_up_padded,
+    "odd combine": lambda: combine(ODD, 23),
     "odd heads": lambda: mla(ODD, 3, 5, 48, dtype=F32),
     "odd values": lambda: post_projection(ODD, 70, "int8", value=12),
     "odd groups": lambda: route(3, 160, 6, num_groups=8, top_groups=3, group_score="max"),

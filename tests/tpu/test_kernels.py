@@ -102,6 +102,13 @@ def test_moe_ffn_quantizes_hidden_values_across_blocks(rng):
     assert_close(*results, 3e-3)
 
 
+def test_moe_ffn_with_only_up_padded(rng):
+    gate, up = weight(rng, (2, 128, 200), F32), weight(rng, (2, 128, 200), "fp8")
+    routing = mj.Routing(np.int32([[0], [1], [1]]), rng.random((3, 1), np.float32))
+    arguments = (normal(rng, 3, 128), routing, gate, up, weight(rng, (2, 200, 128), F32))
+    assert_close(*both(mj.moe_ffn, *arguments, tiles={}), 1e-5)
+
+
 def paged(rng, kv_lens, page_size, dtype):
     """Shuffled pages, with NaN in every unused slot and wild ids in the unused table entries."""
     used = -(-np.array(kv_lens) // page_size)
@@ -193,6 +200,16 @@ def test_combine_across_blocks(rng, dtype):
     y[(experts >= 0).sum() :], weights[experts < 0] = np.nan, np.nan
     results = both(mj.combine, y, dispatch, weights, tiles={"rows": 16, "columns": 1024})
     assert_close(*results, 1e-6 if dtype == F32 else 2**-7)
+
+
+def test_combine_skips_slots_that_were_dropped_after_the_dispatch(rng):
+    positions = np.int32(rng.permutation(48).reshape(24, 2))
+    y, weights = normal(rng, 48, 128), normal(rng, 24, 2)
+    dropped = (positions < 20) | (positions % 3 == 0)
+    y[positions[dropped]], weights[dropped] = np.nan, np.nan
+    positions[dropped] = rng.choice([-1, -(2**31), 48, 2**31 - 1], dropped.sum())
+    dispatch = mj.Dispatch(None, None, positions)
+    assert_close(*both(mj.combine, y, dispatch, weights, tiles={"rows": 16}), 1e-6)
 
 
 def test_a_race_is_reported_though_a_clean_kernel_follows():

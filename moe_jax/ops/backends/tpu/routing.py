@@ -65,13 +65,14 @@ def dispatch_refusal(
 
 
 def _combine(y: Array, positions: Array, weights: Array, *, tiles: Tiles) -> Array:
-    filled = (positions >= 0) & (positions < len(y))
-    # The filled rows come first, so sorting the slots by row inverts `positions`.
-    row_slots = jnp.argsort(jnp.where(filled, positions, len(y)), axis=None).astype(jnp.int32)
+    # Slots that were dropped after the dispatch leave gaps among the filled rows.
+    rows = jnp.arange(len(y), dtype=jnp.int32)
+    no_slots = jnp.full_like(rows, -1)
+    row_slots = no_slots.at[positions.ravel()].set(rows, mode="drop", wrap_negative_indices=False)
     return combine.combine(
         y,
         row_slots,
-        filled.sum(dtype=jnp.int32),
+        jnp.where(row_slots < 0, 0, rows + 1).max(),
         weights,
         dtype=y.dtype,
         tiles=configured(combine.Tiles(), tiles),
