@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from moe_jax import compat
+from moe_jax import compat, parallel
 from moe_jax.ops import (
     Dispatch,
     Routing,
@@ -49,6 +49,7 @@ __all__ = [
     "nn",
     "pack",
     "paged_attention",
+    "parallel",
     "post_projection",
     "quantize",
     "route",
