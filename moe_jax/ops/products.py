@@ -95,6 +95,15 @@ def moe_ffn(
         activation_group: as in `matmul`, for all three products.
         implementation: "reference", "xla", "native" or "pallas"; None takes the fastest.
     """
+    operands = ffn_operands(x, routing, gate, up, down)
+    group = _activation_group(activation_group, gate=operands[3], up=operands[4], down=operands[5])
+    return apply(_MOE_FFN, *operands, implementation=implementation, activation_group=group)
+
+
+def ffn_operands(
+    x: Array, routing: Routing, gate: Weight, up: Weight, down: Weight
+) -> tuple[Array, Array, Array, Weight, Weight, Weight]:
+    """Checks `moe_ffn`'s arrays, and returns them with the routing as its ids and its weights."""
     if not isinstance(routing, Routing):
         raise ValueError(f"routing must be a Routing, got {type(routing).__name__}")
     x, experts = checks.floats("x", x), checks.integers("routing.experts", routing.experts)
@@ -109,9 +118,7 @@ def moe_ffn(
         **{"routing.experts": (experts, "T K"), "routing.weights": (weights, "T K")},
     )
     checks.indexable("tokens x slots", experts.size)
-    group = _activation_group(activation_group, gate=gate, up=up, down=down)
-    operands = (x, experts, weights, gate, up, down)
-    return apply(_MOE_FFN, *operands, implementation=implementation, activation_group=group)
+    return x, experts, weights, gate, up, down
 
 
 def post_projection(

@@ -1,6 +1,7 @@
 """Which worker holds which expert."""
 
 import dataclasses
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
 from moe_jax.ops import checks
+from moe_jax.quant import QArray
+
+W = TypeVar("W", bound=Array | QArray)
 
 
 @jax.tree_util.register_dataclass
@@ -90,6 +94,18 @@ class Placement:
     @property
     def num_workers(self) -> int:
         return self.table.shape[0]
+
+    def arrange(self, weights: W) -> W:
+        """Copies weights `[E, ...]` into the order `[W*S, ...]` in which the workers hold them.
+
+        They may be quantized and packed. The gradients of an expert's replicas add up.
+        """
+        if np.shape(weights)[:1] != (self.num_experts,):
+            raise ValueError(
+                f"weights must have shape [{self.num_experts}, ...], got {np.shape(weights)}"
+            )
+        held = jnp.maximum(self.table.ravel(), 0)  # Nothing is routed to a spare place.
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[held], weights)
 
     def locate(
         self, experts: Int[Array, "..."], sender: ArrayLike

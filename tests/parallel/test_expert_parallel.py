@@ -1,0 +1,188 @@
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType
+
+import moe_jax as mj
+from moe_jax.parallel import Placement, exchange, expert_parallel_ffn
+
+T, H, F, E, K = 40, 64, 32, 16, 3
+
+
+def mesh_of(shape=(8,), names=("expert",), kind=AxisType.Auto):
+    devices = jax.devices("cpu")[: np.prod(shape)]
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=devices)
+
+
+rng = np.random.default_rng(0)
+X = rng.standard_normal((T, H), np.float32)
+WEIGHTS = tuple(
+    rng.standard_normal(shape, np.float32) / 8 for shape in [(E, H, F), (E, H, F), (E, F, H)]
+)
+MIX = rng.random((T, K), np.float32)
+SPREAD = rng.random((T, E)).argsort(axis=1)[:, :K].astype(np.int32)
+ROUTINGS = {
+    "spread": SPREAD,
+    "all on one device": np.broadcast_to(np.int32([6, 7, 7]), (T, K)),
+    "one device gets none": SPREAD % (E - 2),
+    "skipped ids": np.where(MIX < 0.5, SPREAD, np.int32([-1, E, 2**31 - 1])),
+    "nothing routed": np.full((T, K), -1, np.int32),
+}
+
+
+def plain(x, experts, mix, weights=WEIGHTS):
+    """In float64, a token and a slot at a time."""
+    y = np.zeros(x.shape)
+    for (token, slot), expert in np.ndenumerate(experts):
+        if 0 <= expert < E:
+            gate, up, down = (w[expert].astype(float) for w in weights)
+            g = x[token] @ gate
+            y[token] += mix[token, slot] * (g / (1 + np.exp(-g)) * (x[token] @ up)) @ down
+    return y
+
+
+def assert_close(actual, wanted, tolerance=1e-5):
+    actual, wanted = np.asarray(actual, float), np.asarray(wanted, float)
+    np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())
+
+
+def sharded(weights, mesh, axis="expert"):
+    return jax.device_put(weights, jax.NamedSharding(mesh, jax.P(axis)))
+
+
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_equals_one_device(name):
+    mesh, experts = mesh_of(), ROUTINGS[name]
+    mix = np.where((experts >= 0) & (experts < E), MIX, np.nan)
+    y = expert_parallel_ffn(X, mj.Routing(experts, mix), *sharded(WEIGHTS, mesh), mesh=mesh)
+    assert_close(y, plain(X, experts, mix))
+
+
+def test_a_nan_token_spoils_only_itself():
+    mesh, x = mesh_of(), X.copy()
+    x[7] = np.nan
+    y = expert_parallel_ffn(x, mj.Routing(SPREAD, MIX), *sharded(WEIGHTS, mesh), mesh=mesh)
+    assert np.isnan(y).any(axis=1).nonzero()[0].tolist() == [7]
+
+
+@pytest.mark.parametrize(
+    ("kind", "axis", "tokens"),
+    [
+        (AxisType.Explicit, "expert", T),
+        (AxisType.Explicit, ("expert", "data"), 3),
+        (AxisType.Auto, "data", 13),
+    ],
+)
+def test_other_meshes_and_token_counts(kind, axis, tokens):
+    mesh = mesh_of((2, 4), ("data", "expert"), kind)
+    x, experts, mix = X[:tokens], SPREAD[:tokens], MIX[:tokens]
+    run = jax.jit(functools.partial(expert_parallel_ffn, mesh=mesh, axis=axis))
+    with jax.set_mesh(mesh):
+        y = run(x, mj.Routing(experts, mix), *sharded(WEIGHTS, mesh, axis))
+    assert_close(y, plain(x, experts, mix))
+
+
+@pytest.mark.parametrize(("kind", "group", "wire"), [("int8", None, None), ("int4", 32, "int8")])
+def test_packed_weights_shard_and_int8_tokens_cost_nothing(kind, group, wire):
+    mesh, routing = mesh_of(), mj.Routing(SPREAD, MIX)
+    packed = jax.jit(
+        lambda ws: [mj.pack(mj.quantize(w, kind, axis=-2, group_size=group)) for w in ws]
+    )(WEIGHTS)
+    y = expert_parallel_ffn(
+        X, routing, *sharded(packed, mesh), mesh=mesh, quantize=wire, activation_group=group
+    )
+    assert_close(y, mj.moe_ffn(X, routing, *packed, activation_group=group))
+
+
+def test_int8_tokens_meet_float_weights():
+    mesh = mesh_of()
+    run = jax.jit(functools.partial(expert_parallel_ffn, mesh=mesh, quantize="int8"))
+    args = (X, mj.Routing(SPREAD, MIX), *sharded(WEIGHTS, mesh))
+    compiled = run.lower(*args).compile()
+    rounded = np.asarray(mj.dequantize(mj.quantize(X, "int8", axis=-1)))
+    assert_close(compiled(*args), plain(rounded, SPREAD, MIX))
+    assert re.search(rf"s8\[[\d,]*,{H + 4}\].* all-to-all\(", compiled.as_text())
+
+
+def test_replicas_give_the_same_result_and_gradients():
+    mesh = mesh_of()
+    placement = Placement.balanced(np.bincount(SPREAD.ravel()) ** 2, 8, num_redundant=8)
+
+    def gradients(ffn):
+        def loss(x, mix, weights):
+            return jnp.sum(ffn(x, mj.Routing(SPREAD, mix), *weights) * X)
+
+        return jax.jit(jax.value_and_grad(loss, argnums=(0, 1, 2)))(X, MIX, WEIGHTS)
+
+    def parallel(x, routing, *weights):
+        arranged = map(placement.arrange, weights)
+        return expert_parallel_ffn(x, routing, *arranged, mesh=mesh, placement=placement)
+
+    wanted = gradients(functools.partial(mj.moe_ffn, implementation="reference"))
+    jax.tree.map(assert_close, gradients(parallel), wanted)
+
+
+def test_no_expert_weight_is_gathered_forward_or_backward():
+    mesh = mesh_of()
+
+    def loss(weights, x):
+        return expert_parallel_ffn(x, mj.Routing(SPREAD, MIX), *weights, mesh=mesh).sum()
+
+    program = jax.jit(jax.grad(loss, (0, 1))).lower(sharded(WEIGHTS, mesh), X).compile().as_text()
+    moved = re.findall(r"= (.*?) (?:all-\S+|collective-\S+|reduce-scatter)\(", program)
+    assert moved and not any(f"{H},{F}]" in s or f"{F},{H}]" in s for s in moved)
+    assert f"[{E // 8},{H},{F}]" in program and f"[{E},{H},{F}]" not in program
+
+
+@pytest.mark.parametrize(
+    ("platform", "taken", "absent"),
+    [("cpu", "stablehlo.all_to_all", "ragged"), ("cuda", "ragged", "stablehlo.all_to_all")],
+)
+def test_the_collective_follows_the_platform(platform, taken, absent):
+    mesh = mesh_of()
+    run = jax.jit(functools.partial(expert_parallel_ffn, mesh=mesh, implementation="reference"))
+    traced = run.trace(X, mj.Routing(SPREAD, MIX), *sharded(WEIGHTS, mesh))
+    program = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert taken in program and absent not in program
+
+
+def test_the_ragged_collective_gets_the_right_offsets(monkeypatch):
+    """It does not run on a CPU, so a stand-in follows its documentation."""
+
+    def ragged_all_to_all(rows, out, starts, sizes, landings, arrivals, *, axis_name):
+        everyones = lax.all_gather((rows, starts, sizes, landings), axis_name)
+        me, index = lax.axis_index(axis_name), jnp.arange(len(out))
+        for source, (rows, starts, sizes, landings) in enumerate(zip(*everyones, strict=True)):
+            offset = index - landings[me]
+            lands = (offset >= 0) & (offset < sizes[me]) & (sizes[me] == arrivals[source])
+            out = jnp.where(lands[:, None], rows[starts[me] + offset], out)
+        return out
+
+    monkeypatch.setattr(lax, "ragged_all_to_all", ragged_all_to_all)
+    monkeypatch.setattr(exchange, "_padded", lambda *a, most, **k: exchange._ragged(*a, **k))
+    mesh = mesh_of((4,), ("ragged",))  # A mesh of its own, so that nothing traced is reused.
+    weights = sharded(WEIGHTS, mesh, "ragged")
+    for experts in ROUTINGS.values():
+        y = expert_parallel_ffn(X, mj.Routing(experts, MIX), *weights, mesh=mesh, axis="ragged")
+        assert_close(y, plain(X, experts, MIX))
+
+
+def test_bad_setups_are_named():
+    mesh, routing = mesh_of(), mj.Routing(SPREAD, MIX)
+    by_column = jax.device_put(WEIGHTS, jax.NamedSharding(mesh, jax.P(None, None, "expert")))
+    for weights, options, cause in [
+        (WEIGHTS, {"axis": "model"}, "among the mesh's axes"),
+        (WEIGHTS, {"mesh": jax.devices()}, "mesh must be"),
+        (WEIGHTS, {"quantize": "int4"}, "quantize must be"),
+        (WEIGHTS, {"placement": Placement.even(E, 4)}, "4 workers for 8 devices"),
+        (WEIGHTS, {"placement": Placement.even(E + 1, 8)}, "placement.arrange"),
+        ([w[:12] for w in WEIGHTS], {}, "12 experts do not divide among 8"),
+        (by_column, {}, "would have to be gathered"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            expert_parallel_ffn(X, routing, *weights, **{"mesh": mesh} | options)
