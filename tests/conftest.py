@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -17,6 +18,35 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+ALWAYS_OPTIMIZED = {"optimized", "compile_gpu", "compile_tpu", "granite"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimize", action="store_true", help="compile every test as users do")
+
+
+def pytest_configure(config):
+    # Tracing makes millions of objects, and collecting at the usual rate takes a tenth of the time.
+    gc.set_threshold(50_000, 20, 100)
+    if jax.__version_info__ < (0, 11) and not config.getoption("optimize"):
+        # The CPU's older code generator, which later versions lack, takes a third of the time.
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """With small arrays, LLVM's passes cost far more than they save. XLA's rewrites stay on."""
+    markers = {marker.name for marker in item.iter_markers()}
+    is_optimized = item.config.getoption("optimize") or markers & ALWAYS_OPTIMIZED
+    is_quick = not is_optimized and jax.default_backend() == "cpu"
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # For child processes.
 
 
 @pytest.fixture(autouse=True, scope="session")

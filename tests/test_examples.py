@@ -11,12 +11,7 @@ import moe_jax as mj
 from moe_jax.models import loading
 from moe_jax.nn import attention, mla, moe, rotary
 from moe_jax.serving import engine
-from tests.models.helpers import (
-    add_tokenizer,
-    copy_of,
-    loaded,
-    quick_compilation,  # noqa: F401
-)
+from tests.models.helpers import add_tokenizer, copy_of, loaded
 
 ROOT = Path(__file__).parents[1]
 

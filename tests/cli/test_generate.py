@@ -7,12 +7,7 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.cli import main
-from tests.models.helpers import (
-    TEMPLATE,
-    add_tokenizer,
-    copy_of,
-    quick_compilation,  # noqa: F401
-)
+from tests.models.helpers import TEMPLATE, add_tokenizer, copy_of
 
 
 @pytest.mark.parametrize(

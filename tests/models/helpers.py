@@ -20,10 +20,7 @@ forward = jax.jit(lambda model, tokens: model(tokens))
 
 @pytest.fixture(autouse=True, scope="module")
 def quick_compilation():
-    """Halves the time of a module that imports it. test_decoder.py covers optimized programs."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    """Does nothing: quick compilation is the default."""
 
 
 @functools.cache

@@ -14,7 +14,6 @@ from flax import nnx
 import moe_jax as mj
 from moe_jax.nn.causal import causal_attention
 from moe_jax.nn.rotary import Rotary
-from tests.models.helpers import quick_compilation  # noqa: F401
 
 HIDDEN = 12
 call = jax.jit(lambda layer, x, **options: layer(x, **options))

@@ -25,15 +25,11 @@ def run(request):
 
 
 @pytest.fixture(params=QUICK)
-def quick(request, quick_compiles):
+def quick(request):
     """Those that are cheap enough for many shapes."""
     return request.param
 
 
 @pytest.fixture
 def quick_compiles():
-    """Skips LLVM's optimizations, which take most of the time of a test with tiny arrays."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    """Does nothing: quick compilation is the default."""

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.mark.parametrize("name", ["quant.quantizer", "ops.routing", "ops.permute", "ops.explain"])
 def test_docstring_examples(name):

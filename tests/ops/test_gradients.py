@@ -9,8 +9,6 @@ import moe_jax as mj
 from tests.ops.calls import each_op
 from tests.ops.harness import as_float32, assert_close, normal, weight
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def loss(op, *floats, implementation):
     outputs = jax.tree.leaves(op(*floats, implementation=implementation))

@@ -12,8 +12,6 @@ import moe_jax as mj
 from tests.ops.calls import each_op
 from tests.ops.harness import REQUANTIZED, assert_close, normal, paged, random_routing, weight
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def cpu_mesh(shape=(2,), names=("x",), axis_type=AxisType.Auto):
     return jax.make_mesh(shape, names, (axis_type,) * len(shape), devices=jax.devices("cpu"))

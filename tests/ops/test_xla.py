@@ -13,8 +13,6 @@ from moe_jax.ops import xla
 from moe_jax.ops.target import Target
 from tests.ops.harness import assert_close, normal, paged, weight
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 GPU = Target("cuda", "NVIDIA A100")
 MIB = 2**20
 

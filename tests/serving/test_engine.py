@@ -9,13 +9,7 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.serving.sampling import sample
-from tests.models.helpers import (
-    add_tokenizer,
-    copy_of,
-    forward,
-    loaded,
-    quick_compilation,  # noqa: F401
-)
+from tests.models.helpers import add_tokenizer, copy_of, forward, loaded
 
 
 @functools.cache
