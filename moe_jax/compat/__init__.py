@@ -1,5 +1,7 @@
 """Other projects' signatures and byte formats."""
 
 from moe_jax.compat.fastdeploy import noaux_tc
+from moe_jax.compat.ffn_context import FfnContext
+from moe_jax.compat.torch_npu import ffn_worker_batching
 
-__all__ = ["noaux_tc"]
+__all__ = ["FfnContext", "ffn_worker_batching", "noaux_tc"]

@@ -175,29 +175,47 @@ def _batch(
     # `dispatch` only sorts, and each row then moves once, straight from where it arrived.
     stand_ins = jnp.zeros((experts.size, 1), jnp.float32)
     moved = dispatch(stand_ins, experts.reshape(-1, 1), num_experts, implementation=implementation)
-    slots = jnp.arange(experts.size, dtype=jnp.int32)
-    order = (
-        jnp.zeros_like(slots)
-        .at[moved.positions[:, 0]]
-        .set(slots, mode="drop", wrap_negative_indices=False)
-    )
-    count = moved.group_sizes.sum(dtype=jnp.int32)
+    return _gather(inbox.tokens, schedule, moved.positions[:, 0], moved.group_sizes, is_taken)
+
+
+@jax.jit  # Run op by op, it would pass over the whole inbox several times.
+def _gather(
+    tokens: Float[Array, "A M BS S H"] | QArray,
+    schedule: Schedule,
+    positions: Int[Array, " Y"],
+    group_sizes: Int[Array, " E"],
+    is_taken: Bool[Array, " A"],
+) -> Batch:
+    """Moves each of the schedule's slots to its position, unless that is -1."""
+    slots = jnp.arange(len(positions), dtype=jnp.int32)
+    order = jnp.zeros_like(slots).at[positions].set(slots, mode="drop", wrap_negative_indices=False)
+    count = group_sizes.sum(dtype=jnp.int32)
     is_filled = slots < count
 
-    entry, token, slot = jnp.unravel_index(order, experts.shape)
+    entry, token, slot = jnp.unravel_index(order, schedule.expert_ids.shape)
     session = jnp.where(is_filled, schedule.session_ids[entry], 0)
     micro_batch = jnp.where(is_filled, schedule.micro_batch_ids[entry], 0)
-    origin = (session, micro_batch, token, slot)
-    sources = jnp.ravel_multi_index(origin, inbox.expert_ids.shape, mode="clip")
-    rows = jax.tree.map(lambda leaf: _copy_rows(leaf, sources, is_filled), inbox.tokens)
+    sources = jnp.ravel_multi_index(
+        (session, micro_batch, token, slot), tokens.shape[:-1], mode="clip"
+    )
+    rows = jax.tree.map(lambda leaf: _copy_rows(leaf, sources, is_filled), tokens)
 
     y, scales, group_size = rows, None, None
     if isinstance(rows, QArray):
         y, group_size = rows.codes, rows.group_size
         scales = rows.scales if group_size else rows.scales[:, 0]
-    group_list = _group_list(moved.group_sizes)
     return Batch(
-        y, group_list, *origin, scales, count, is_taken.any(), moved.group_sizes, group_size
+        y=y,
+        group_list=_group_list(group_sizes),
+        session_ids=session,
+        micro_batch_ids=micro_batch,
+        token_ids=token,
+        expert_offsets=slot,
+        dynamic_scale=scales,
+        actual_token_num=count,
+        ready=is_taken.any(),
+        group_sizes=group_sizes,
+        group_size=group_size,
     )
 
 
