@@ -19,20 +19,20 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+OPTIMIZE = os.environ.get("MOE_JAX_TEST_OPTIMIZE") == "1"
 ALWAYS_OPTIMIZED = {"optimized", "compile_gpu", "compile_tpu", "granite"}
 
+if not OPTIMIZE and jax.__version_info__ < (0, 12):
+    # The CPU's older code generator, which jax 0.12 lacks, takes a third of the time.
+    OLD_GENERATOR = (
+        "--xla_cpu_use_fusion_emitters=false"
+        if jax.__version_info__ < (0, 11)
+        else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+    )
+    os.environ["XLA_FLAGS"] = f"{OLD_GENERATOR} {os.environ.get('XLA_FLAGS', '')}"
 
-def pytest_addoption(parser):
-    parser.addoption("--optimize", action="store_true", help="compile every test as users do")
-
-
-def pytest_configure(config):
-    # Tracing makes millions of objects, and collecting at the usual rate takes a tenth of the time.
-    gc.set_threshold(50_000, 20, 100)
-    if jax.__version_info__ < (0, 11) and not config.getoption("optimize"):
-        # The CPU's older code generator, which later versions lack, takes a third of the time.
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
+# Tracing makes millions of objects, and collecting them at the usual rate is slow.
+gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_collection_finish():
@@ -43,7 +43,7 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     """With small arrays, LLVM's passes cost far more than they save. XLA's rewrites stay on."""
     markers = {marker.name for marker in item.iter_markers()}
-    is_optimized = item.config.getoption("optimize") or markers & ALWAYS_OPTIMIZED
+    is_optimized = OPTIMIZE or markers & ALWAYS_OPTIMIZED
     is_quick = not is_optimized and jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", is_quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # For child processes.
