@@ -1,6 +1,7 @@
 """Sources of tensors: a folder of safetensors files, or random numbers in its place."""
 
 import contextlib
+import functools
 import json
 import math
 import zlib
@@ -22,6 +23,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path):
         self.folder = folder
+        self._header = functools.cache(_header)
         self._files: dict[str, tuple[Path, Any]] = {}
         for path in _weight_files(folder):
             try:
@@ -53,20 +55,36 @@ class Checkpoint:
             )
         return np.dtype(_DTYPES[header.get_dtype()])
 
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        path, file = self._files[name]
-        try:
-            return file.get_tensor(name)
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"tensor {name} in {path} cannot be read: {error}") from None
+    def read(self, name: str, shape: tuple[int, ...], index: int | None = None) -> np.ndarray:
+        """The tensor, or that entry of its first axis, which safetensors cannot read alone."""
+        dtype, path = self.check(name, shape), self._files[name][0]
+        entries, data_start = self._header(path)
+        shape, skipped = _entry(shape, index)
+        offset = data_start + entries[name]["data_offsets"][0] + skipped * dtype.itemsize
+        values = np.fromfile(path, dtype, math.prod(shape), offset=offset)
+        if values.size < math.prod(shape):
+            raise ValueError(f"tensor {name} in {path} cannot be read: the file ends early")
+        return values.reshape(shape)
+
+
+def _entry(shape: tuple[int, ...], index: int | None) -> tuple[tuple[int, ...], int]:
+    """The shape of what is read, and how many values come before it."""
+    return (shape, 0) if index is None else (shape[1:], index * math.prod(shape[1:]))
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """The file's description of its tensors, and where their data starts."""
+    with path.open("rb") as file:
+        header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
+        return dict(json.loads(header)), file.tell()
 
 
 def _truncated_tensor(path: Path) -> str | None:
     """Names the tensor in which a file ends early, which safetensors' own error does not."""
-    with path.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
-        header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
-        present = path.stat().st_size - file.tell()
-        for name, entry in dict(json.loads(header)).items():
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        entries, data_start = _header(path)
+        present = path.stat().st_size - data_start
+        for name, entry in entries.items():
             start, end = (0, 0) if name == "__metadata__" else entry["data_offsets"]
             if start <= present < end:
                 return f"tensor {name} is truncated to {present - start} of {end - start} bytes"
@@ -106,8 +124,12 @@ class RandomTensors:
     def check(self, name: str, shape: tuple[int, ...]) -> np.dtype:
         return self._pool.dtype
 
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def read(self, name: str, shape: tuple[int, ...], index: int | None = None) -> np.ndarray:
         if name.endswith("norm.weight"):
             return np.ones(shape, self._pool.dtype)
-        values = np.roll(self._pool, zlib.crc32(name.encode()))
+        shape, skipped = _entry(shape, index)
+        values = np.roll(self._pool, zlib.crc32(name.encode()) - skipped)
         return np.resize(values[: math.prod(shape)], shape)
+
+
+Source = Checkpoint | RandomTensors

@@ -8,11 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.models.config import Config, MLAConfig
+from moe_jax.models.narrow_layers import NarrowMLA, NarrowMoE
+from moe_jax.models.sharding import Sharding, Share
 from moe_jax.nn import MLA, Attention, MoE
 from moe_jax.nn.attention import KeyValueCache
 from moe_jax.nn.basic import DEFAULT_INIT, MLP, Linear, RMSNorm
@@ -42,20 +45,31 @@ class Block(nnx.Module):
     """Attention, then experts or an MLP, each added to a float32 residual stream."""
 
     def __init__(
-        self, config: Config, dense: bool, dtype: DTypeLike, init: Initializer, rngs: nnx.Rngs
+        self,
+        config: Config,
+        dense: bool,
+        sharding: Sharding | None,
+        dtype: DTypeLike,
+        init: Initializer,
+        rngs: nnx.Rngs,
     ):
-        hidden = config.hidden
+        hidden, share = config.hidden, sharding.share if sharding else Share.of(config)
         common: dict[str, Any] = {"param_dtype": dtype, "kernel_init": init, "rngs": rngs}
-        attention = MLA if isinstance(config.attention, MLAConfig) else Attention
+        attention: Callable[..., MLA | Attention] = Attention
+        if isinstance(config.attention, MLAConfig):
+            attention = NarrowMLA if sharding and config.attention.q_rank is None else MLA
         self.attention_norm = RMSNorm(hidden, config.norm_eps, dtype, dtype)
-        self.attention = attention(hidden, **vars(config.attention), **vars(config.rope), **common)
+        self.attention = attention(hidden, **vars(share.attention), **vars(config.rope), **common)
         self.ffn_norm = RMSNorm(hidden, config.norm_eps, dtype, dtype)
-        self.ffn: MLP | MoE = (
-            MLP(hidden, config.dense_width, init, dtype, rngs)
-            if dense
-            else MoE(hidden, **vars(config.moe), **common)
-        )
+        self.ffn: MLP | MoE
+        if dense:
+            self.ffn = MLP(hidden, share.dense_width, init, dtype, rngs)
+        elif sharding:
+            self.ffn = NarrowMoE(hidden, sharding, **vars(config.moe), **common)
+        else:
+            self.ffn = MoE(hidden, **vars(config.moe), **common)
         self.residual_multiplier = config.residual_multiplier
+        self.axes = sharding.axes if sharding else ()
 
     @_traced_once
     @jax.named_scope("attention")
@@ -88,7 +102,8 @@ class Block(nnx.Module):
         return self._add(x, y)
 
     def _add(self, x: Array, y: Array) -> Array:
-        return x + self.residual_multiplier * y.astype(jnp.float32)
+        y = y.astype(jnp.float32)
+        return x + self.residual_multiplier * (lax.psum(y, self.axes) if self.axes else y)
 
 
 class Decoder(nnx.Module):
@@ -105,20 +120,23 @@ class Decoder(nnx.Module):
         dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_INIT,
         folder: Path | None = None,
+        sharding: Sharding | None = None,
     ):
         self.config = config
         self.folder = folder  # Where the tokenizer is.
         self.dtype = jnp.dtype(dtype)
-        table_shape = (config.vocab_size, config.hidden)
+        self.sharding = sharding
+        vocab_size = sharding.share.vocab_size if sharding else config.vocab_size
+        table_shape = (vocab_size, config.hidden)
         # A tied model has no table of its own: it looks tokens up in the head's columns.
         self.embedding: nnx.Variable | None = nnx.data(
             None if config.tied_head else nnx.Param(kernel_init(rngs.params(), table_shape, dtype))
         )
         self.blocks = nnx.List(
-            [Block(config, dense, self.dtype, kernel_init, rngs) for dense in config.is_dense]
+            [Block(config, d, sharding, self.dtype, kernel_init, rngs) for d in config.is_dense]
         )
         self.norm = RMSNorm(config.hidden, config.norm_eps, self.dtype, dtype)
-        self.head = Linear(config.hidden, config.vocab_size, kernel_init, dtype, rngs)
+        self.head = Linear(config.hidden, vocab_size, kernel_init, dtype, rngs)
 
     def __call__(
         self,
@@ -130,14 +148,28 @@ class Decoder(nnx.Module):
         """Float32 logits after every token, with no cache."""
         tokens = jnp.asarray(tokens)
         check_integers("tokens", tokens, ("B", "T"))
-        x = self._embed(tokens)
-        for block in self.blocks:
-            x = block.feed_forward(block.attend(x, positions, segment_ids), None)
-        return self._logits(x)
+        positions, segment_ids = (
+            None if a is None else jnp.asarray(a) for a in (positions, segment_ids)
+        )
+        return self._run(Decoder._forward, None, tokens, positions, segment_ids)[0]
+
+    def expert_loads(self, tokens: Int[Array, "B T"]) -> Int[Array, "layers E"]:
+        """How many of these tokens pick each expert, in each layer that has experts."""
+        tokens = jnp.asarray(tokens)
+        check_integers("tokens", tokens, ("B", "T"))
+        return self._run(Decoder._count_loads, None, tokens)[0]
 
     def init_cache(self, num_pages: int, page_size: int) -> Cache:
         """An empty paged cache for `step`."""
-        return tuple(block.attention.init_cache(num_pages, page_size) for block in self.blocks)
+
+        def empty() -> Cache:
+            return tuple(block.attention.init_cache(num_pages, page_size) for block in self.blocks)
+
+        if self.sharding is None:
+            return empty()
+        mesh, spec = self.sharding.mesh, self.sharding.cache_spec
+        on_each_device = jax.shard_map(empty, mesh=mesh, in_specs=(), out_specs=spec)
+        return jax.jit(on_each_device, out_shardings=jax.NamedSharding(mesh, spec))()
 
     def step(
         self,
@@ -160,6 +192,42 @@ class Decoder(nnx.Module):
         check_integers("tokens", tokens, ("T",))
         if len(cache) != len(self.blocks):
             raise ValueError(f"cache has {len(cache)} layers but the model has {len(self.blocks)}")
+        arguments = (tokens, block_table, kv_lens, q_lens)
+        return self._run(Decoder._step, cache, *arguments, max_q_len=max_q_len)
+
+    def _run(self, method: Callable[..., Any], cache: Any, *args: Any, **static: Any) -> Any:
+        if self.sharding is None:
+            return method(self, cache, *args, **static)
+        return _run_sharded(self, cache, *args, method=method, **static)
+
+    def _forward(
+        self, cache: None, tokens: Array, positions: Array | None, segment_ids: Array | None
+    ) -> tuple[Array, None]:
+        x = self._embed(tokens)
+        for block in self.blocks:
+            x = block.feed_forward(block.attend(x, positions, segment_ids), None)
+        return self._logits(x), None
+
+    def _count_loads(self, cache: None, tokens: Array) -> tuple[Array, None]:
+        x, num_experts, loads = self._embed(tokens), self.config.moe.num_experts, []
+        for block in self.blocks:
+            x = block.attend(x, None, None)
+            if isinstance(block.ffn, MoE):
+                experts = block.ffn.router(block.ffn_norm(x)).experts
+                loads.append(jnp.bincount(experts.ravel(), length=num_experts))
+            x = block.feed_forward(x, None)
+        return jnp.array(loads, jnp.int32).reshape(len(loads), num_experts), None
+
+    def _step(
+        self,
+        cache: Cache,
+        tokens: Array,
+        block_table: Array,
+        kv_lens: Array,
+        q_lens: Array | None,
+        *,
+        max_q_len: int | None,
+    ) -> tuple[Array, Cache]:
         is_token = place(len(tokens), block_table, kv_lens, q_lens).is_token
         x = self._embed(jnp.where(is_token, tokens, 0))
         new_cache = []
@@ -178,9 +246,30 @@ class Decoder(nnx.Module):
     @jax.named_scope("embed")
     def _embed(self, tokens: Array) -> Array:
         table = self.head.kernel[...].T if self.embedding is None else self.embedding[...]
-        rows = table.at[tokens].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
-        return rows.astype(jnp.float32) * self.config.embedding_multiplier
+        own = tokens
+        if self.sharding:
+            own = tokens.astype(jnp.int32) - lax.axis_index(self.sharding.axes) * len(table)
+        rows = table.at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        rows = rows.astype(jnp.float32) * self.config.embedding_multiplier
+        if self.sharding:
+            rows = lax.psum(rows, self.sharding.axes)
+        tokens = tokens.astype(jnp.promote_types(tokens.dtype, jnp.int32))
+        is_known = (tokens >= 0) & (tokens < self.config.vocab_size)
+        return jnp.where(is_known[..., None], rows, jnp.nan)
 
     @jax.named_scope("head")
     def _logits(self, x: Array) -> Array:
-        return self.head(self.norm(x), jnp.float32) / self.config.logits_divisor
+        logits = self.head(self.norm(x), jnp.float32) / self.config.logits_divisor
+        if self.sharding is None:
+            return logits
+        last = logits.ndim - 1
+        logits = lax.all_gather(logits, self.sharding.axes, axis=last, tiled=True, to="invarying")
+        return logits[..., : self.config.vocab_size]
+
+
+@_traced_once
+def _run_sharded(
+    model: Decoder, cache: Any, *args: Any, method: Callable[..., Any], **static: Any
+) -> Any:
+    assert model.sharding is not None
+    return model.sharding.run(functools.partial(method, **static), model, cache, *args)

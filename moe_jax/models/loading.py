@@ -1,30 +1,32 @@
 """Builds a decoder from a checkpoint, quantizing and packing each tensor as it is read."""
 
 import dataclasses
-import functools
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from moe_jax import ops, quant
-from moe_jax.models.checkpoint import Checkpoint, RandomTensors
+from moe_jax.models import conversion
+from moe_jax.models.checkpoint import Checkpoint, RandomTensors, Source
 from moe_jax.models.config import FLOAT_DTYPES, Config, Fields, read_config, read_json
+from moe_jax.models.conversion import Recipe
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.locate import find_config, find_weights
-from moe_jax.models.names import Part, Role, Weight, weights
+from moe_jax.models.names import Weight, weights
+from moe_jax.models.narrow_layers import NarrowMoE
+from moe_jax.models.sharding import Sharding, Spread
 from moe_jax.nn.basic import Frozen, check_sizes
+from moe_jax.parallel import Placement
 from moe_jax.quant import QArray
-from moe_jax.quant.layouts import Kind
 
 QUANTIZATIONS = ("int8", "int4")
 
@@ -35,11 +37,13 @@ def load(
     quantize: str | None = None,
     group_size: int | None = None,
     dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
+    placements: Sequence[Placement] | None = None,
     num_layers: int | None = None,
     random_weights: bool = False,
     progress: bool | None = None,
 ) -> Decoder:
-    """Loads a Hugging Face checkpoint onto the default device.
+    """Loads a Hugging Face checkpoint onto the default device, or across a mesh.
 
     >>> model = load("tiny", random_weights=True, quantize="int8")
     >>> model(jnp.array([[1, 2, 3]])).shape
@@ -50,6 +54,9 @@ def load(
             128. "int4" is the same but for the routed experts, which go in groups of 32.
         group_size: replaces those group sizes.
         dtype: of activations, the cache and unquantized weights; by default the checkpoint's.
+        mesh: splits experts, heads, MLPs and vocabulary over its axis "expert", or over all its
+            axes if none has that name. Every process must make the same call.
+        placements: for each layer with experts, which device holds which; by default, in order.
         num_layers: keep only the first layers.
         random_weights: read only the config, which may then be a shipped name or a JSON file.
         progress: show progress bars; by default, when standard error is a terminal.
@@ -59,6 +66,8 @@ def load(
             All of that is checked before any weight is read.
     """
     _check_options(quantize, group_size, dtype)
+    if placements is not None and mesh is None:
+        raise ValueError("placements mean nothing without mesh")
     if progress is None:
         progress = sys.stderr.isatty()
     config_path = find_config(hub_id_or_folder, shape_only=random_weights)
@@ -67,7 +76,7 @@ def load(
         config = config.first_layers(num_layers)
 
     folder = None
-    source: Checkpoint | RandomTensors
+    source: Source
     if random_weights:
         source = RandomTensors()
     else:
@@ -78,25 +87,24 @@ def load(
 
     stored_dtype = source.check("model.embed_tokens.weight", (config.vocab_size, config.hidden))
     dtype = jnp.dtype(dtype if dtype is not None else config.dtype or stored_dtype)
-    model = _skeleton(config, dtype, folder)
+    recipe = Recipe(dtype, quantize, group_size)
+    model = _skeleton(config, recipe, folder, mesh)
     plan = list(weights(model, source, quantized=quantize is not None))
-    shapes = {part.name: part.shape for weight in plan for part in weight.parts}
-    total = sum(source.check(*tensor).itemsize * math.prod(tensor[1]) for tensor in shapes.items())
+    sizes = [_stored_bytes(weight, source) for weight in plan]
+    if sharding := model.sharding:
+        for layer, placement in _placed_layers(model, sharding, placements):
+            layer.placement = Frozen(conversion.whole(placement, sharding), spread=Spread.WHOLE)
 
-    recipe = _Recipe(dtype, quantize, group_size)
-    with tqdm(desc="loading", total=total, unit="B", unit_scale=True, disable=not progress) as bar:
-
-        @functools.lru_cache(maxsize=1)  # Neighbouring parts may be views of one tensor.
-        def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            tensor = source.read(name, shape)
-            if shapes.pop(name, None):
-                bar.update(tensor.nbytes)
-            return tensor
-
-        for weight in plan:
-            value = _assemble(weight, lambda part: part.view(read(part.name, part.shape)), recipe)
+    options = {"desc": "loading", "unit": "B", "unit_scale": True, "disable": not progress}
+    with tqdm(total=sum(sizes), **options) as bar:
+        for weight, size in zip(plan, sizes, strict=True):
+            if sharding:
+                value = conversion.on_mesh(weight, source, recipe, sharding)
+            else:
+                value = conversion.on_one_device(weight, source, recipe)
             # Waiting keeps the tensors that are read but not yet converted from piling up.
-            _assign(weight, jax.block_until_ready(value))
+            _assign(weight, jax.block_until_ready(value), sharding)
+            bar.update(size)
     return model
 
 
@@ -108,36 +116,22 @@ def abstract_model(
     dtype: DTypeLike = jnp.bfloat16,
     num_layers: int | None = None,
     device_kind: str | None = None,
+    mesh: Mesh | None = None,
 ) -> Decoder:
     """What `load` would give on `device_kind`, with a `ShapeDtypeStruct` for every array."""
     _check_options(quantize, group_size, dtype)
     config = read_config(find_config(name, shape_only=True))
     if num_layers is not None:
         config = config.first_layers(num_layers)
-    recipe = _Recipe(jnp.dtype(dtype), quantize, group_size, device_kind)
-    model = _skeleton(config, recipe.dtype, None)
-
-    def view_shape(part: Part) -> tuple[int, ...]:
-        return part.view(np.broadcast_to(0, part.shape)).shape
-
+    recipe = Recipe(jnp.dtype(dtype), quantize, group_size, device_kind)
+    model = _skeleton(config, recipe, None, mesh)
+    if sharding := model.sharding:
+        for layer, placement in _placed_layers(model, sharding, None):
+            shapes = conversion.abstract_from_shares(placement, sharding, Spread.WHOLE)
+            layer.placement = Frozen(shapes, spread=Spread.WHOLE)
     for weight in weights(model, (), quantized=quantize is not None):
-        rows, *rest = view_shape(weight.parts[0])
-        if weight.role is Role.EXPERTS:
-            shape = (len(weight.parts), rows, *rest)
-        else:
-            shape = (sum(view_shape(part)[0] for part in weight.parts), *rest)
-        _assign(
-            weight, _convert.eval_shape(jax.ShapeDtypeStruct(shape, dtype), weight.role, recipe)
-        )
+        _assign(weight, conversion.abstract(weight, recipe, sharding), sharding)
     return model
-
-
-@dataclasses.dataclass(frozen=True)
-class _Recipe:
-    dtype: np.dtype
-    quantize: str | None
-    group_size: int | None
-    device_kind: str | None = None
 
 
 def _check_options(quantize: str | None, group_size: int | None, dtype: DTypeLike | None) -> None:
@@ -165,49 +159,46 @@ def _with_generation_config(config: Config, path: Path) -> Config:
     return dataclasses.replace(config, eos_tokens=eos_tokens or config.eos_tokens)
 
 
-def _skeleton(config: Config, dtype: np.dtype, folder: Path | None) -> Decoder:
+def _skeleton(config: Config, recipe: Recipe, folder: Path | None, mesh: Mesh | None) -> Decoder:
     """The decoder with shapes for weights."""
+    sharding = None if mesh is None else Sharding.of(config, mesh, recipe.dense_group)
+    options = {"dtype": recipe.dtype, "folder": folder, "sharding": sharding}
     zeros = jax.nn.initializers.zeros
-    return jax.eval_shape(
-        lambda: Decoder(config, rngs=nnx.Rngs(0), dtype=dtype, kernel_init=zeros, folder=folder)
+    return jax.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), kernel_init=zeros, **options))
+
+
+def _stored_bytes(weight: Weight, source: Source) -> int:
+    """Checks the weight's tensors, and counts the bytes that it takes from them."""
+    return sum(
+        source.check(part.name, part.shape).itemsize * math.prod(part.view_shape)
+        for part in weight.parts
     )
 
 
-def _assemble(
-    weight: Weight, read: Callable[[Part], np.ndarray], recipe: _Recipe
-) -> Array | QArray:
-    if weight.role is Role.EXPERTS:
-        return _join([_convert(read(part)[None], weight.role, recipe) for part in weight.parts])
-    pieces = [read(part) for part in weight.parts]
-    return _convert(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], weight.role, recipe)
+def _placed_layers(
+    model: Decoder, sharding: Sharding, placements: Sequence[Placement] | None
+) -> list[tuple[NarrowMoE, Placement]]:
+    layers = [block.ffn for block in model.blocks if isinstance(block.ffn, NarrowMoE)]
+    experts, devices = model.config.moe.num_experts, sharding.num_devices
+    if placements is None:
+        placements = [Placement.even(experts, devices)] * len(layers)
+    if not isinstance(placements, Sequence) or len(placements) != len(layers):
+        raise ValueError(f"placements must list one for each of {len(layers)} layers with experts")
+    for index, placement in enumerate(placements):
+        if not isinstance(placement, Placement):
+            raise ValueError(
+                f"placements[{index}] is a {type(placement).__name__}, not a Placement"
+            )
+        if (placement.num_experts, placement.num_workers) != (experts, devices):
+            raise ValueError(
+                f"placements[{index}] has {placement.num_experts} experts on "
+                f"{placement.num_workers} workers, but there are {experts} on {devices} devices"
+            )
+    return list(zip(layers, placements, strict=True))
 
 
-@jax.jit
-def _join(experts: list[Array | QArray]) -> Array | QArray:
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *experts)
-
-
-@functools.partial(jax.jit, static_argnames=("role", "recipe"))
-def _convert(tensor: Array, role: Role, recipe: _Recipe) -> Array | QArray:
-    """From the checkpoint's orientation and precision to the decoder's."""
-    if role is Role.ROUTER:
-        return tensor.astype(jnp.float32)
-    if role is Role.PLAIN:
-        return tensor.astype(recipe.dtype)
-    if recipe.quantize is None:
-        return tensor.swapaxes(-1, -2).astype(recipe.dtype)
-    is_int4 = recipe.quantize == "int4" and role is Role.EXPERTS
-    kind: Kind = "int4" if is_int4 else "int8"
-    group = recipe.group_size or (32 if is_int4 else 128)
-    # Quantizing rows as they are stored, then transposing the codes, takes half the time.
-    rows = jax.lax.optimization_barrier(quant.quantize(tensor, kind, axis=-1, group_size=group))
-    codes, scales = rows.codes.swapaxes(-1, -2), rows.scales.swapaxes(-1, -2)
-    matrix = QArray.from_codes(codes, scales, kind, axis=-2, group_size=group)
-    return ops.pack(matrix, device_kind=recipe.device_kind)
-
-
-def _assign(weight: Weight, value: Array | QArray) -> None:
-    frozen = isinstance(value, QArray) or isinstance(
-        getattr(weight.owner, weight.attribute), Frozen
-    )
-    setattr(weight.owner, weight.attribute, Frozen(value) if frozen else nnx.Param(value))
+def _assign(weight: Weight, value: Any, sharding: Sharding | None) -> None:
+    previous = getattr(weight.owner, weight.attribute)
+    kind = Frozen if isinstance(value, QArray) or isinstance(previous, Frozen) else nnx.Param
+    metadata = {"spread": weight.spread} if sharding else {}
+    setattr(weight.owner, weight.attribute, kind(value, **metadata))

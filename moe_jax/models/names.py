@@ -3,12 +3,15 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Container, Iterator
+from typing import Any
 
 import numpy as np
-from flax import nnx
 
+from moe_jax.models.checkpoint import Source
 from moe_jax.models.config import AttentionConfig, Config, MLAConfig
 from moe_jax.models.decoder import Decoder
+from moe_jax.models.narrow_layers import NarrowMLA
+from moe_jax.models.sharding import Share, Spread
 from moe_jax.nn import MLA, Attention, MoE
 from moe_jax.nn.basic import MLP, Linear, RMSNorm
 
@@ -24,26 +27,65 @@ class Role(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A stored tensor, and the view of it that is wanted."""
+    """A stored tensor, and the view of it that is wanted.
+
+    Attributes:
+        index: the one entry of the tensor's first axis that is read, if not all are.
+        split: the axis of the view along which devices share it, and the size of a share.
+    """
 
     name: str
     shape: tuple[int, ...]
     view: Callable[[np.ndarray], np.ndarray] = np.asarray
+    index: int | None = None
+    split: tuple[int, int] | None = None
+
+    def read(self, source: Source) -> np.ndarray:
+        return self.view(source.read(self.name, self.shape, self.index))
+
+    def share(self, view: np.ndarray, device: int) -> np.ndarray:
+        if self.split is None:
+            return view
+        axis, size = self.split
+        held = view[(*[slice(None)] * axis, slice(device * size, (device + 1) * size))]
+        return np.pad(held, [(0, n - m) for n, m in zip(self.share_shape, held.shape, strict=True)])
+
+    @property
+    def view_shape(self) -> tuple[int, ...]:
+        stored = self.shape if self.index is None else self.shape[1:]
+        return self.view(np.broadcast_to(0, stored)).shape
+
+    @property
+    def share_shape(self) -> tuple[int, ...]:
+        sizes = list(self.view_shape)
+        if self.split is not None:
+            sizes[self.split[0]] = self.split[1]
+        return tuple(sizes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    owner: nnx.Module
+    owner: Any
     attribute: str
     role: Role
     parts: list[Part]
+
+    @property
+    def spread(self) -> Spread:
+        """How it lies on a mesh."""
+        if self.role is not Role.EXPERTS and self.parts[0].split is None:
+            return Spread.WHOLE
+        return Spread.STACKED if self.role is Role.MATRIX else Spread.SPLIT
 
 
 def weights(model: Decoder, stored: Container[str], *, quantized: bool) -> Iterator[Weight]:
     """Every weight of `model`. The head comes first, while there is memory to convert it in."""
     config = model.config
-    table = Part("model.embed_tokens.weight", (config.vocab_size, config.hidden))
-    yield _matrix(model.head, table if config.tied_head else Part("lm_head.weight", table.shape))
+    share = model.sharding.share if model.sharding else Share.of(config)
+    shape = (config.vocab_size, config.hidden)
+    table = _by_rows("model.embed_tokens", shape, share.vocab_size)
+    head = table if config.tied_head else _by_rows("lm_head", shape, share.vocab_size)
+    yield _matrix(model.head, head)
     # A quantized head is packed for products, so even a tied one cannot serve for lookups.
     if quantized or not config.tied_head:
         yield Weight(model, "embedding", Role.PLAIN, [table])
@@ -58,10 +100,22 @@ def weights(model: Decoder, stored: Container[str], *, quantized: bool) -> Itera
             case Attention() as attention, AttentionConfig() as sizes:
                 yield from _attention(attention, f"{layer}.self_attn", sizes)
         if isinstance(block.ffn, MLP):
-            yield from _mlp(block.ffn, f"{layer}.mlp", config.hidden, config.dense_width)
-        else:
-            ffn = "block_sparse_moe" if config.model_type == "granitemoe" else "mlp"
-            yield from _moe(block.ffn, f"{layer}.{ffn}", config, stored)
+            shape = (config.dense_width, config.hidden)
+            yield from _mlp(block.ffn, f"{layer}.mlp", shape, share.dense_width)
+            continue
+        prefix = f"{layer}.{'block_sparse_moe' if config.model_type == 'granitemoe' else 'mlp'}"
+        yield from _moe(block.ffn, prefix, config, stored)
+        if block.ffn.shared is not None:
+            shape = (config.moe.num_shared * config.moe.width, config.hidden)
+            yield from _mlp(block.ffn.shared, f"{prefix}.shared_experts", shape, share.shared_width)
+
+
+def _by_rows(name: str, shape: tuple[int, int], share: int) -> Part:
+    return Part(f"{name}.weight", shape, split=(0, share))
+
+
+def _by_columns(name: str, shape: tuple[int, int], share: int) -> Part:
+    return Part(f"{name}.weight", shape, split=(1, share))
 
 
 def _norm(norm: RMSNorm, name: str) -> Weight:
@@ -73,41 +127,50 @@ def _matrix(linear: Linear, *parts: Part) -> Weight:
 
 
 def _attention(layer: Attention, prefix: str, sizes: AttentionConfig) -> Iterator[Weight]:
-    queries, keys = sizes.num_heads * sizes.head_dim, sizes.num_kv_heads * sizes.head_dim
+    hidden, width = layer.hidden, sizes.head_dim
+    queries, own_queries = sizes.num_heads * width, layer.num_heads * width
+    keys, own_keys = sizes.num_kv_heads * width, layer.num_kv_heads * width
     yield _matrix(
         layer.qkv,
-        Part(f"{prefix}.q_proj.weight", (queries, layer.hidden)),
-        Part(f"{prefix}.k_proj.weight", (keys, layer.hidden)),
-        Part(f"{prefix}.v_proj.weight", (keys, layer.hidden)),
+        _by_rows(f"{prefix}.q_proj", (queries, hidden), own_queries),
+        _by_rows(f"{prefix}.k_proj", (keys, hidden), own_keys),
+        _by_rows(f"{prefix}.v_proj", (keys, hidden), own_keys),
     )
-    yield _matrix(layer.out, Part(f"{prefix}.o_proj.weight", (layer.hidden, queries)))
+    yield _matrix(layer.out, _by_columns(f"{prefix}.o_proj", (hidden, queries), own_queries))
 
 
 def _mla(layer: MLA, prefix: str, sizes: MLAConfig) -> Iterator[Weight]:
-    hidden, heads, nope, rank = layer.hidden, sizes.num_heads, sizes.nope_dim, sizes.kv_rank
-    queries = heads * (nope + sizes.rope_dim)
-    if sizes.q_rank and layer.q_norm is not None and layer.q_up is not None:
-        q = Part(f"{prefix}.q_a_proj.weight", (sizes.q_rank, hidden))
-        yield _norm(layer.q_norm, f"{prefix}.q_a_layernorm")
-        yield _matrix(layer.q_up, Part(f"{prefix}.q_b_proj.weight", (queries, sizes.q_rank)))
-    else:
-        q = Part(f"{prefix}.q_proj.weight", (queries, hidden))
+    hidden, nope, rank, v_dim = layer.hidden, sizes.nope_dim, sizes.kv_rank, sizes.v_dim
+    heads, own_heads, q_dim = sizes.num_heads, layer.num_heads, nope + sizes.rope_dim
+
+    def queries(name: str, inputs: int) -> Part:
+        return _by_rows(f"{prefix}.{name}", (heads * q_dim, inputs), own_heads * q_dim)
+
     kv = Part(f"{prefix}.kv_a_proj_with_mqa.weight", (rank + sizes.rope_dim, hidden))
-    yield _matrix(layer.q_kv, q, kv)
+    if sizes.q_rank and layer.q_norm is not None and layer.q_up is not None:
+        yield _norm(layer.q_norm, f"{prefix}.q_a_layernorm")
+        yield _matrix(layer.q_up, queries("q_b_proj", sizes.q_rank))
+        yield _matrix(layer.q_kv, Part(f"{prefix}.q_a_proj.weight", (sizes.q_rank, hidden)), kv)
+    elif isinstance(layer, NarrowMLA):
+        yield _matrix(layer.q, queries("q_proj", hidden))
+        yield _matrix(layer.q_kv, kv)
+    else:
+        yield _matrix(layer.q_kv, queries("q_proj", hidden), kv)
     yield _norm(layer.kv_norm, f"{prefix}.kv_a_layernorm")
 
-    kv_up = (f"{prefix}.kv_b_proj.weight", (heads * (nope + sizes.v_dim), rank))
-    w_uk = Part(*kv_up, lambda w: w.reshape(heads, -1, rank)[:, :nope])
-    w_uv = Part(*kv_up, lambda w: w.reshape(heads, -1, rank)[:, nope:].swapaxes(1, 2))
+    kv_up, by_head = (f"{prefix}.kv_b_proj.weight", (heads * (nope + v_dim), rank)), (0, own_heads)
+    w_uk = Part(*kv_up, lambda w: w.reshape(heads, -1, rank)[:, :nope], split=by_head)
+    w_uv = Part(*kv_up, lambda w: w.reshape(heads, -1, rank)[:, nope:].mT, split=by_head)
     yield Weight(layer, "w_uk", Role.PLAIN, [w_uk])
     yield Weight(layer, "w_uv", Role.PLAIN, [w_uv])
-    yield _matrix(layer.out, Part(f"{prefix}.o_proj.weight", (hidden, heads * sizes.v_dim)))
+    out = _by_columns(f"{prefix}.o_proj", (hidden, heads * v_dim), own_heads * v_dim)
+    yield _matrix(layer.out, out)
 
 
-def _mlp(mlp: MLP, prefix: str, hidden: int, width: int) -> Iterator[Weight]:
-    gate, up = (Part(f"{prefix}.{name}_proj.weight", (width, hidden)) for name in ("gate", "up"))
+def _mlp(mlp: MLP, prefix: str, shape: tuple[int, int], share: int) -> Iterator[Weight]:
+    gate, up = (_by_rows(f"{prefix}.{name}_proj", shape, share) for name in ("gate", "up"))
     yield _matrix(mlp.gate_up, gate, up)
-    yield _matrix(mlp.down, Part(f"{prefix}.down_proj.weight", (hidden, width)))
+    yield _matrix(mlp.down, _by_columns(f"{prefix}.down_proj", shape[::-1], share))
 
 
 def _moe(moe: MoE, prefix: str, config: Config, stored: Container[str]) -> Iterator[Weight]:
@@ -130,12 +193,9 @@ def _moe(moe: MoE, prefix: str, config: Config, stored: Container[str]) -> Itera
             shape = (hidden, width) if projection == "down" else (width, hidden)
             return Part(f"{prefix}.experts.{expert}.{projection}_proj.weight", shape)
         if projection == "down":
-            return Part(down, (experts, hidden, width), lambda w: w[expert])
+            return Part(down, (experts, hidden, width), index=expert)
         rows = slice(width) if projection == "gate" else slice(width, None)
-        return Part(gate_up, (experts, 2 * width, hidden), lambda w: w[expert, rows])
+        return Part(gate_up, (experts, 2 * width, hidden), lambda w: w[rows], expert)
 
     for projection in ("gate", "up", "down"):
         yield Weight(moe, projection, Role.EXPERTS, [part(projection, e) for e in range(experts)])
-    if moe.shared is not None:
-        shared_width = config.moe.num_shared * width
-        yield from _mlp(moe.shared, f"{prefix}.shared_experts", hidden, shared_width)

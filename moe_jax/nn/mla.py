@@ -178,15 +178,19 @@ class MLA(nnx.Module):
 
     def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array, Array]:
         """Each head's query without and with rotation, the latent, and the one rotary key."""
-        projected = self.q_kv(x.astype(self.dtype))
+        x = x.astype(self.dtype)
+        projected = self.q_kv(x)
         rope_start = projected.shape[-1] - self.rotary.width
         q, latent, k_rope = jnp.split(projected, [rope_start - self.kv_rank, rope_start], axis=-1)
-        if self.q_norm is not None and self.q_up is not None:
-            q = self.q_up(self.q_norm(q))
-        q = q.reshape(*x.shape[:-1], self.num_heads, -1)
+        q = self._queries(x, q).reshape(*x.shape[:-1], self.num_heads, -1)
         q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
         k_rope = self.rotary(k_rope[..., None, :], positions)
         return q_nope, self.rotary(q_rope, positions), self.kv_norm(latent), k_rope
+
+    def _queries(self, x: Array, projected: Array) -> Array:
+        if self.q_norm is None or self.q_up is None:
+            return projected
+        return self.q_up(self.q_norm(projected))
 
 
 def _per_head_product(x: Float[Array, "T N I"], w: Float[Array, "N I O"]) -> Float[Array, "T N O"]:

@@ -144,12 +144,15 @@ class MoE(nnx.Module):
             routing = dataclasses.replace(routing, experts=experts)
 
         rows = rows.astype(self.dtype)
-        gate, up, down = (operand(w, self.dtype) for w in (self.gate, self.up, self.down))
-        y = ops.moe_ffn(rows, routing, gate, up, down, activation_group=activation_group(gate))
+        y = self._experts(rows, routing)
         if self.shared is not None:
             y += self.shared(rows)
         y = y.reshape(x.shape)
         return (y, _with_leading_axes(routing, x.shape[:-1])) if return_routing else y
+
+    def _experts(self, rows: Array, routing: Routing) -> Array:
+        gate, up, down = (operand(w, self.dtype) for w in (self.gate, self.up, self.down))
+        return ops.moe_ffn(rows, routing, gate, up, down, activation_group=activation_group(gate))
 
 
 @dataclasses.dataclass(frozen=True)

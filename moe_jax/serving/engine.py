@@ -124,6 +124,8 @@ class Engine:
             raise ValueError("prompts must be a list of prompts, got one string")
         encoded = [self._token_ids(index, prompt) for index, prompt in enumerate(prompts)]
         seeds = np.random.SeedSequence(seed).generate_state(2 * len(encoded)).reshape(-1, 2)
+        if seed is None and encoded and self._model.sharding:
+            seeds = self._model.sharding.agreed(seeds)
         stop_tokens = self._model.config.eos_tokens if stop_at_eos else ()
         requests = [
             Request(tokens, len(tokens), int(max_tokens), temperature, tuple(words), stop_tokens)
