@@ -16,6 +16,7 @@ from moe_jax.parallel import Batch, Inbox, batch_polled
 
 SESSIONS, BATCH_SIZE, SLOTS, HIDDEN = 4, 54, 9, 7168
 ROWS = SESSIONS * BATCH_SIZE * SLOTS
+WARM_UP = 3
 GOAL = 1.5  # The most that batching may take, in copies.
 
 Timer = Callable[[], float]
@@ -88,8 +89,12 @@ def main() -> None:
     arguments = parser.parse_args()
 
     timers = {"batch_polled": batching(arguments.micro_batches, arguments.experts), **copies()}
-    rounds = [[timer() for timer in timers.values()] for _ in range(arguments.rounds + 3)][3:]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    rng = np.random.default_rng(2)
+    for _ in range(WARM_UP + arguments.rounds):
+        for name in rng.permutation(list(timers)):  # So that none always inherits the same cache.
+            times[name].append(timers[name]())
+    medians = [statistics.median(column[WARM_UP:]) for column in times.values()]
     size = ROWS * (HIDDEN + 4)
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {size / 1e6:.1f} MB")
     for name, median in zip(timers, medians, strict=True):

@@ -90,7 +90,8 @@ class FfnContext:
             raise ValueError(f"context header needs {_HEADER.itemsize} bytes, got {len(file)}")
 
         # Python's integers cannot overflow, and these arrays are views of the file.
-        header = dict(zip(_FIELDS, file[: _HEADER.itemsize].view(_HEADER).item(), strict=True))
+        values: Any = file[: _HEADER.itemsize].view(_HEADER).item()
+        header = dict(zip(_FIELDS, values, strict=True))
         slots = tuple(header[name] for name in ("A", "M", "BS", "S"))
         _check_sizes(slots, header["num_experts"])
         in_range("polling_index", header["polling_index"], 0, header["M"] - 1)

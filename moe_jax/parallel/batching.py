@@ -187,17 +187,17 @@ def _gather(
     is_taken: Bool[Array, " A"],
 ) -> Batch:
     """Moves each of the schedule's slots to its position, unless that is -1."""
-    slots = jnp.arange(len(positions), dtype=jnp.int32)
-    order = jnp.zeros_like(slots).at[positions].set(slots, mode="drop", wrap_negative_indices=False)
-    count = group_sizes.sum(dtype=jnp.int32)
-    is_filled = slots < count
-
-    entry, token, slot = jnp.unravel_index(order, schedule.expert_ids.shape)
-    session = jnp.where(is_filled, schedule.session_ids[entry], 0)
-    micro_batch = jnp.where(is_filled, schedule.micro_batch_ids[entry], 0)
-    sources = jnp.ravel_multi_index(
-        (session, micro_batch, token, slot), tokens.shape[:-1], mode="clip"
+    entry, token, slot = jnp.indices(schedule.expert_ids.shape, jnp.int32).reshape(3, -1)
+    origins = jnp.stack(
+        [schedule.session_ids[entry], schedule.micro_batch_ids[entry], token, slot], axis=1
     )
+    origins = (
+        jnp.zeros_like(origins).at[positions].set(origins, mode="drop", wrap_negative_indices=False)
+    )
+    session, micro_batch, token, slot = origin = tuple(origins.T)
+    sources = jnp.ravel_multi_index(origin, tokens.shape[:-1], mode="clip")
+    count = group_sizes.sum(dtype=jnp.int32)
+    is_filled = jnp.arange(len(positions)) < count
     rows = jax.tree.map(lambda leaf: _copy_rows(leaf, sources, is_filled), tokens)
 
     y, scales, group_size = rows, None, None

@@ -19,10 +19,7 @@ from moe_jax.parallel import (
     batch_scheduled,
     batching,
 )
-from tests.ops.conftest import quick_compiles  # noqa: F401
 from tests.ops.harness import Runner
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 A, M, BS, S, H, E = 3, 4, 2, 5, 12, 6
 INT32_MAX = 2**31 - 1
@@ -141,7 +138,7 @@ def check(mode, inbox, schedule=None, num_layers=1, implementation=None):
     ("mode", "dtype", "group_size", "num_layers", "implementation"),
     [
         ("polled", "float32", None, 1, None),
-        ("polled", "bfloat16", None, 1, "xla"),
+        pytest.param("polled", "bfloat16", None, 1, "xla", marks=pytest.mark.optimized),
         ("polled", "int8", None, 2, "reference"),
         ("async", "float32", None, 2, None),
         ("async", "float16", None, 1, "native"),

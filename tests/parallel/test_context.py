@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from moe_jax.compat import FfnContext, ffn_context, ffn_worker_batching
 from moe_jax.parallel import Batch, Schedule
-from tests.ops.conftest import quick_compiles  # noqa: F401
 from tests.parallel.test_batching import (
     BS,
     INT32_MAX,
@@ -128,7 +127,6 @@ def test_a_context_round_trips_bit_for_bit(token_dtype, dtype, out_num):
     assert_same_bits(vars(read), vars(saved))
 
 
-@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("layer_num", [1, 2])
 def test_asynchronous_polling_numbers_experts_by_layer(layer_num):
     ready = np.zeros((A, M), bool)
