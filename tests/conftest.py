@@ -21,6 +21,7 @@ hypothesis.settings.load_profile("seeded")
 
 OPTIMIZE = os.environ.get("MOE_JAX_TEST_OPTIMIZE") == "1"
 ALWAYS_OPTIMIZED = {"optimized", "compile_gpu", "compile_tpu", "granite"}
+NEVER_SAMPLED = ("every", "run", "quick", "make")  # The parameters for implementations and ops.
 
 if not OPTIMIZE and jax.__version_info__ < (0, 12):
     # The CPU's older code generator, which jax 0.12 lacks, takes a third of the time.
@@ -35,6 +36,36 @@ if not OPTIMIZE and jax.__version_info__ < (0, 12):
 gc.set_threshold(50_000, 20, 100)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample",
+        choices=["all", "pallas", "compile_gpu", "compile_tpu"],
+        help="of all tests, or of those with this marker, run one case per implementation and op",
+    )
+
+
+def markers_of(item):
+    return {marker.name for marker in item.iter_markers()}
+
+
+@pytest.hookimpl(trylast=True)  # After -k and -m have chosen.
+def pytest_collection_modifyitems(config, items):
+    sampled, seen = config.getoption("sample"), set()
+
+    def is_kept(item):
+        markers = markers_of(item) | {"all"}
+        if sampled not in markers or "essential" in markers or not hasattr(item, "callspec"):
+            return True
+        kind = (item.parent, item.originalname, *map(item.callspec.params.get, NEVER_SAMPLED))
+        is_first = kind not in seen
+        seen.add(kind)
+        return is_first
+
+    kept = {item: is_kept(item) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not kept[item]])
+    items[:] = [item for item in items if kept[item]]
+
+
 def pytest_collection_finish():
     gc.freeze()
 
@@ -42,8 +73,7 @@ def pytest_collection_finish():
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """With small arrays, LLVM's passes cost far more than they save. XLA's rewrites stay on."""
-    markers = {marker.name for marker in item.iter_markers()}
-    is_optimized = OPTIMIZE or markers & ALWAYS_OPTIMIZED
+    is_optimized = OPTIMIZE or markers_of(item) & ALWAYS_OPTIMIZED
     is_quick = not is_optimized and jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", is_quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # For child processes.

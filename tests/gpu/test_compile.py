@@ -9,8 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import moe_jax as mj
 from moe_jax.cli.survey.workloads import ACCELERATOR
-from moe_jax.models.loading import abstract_model
 from tests.gpu.h100 import DEVICE_KIND, compile_for_h100, spilled_bytes
+from tests.models.helpers import deepseek_v3_in_two_layers
 
 pytestmark = pytest.mark.compile_gpu
 
@@ -23,8 +23,8 @@ WORKLOADS = [
     "matmul/lite-2048-int8g128",
     "grouped_matmul/v3-32x4-int8",
     "grouped_matmul/v3-8x4096-int8",
-    "grouped_matmul/v3-8x4096-bf16",
-    "grouped_matmul/lite-ragged-int4",
+    pytest.param("grouped_matmul/v3-8x4096-bf16", marks=pytest.mark.essential),
+    pytest.param("grouped_matmul/lite-ragged-int4", marks=pytest.mark.essential),
     "moe_ffn/v3-16-int4g32",
     "moe_ffn/lite-512-bf16",
     "moe_ffn/v3-2048-int8g128",
@@ -33,7 +33,7 @@ WORKLOADS = [
     "mla_attention/lite-128x4096",
     "mla_attention/v3-48x4096-page4096",
     "mla_attention/glm-ragged-2q",
-    "mla_attention/v3-prefill",
+    pytest.param("mla_attention/v3-prefill", marks=pytest.mark.essential),
     "post_projection/v3-32-int8",
     "post_projection/lite-2048-bf16",
 ]
@@ -79,9 +79,8 @@ def test_routing_compares_keys_as_signed(capfd, monkeypatch):
     assert "redux.sync.max.s32" in ptx and "max.u32" not in ptx
 
 
-def test_deepseek_v3_decode_step(spills):
-    """Three dense layers and one of experts: the other 57 repeat the last."""
-    model = abstract_model("deepseek-v3", quantize="int8", device_kind=DEVICE_KIND, num_layers=4)
+def test_deepseek_v3_decode_step(spills, tmp_path):
+    model = deepseek_v3_in_two_layers(tmp_path, quantize="int8", device_kind=DEVICE_KIND)
     batch, pages_each = 32, 64
     cache = jax.eval_shape(lambda: model.init_cache(batch * pages_each, 64))
     per_sequence = jax.ShapeDtypeStruct((batch,), jnp.int32)

@@ -11,6 +11,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
+from moe_jax.models.loading import abstract_model
+from moe_jax.models.locate import find_config
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 SAVED_TYPES = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoe"]
@@ -46,6 +48,13 @@ def copy_of(name, parent, **changes):
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != ...}))
     return folder
+
+
+def deepseek_v3_in_two_layers(folder, **options):
+    """Shapes only, at full width: one dense layer and one of experts, which the others repeat."""
+    config = json.loads(find_config("deepseek-v3", shape_only=True).read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"first_k_dense_replace": 1}))
+    return abstract_model(folder, num_layers=2, **options)
 
 
 def edit_tensors(folder, edit):

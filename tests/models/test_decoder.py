@@ -19,6 +19,7 @@ def step(model, tokens, cache, block_table, kv_lens, q_lens=None):
     return model.step(tokens, cache, block_table, kv_lens, q_lens=q_lens)
 
 
+@pytest.mark.essential
 @pytest.mark.parametrize("name", SAVED_TYPES)
 def test_logits_match_transformers(name):
     tokens, logits = expected(name)

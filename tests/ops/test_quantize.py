@@ -35,6 +35,7 @@ def quantize_rows_in_numpy(x, kind, is_grouped, rounding):
     return np.rint(scaled) if rounding == "even" else away, scales
 
 
+@pytest.mark.essential
 @pytest.mark.parametrize("rounding", ["even", "away"])
 @pytest.mark.parametrize(
     ("kind", "group_size"), [("int8", None), ("int4", None), ("int4", 24), ("fp8", 24)]
@@ -50,6 +51,7 @@ def test_bits_match_numpy_under_jit(kind, group_size, rounding):
     np.testing.assert_array_equal(q.scales, scales)
 
 
+@pytest.mark.essential
 def test_cann_vectors():
     data = np.load(DATA / "mla_post.npz")
     q = jax.jit(lambda x: mj.quantize(x, "int8", axis=-1))(data["values"].astype(jnp.bfloat16))
@@ -57,6 +59,7 @@ def test_cann_vectors():
     np.testing.assert_array_equal(q.scales[:, 0], data["values_scales"])
 
 
+@pytest.mark.essential
 @pytest.mark.parametrize(
     ("kind", "rounding", "values", "codes"),
     [
@@ -72,6 +75,7 @@ def test_rounding(kind, rounding, values, codes):
     assert as_float32(q.codes).tolist() == codes
 
 
+@pytest.mark.essential
 @pytest.mark.parametrize("kind", KINDS)
 def test_special_rows(kind):
     x = np.tile(np.float32([[1, -1]]), (6, 4096))  # Long, since a float maximum then drops NaN.

@@ -21,7 +21,7 @@ from jax import ShapeDtypeStruct as Spec
 from jax.experimental import topologies
 
 import moe_jax as mj
-from moe_jax.models.loading import abstract_model
+from tests.models.helpers import deepseek_v3_in_two_layers
 
 pytestmark = pytest.mark.compile_tpu
 BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
@@ -29,7 +29,7 @@ TOPOLOGIES = {"v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "7x": "tpu
 
 
 @functools.cache
-def device(chip):
+def devices(topology):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.fail("libtpu is only loaded without a network; run this under `unshare -rn`")
     os.environ.update(
@@ -40,7 +40,11 @@ def device(chip):
         TPU_LOG_DIR="disabled",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",  # no chip is opened, so processes need not take turns
     )
-    return topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices[0]
+    return topologies.get_topology_desc(topology, "tpu").devices
+
+
+def device(chip):
+    return devices(TOPOLOGIES[chip])[0]
 
 
 def mesh_of(chip):
@@ -203,10 +207,9 @@ def test_a_rope_cache_with_long_pages_is_not_copied():
     assert max(copied_sizes(compile_for("v6e", fn, *args)), default=0) <= args[0].size
 
 
-def test_a_deepseek_v3_decode_step_on_v6e():
-    """At full width, with all 256 experts. Three dense and two expert layers fill the chip."""
+def test_a_deepseek_v3_decode_step_on_v6e(tmp_path):
     kind = device("v6e").device_kind
-    model = abstract_model("deepseek-v3", quantize="int8", device_kind=kind, num_layers=5)
+    model = deepseek_v3_in_two_layers(tmp_path, quantize="int8", device_kind=kind)
     with jax.sharding.use_abstract_mesh(mesh_of("v6e").abstract_mesh):
         cache = jax.eval_shape(lambda: model.init_cache(2048, 64))
     batch = Spec((32,), I32)
@@ -215,9 +218,9 @@ def test_a_deepseek_v3_decode_step_on_v6e():
 
     kernels = kernels_in(compiled)
     for name in ("mla_attention", "project_heads", "split_k_matmul"):
-        assert kernels[name] == 5
-    for name in ("route", "dispatch", "gated_matmul", "combine"):
         assert kernels[name] == 2
+    for name in ("route", "dispatch", "gated_matmul", "combine"):
+        assert kernels[name] == 1
     # The largest activations are the logits. No weight or cache is copied.
     assert max(copied_sizes(compiled)) <= 32 * 129280
     cache_bytes = sum(2 * leaf.size for leaf in jax.tree.leaves(cache))
