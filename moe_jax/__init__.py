@@ -27,11 +27,12 @@ from moe_jax.quant import QArray, dequantize, quantize
 if TYPE_CHECKING:
     from moe_jax import nn
     from moe_jax.models import load
-    from moe_jax.serving import Completion, Engine
+    from moe_jax.serving import Completion, DisaggregatedEngine, Engine
 
 __all__ = [
     "Choice",
     "Completion",
+    "DisaggregatedEngine",
     "Dispatch",
     "Engine",
     "QArray",
@@ -58,7 +59,12 @@ __all__ = [
 ]
 
 # These bring in Flax and the Hugging Face libraries, which the ops do not need.
-_IMPORTED_ON_USE = {"load": "models", "Completion": "serving", "Engine": "serving"}
+_IMPORTED_ON_USE = {
+    "load": "models",
+    "Completion": "serving",
+    "DisaggregatedEngine": "serving",
+    "Engine": "serving",
+}
 
 
 def __getattr__(name: str) -> Any:

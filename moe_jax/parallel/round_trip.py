@@ -105,7 +105,10 @@ def deliver(
     _check_type("message", message, Message)
     checks.shapes(
         inbox=(inbox.tokens, "A M BS S H"),
-        **{"message.tokens": (message.tokens, "BS H"), "message.workers": (message.workers, "BS S")},
+        **{
+            "message.tokens": (message.tokens, "BS H"),
+            "message.workers": (message.workers, "BS S"),
+        },
     )
     if (held := _describe(inbox.tokens)) != (sent := _describe(message.tokens)):
         raise ValueError(f"the inbox holds {held} tokens, but the message has {sent}")
@@ -140,8 +143,8 @@ def run_experts(
 ) -> Float[Array, "Y H"]:
     """Runs each row through its expert, unweighted. Rows past the count come out as zeros.
 
-    The weights are this worker's, by local id, and otherwise as in `moe_ffn`. For a batch of several
-    layers, they are those layers' weights end to end. Int8 rows keep the groups they were sent in.
+    The weights are this worker's, by local id, and otherwise as in `moe_ffn`. For a batch of
+    several layers, they are those layers' end to end. Int8 rows keep the groups they were sent in.
     """
     _check_type("batch", batch, Batch)
     gate, up = checks.weight("gate", gate), checks.weight("up", up)

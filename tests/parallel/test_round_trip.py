@@ -11,7 +11,6 @@ import pytest
 import moe_jax as mj
 from moe_jax import parallel
 from moe_jax.parallel import Inbox, Placement, round_trip
-from tests.models.helpers import quick_compilation  # noqa: F401
 
 A, M, BS, K, H, F, E = 3, 2, 5, 2, 64, 32, 6
 GROUP = 32
@@ -73,14 +72,16 @@ def on_one_device(x, experts, gates, mask, matrices):
     gates = jnp.pad(gates, ((0, 0), (0, 1)), constant_values=1)
     routing = mj.Routing(jnp.where(mask, experts, -1), gates)
     return mj.moe_ffn(
-        x.astype(jnp.float32), routing, *matrices, activation_group=GROUP, implementation="reference"
+        x.astype(jnp.float32),
+        routing,
+        *matrices,
+        activation_group=GROUP,
+        implementation="reference",
     )
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize(
-    ("kind", "int8"), [("bfloat16", False), ("int8", True), ("int4", False)]
-)
+@pytest.mark.parametrize(("kind", "int8"), [("int8", True), ("bfloat16", False), ("int4", False)])
 def test_the_round_trip_equals_moe_ffn_and_the_shared_expert(kind, int8, routing):
     rng = np.random.default_rng(1)
     x = rng.standard_normal((A, M, BS, H), np.float32)

@@ -1,0 +1,171 @@
+"""Attention on some CPU devices and experts on the others, against one device."""
+
+import functools
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import moe_jax as mj
+from moe_jax.parallel import Placement, sides
+from moe_jax.serving.runner import StepInputs
+from tests.models.helpers import (
+    CHECKPOINTS,
+    expected,
+    forward,
+    loaded,
+    relative_error,
+)
+from tests.parallel.skew import skewed_copy
+
+V3 = CHECKPOINTS / "deepseek_v3"
+LENGTH = 32
+
+
+def engine_of(folder, num_attention, **options):
+    devices = jax.devices("cpu")
+    return mj.DisaggregatedEngine(
+        folder, devices[:num_attention], devices[num_attention:], page_size=LENGTH, **options
+    )
+
+
+def keep_logits(logits, inputs):
+    return logits
+
+
+def last_logits(engine, tokens):
+    """Logits after `tokens[micro-batch, attention device]`, each a sequence of its own."""
+    length = np.array([tokens.shape[-1]], np.int32)
+    rest = (np.zeros((1, 1), np.int32), length, length, None, None)
+    inputs = [[StepInputs(row, *rest) for row in micro_batch] for micro_batch in tokens]
+    caches = [engine._decoder.init_cache(1, LENGTH) for _ in tokens]
+    return np.stack(engine._decoder.step(inputs, caches, keep_logits))
+
+
+def assert_logits_equal(engine, model, micro_batches=2):
+    shape = (micro_batches, len(engine._sides.attention), 5)
+    tokens = np.random.default_rng(0).integers(0, model.config.vocab_size, shape, np.int32)
+    wanted = np.asarray(forward(model, tokens.reshape(-1, 5)))[:, -1]
+    assert relative_error(last_logits(engine, tokens).reshape(wanted.shape), wanted) < 1e-5
+
+
+def test_the_example_gives_the_tokens_of_one_device(capsys):
+    runpy.run_path(Path(__file__).parents[2] / "examples/disaggregated.py")["main"]([])
+    assert "3 attention and 5 FFN devices give the tokens" in capsys.readouterr().out
+
+
+def test_logits_equal_transformers_without_shared_experts_or_dense_layers():
+    tokens, logits = expected("granitemoe")
+    engine = engine_of(CHECKPOINTS / "granitemoe", 1, micro_batches=3)
+    actual = last_logits(engine, np.stack([tokens[:1, :5], tokens[-1:, :5], tokens[:1, :5]]))
+    assert relative_error(actual[:, 0], logits[[0, -1, 0], 4]) < 1e-5
+
+
+def test_int8_with_two_shared_experts_and_replicas():
+    options = {"quantize": "int8", "group_size": 16}
+    model = loaded("deepseek_v2", **options)
+    assert model.config.moe.num_shared == 2
+    placement = Placement.balanced(np.arange(model.config.moe.num_experts), 2, num_redundant=4)
+    placements = [placement] * model.config.is_dense.count(False)
+    engine = engine_of(CHECKPOINTS / "deepseek_v2", 6, placements=placements, **options)
+    assert_logits_equal(engine, model)
+
+
+def test_each_side_holds_only_its_own():
+    engine = engine_of("tiny", 3, random_weights=True)
+    attention, ffn = set(jax.devices("cpu")[:3]), set(jax.devices("cpu")[3:])
+    decoder = engine._decoder
+    dense = jax.tree.leaves(decoder.model)
+    assert all(
+        leaf.devices() == attention for leaf in dense + jax.tree.leaves(decoder.init_cache(1, 64))
+    )
+    assert not any(leaf.shape in [(8, 128, 64), (8, 64, 128)] for leaf in dense)
+    for matrix in jax.tree.leaves(decoder.experts):
+        assert matrix.devices() == ffn
+        assert {len(shard.data) for shard in matrix.addressable_shards} == {2}  # Of 8.
+
+
+@pytest.mark.parametrize("micro_batches", [2, 3])
+def test_neither_side_needs_what_the_other_computes_in_the_same_tick(micro_batches):
+    """Stand-in values carry the time at which they are ready, if every stage takes one unit."""
+    layers, free_at, busy = 4, {"attention": 0, "ffn": 0}, {"attention": [], "ffn": []}
+
+    def compute(side, needed):
+        start = max(free_at[side], needed[0])
+        busy[side].append(start)
+        free_at[side] = start + 1
+        return start + 1, needed[1]
+
+    def attention(number):
+        value = (0, [number])
+        for _ in range(layers + 1):
+            value = yield compute("attention", value)
+
+    def ffn(layer, received):
+        return compute("ffn", (received[0], [*received[1], layer]))
+
+    def exchange(*values):
+        now = max(free_at.values())  # A collective waits for every device.
+        free_at.update(attention=now, ffn=now)
+        return [value and (now, value[1]) for value in values]
+
+    stages = [functools.partial(ffn, layer) for layer in range(layers)]
+    results = sides.interleave([*map(attention, range(micro_batches))], stages, exchange)
+    assert [path for _, path in results] == [[m, *range(layers)] for m in range(micro_batches)]
+    assert busy["attention"] == list(range((layers + 1) * micro_batches))
+    assert busy["ffn"] == list(range(1, layers * micro_batches + 1))
+
+
+def test_the_exchange_links_each_pair_once_each_way_and_nothing_else():
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), (sides.AXIS,))
+    shapes = np.zeros((8, 1), np.int8), np.zeros((8 * 3, 1), np.float32)
+    program = sides._exchange(mesh, 3).lower(*shapes).compile().as_text()
+    collectives = re.findall(r" (all-\S+|reduce-scatter|collective-\S+)\((.*)", program)
+    assert {name for name, _ in collectives} == {"collective-permute"}
+    links = [
+        (int(a), int(b)) for _, line in collectives for a, b in re.findall(r"{(\d),(\d)}", line)
+    ]
+    pairs = [(a, w) for a in range(3) for w in range(3, 8)]
+    assert sorted(links) == sorted(pairs + [pair[::-1] for pair in pairs])
+
+
+def test_one_worker_gets_every_token_and_the_other_none(tmp_path):
+    folder = skewed_copy(tmp_path, favoured=range(4))
+    assert_logits_equal(engine_of(folder, 6), mj.load(folder))
+
+
+def test_prompts_wait_their_turn_and_sample_as_on_one_device():
+    devices = jax.devices("cpu")
+    engine = mj.DisaggregatedEngine(
+        "tiny", devices[:3], devices[3:], num_pages=2, random_weights=True
+    )
+    prompts = [[token] * (1 + token % 3) for token in range(24)]  # Four in each lane.
+    options = {"max_tokens": 3, "temperature": 1.0, "seed": 0}
+    streamed = [[] for _ in prompts]
+    made = engine.generate(
+        prompts, on_token=lambda i, token, _: streamed[i].append(token), **options
+    )
+    assert made == mj.Engine(mj.load("tiny", random_weights=True)).generate(prompts, **options)
+    assert streamed == [completion.tokens for completion in made]
+
+
+@pytest.mark.parametrize(
+    ("attention", "ffn", "options", "error"),
+    [
+        ([], [1], {}, "attention_devices must be a non-empty list"),
+        ([0], 1, {}, "ffn_devices must be a non-empty list"),
+        ([0, 1], [1, 2], {}, "is twice in"),
+        ([0], [1], {"micro_batches": 1}, "at least 2"),
+        ([0], [1], {"num_pages": 0}, "num_pages must be"),
+        ([0], [1], {"quantize": "int2"}, "quantize must be"),
+        ([0], [1], {"placements": []}, "one for each of 1 layers"),
+        ([0], [1], {"placements": [Placement.even(8, 2)]}, "8 on 1 ffn_devices"),
+    ],
+)
+def test_bad_setups_are_named(attention, ffn, options, error):
+    devices = np.array(jax.devices("cpu"))
+    with pytest.raises(ValueError, match=error):
+        mj.DisaggregatedEngine(V3, devices[attention], devices[ffn], **options)
