@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,47 +65,77 @@ def load(
         ValueError: for an unsupported config, or a tensor that is missing, damaged or misshapen.
             All of that is checked before any weight is read.
     """
-    _check_options(quantize, group_size, dtype)
     if placements is not None and mesh is None:
         raise ValueError("placements mean nothing without mesh")
-    if progress is None:
-        progress = sys.stderr.isatty()
-    config_path = find_config(hub_id_or_folder, shape_only=random_weights)
-    config = read_config(config_path)
-    if num_layers is not None:
-        config = config.first_layers(num_layers)
-
-    folder = None
-    source: Source
-    if random_weights:
-        source = RandomTensors()
-    else:
-        _refuse_quantized(config_path)
-        folder = find_weights(hub_id_or_folder, progress=progress)
-        source = Checkpoint(folder)
-        config = _with_generation_config(config, folder / "generation_config.json")
-
-    stored_dtype = source.check("model.embed_tokens.weight", (config.vocab_size, config.hidden))
-    dtype = jnp.dtype(dtype if dtype is not None else config.dtype or stored_dtype)
-    recipe = Recipe(dtype, quantize, group_size)
-    model = _skeleton(config, recipe, folder, mesh)
-    plan = list(weights(model, source, quantized=quantize is not None))
-    sizes = [_stored_bytes(weight, source) for weight in plan]
+    reading = Reading(
+        hub_id_or_folder,
+        quantize=quantize,
+        group_size=group_size,
+        dtype=dtype,
+        mesh=mesh,
+        num_layers=num_layers,
+        random_weights=random_weights,
+        progress=progress,
+    )
+    model, source, recipe = reading.model, reading.source, reading.recipe
     if sharding := model.sharding:
         for layer, placement in _placed_layers(model, sharding, placements):
             layer.placement = Frozen(conversion.whole(placement, sharding), spread=Spread.WHOLE)
-
-    options = {"desc": "loading", "unit": "B", "unit_scale": True, "disable": not progress}
-    with tqdm(total=sum(sizes), **options) as bar:
-        for weight, size in zip(plan, sizes, strict=True):
-            if sharding:
-                value = conversion.on_mesh(weight, source, recipe, sharding)
-            else:
-                value = conversion.on_one_device(weight, source, recipe)
-            # Waiting keeps the tensors that are read but not yet converted from piling up.
-            _assign(weight, jax.block_until_ready(value), sharding)
-            bar.update(size)
+    for weight in reading:
+        if sharding:
+            value = conversion.on_mesh(weight, source, recipe, sharding)
+        else:
+            value = conversion.on_one_device(weight, source, recipe)
+        # Waiting keeps the tensors that are read but not yet converted from piling up.
+        assign(weight, jax.block_until_ready(value), sharding)
     return model
+
+
+class Reading:
+    """A checked checkpoint, and a decoder with shapes for weights. It iterates over the weights."""
+
+    def __init__(
+        self,
+        hub_id_or_folder: str | os.PathLike[str],
+        *,
+        quantize: str | None = None,
+        group_size: int | None = None,
+        dtype: DTypeLike | None = None,
+        mesh: Mesh | None = None,
+        num_layers: int | None = None,
+        random_weights: bool = False,
+        progress: bool | None = None,
+    ):
+        _check_options(quantize, group_size, dtype)
+        self._progress = sys.stderr.isatty() if progress is None else progress
+        config_path = find_config(hub_id_or_folder, shape_only=random_weights)
+        config = read_config(config_path)
+        if num_layers is not None:
+            config = config.first_layers(num_layers)
+
+        folder = None
+        self.source: Source
+        if random_weights:
+            self.source = RandomTensors()
+        else:
+            _refuse_quantized(config_path)
+            folder = find_weights(hub_id_or_folder, progress=self._progress)
+            self.source = Checkpoint(folder)
+            config = _with_generation_config(config, folder / "generation_config.json")
+
+        stored = self.source.check("model.embed_tokens.weight", (config.vocab_size, config.hidden))
+        dtype = jnp.dtype(dtype if dtype is not None else config.dtype or stored)
+        self.recipe = Recipe(dtype, quantize, group_size)
+        self.model = _skeleton(config, self.recipe, folder, mesh)
+        self._weights = list(weights(self.model, self.source, quantized=quantize is not None))
+        self._sizes = [_stored_bytes(weight, self.source) for weight in self._weights]
+
+    def __iter__(self) -> Iterator[Weight]:
+        total, quiet = sum(self._sizes), not self._progress
+        with tqdm(desc="loading", total=total, unit="B", unit_scale=True, disable=quiet) as bar:
+            for weight, size in zip(self._weights, self._sizes, strict=True):
+                yield weight
+                bar.update(size)
 
 
 def abstract_model(
@@ -130,7 +160,7 @@ def abstract_model(
             shapes = conversion.abstract_from_shares(placement, sharding, Spread.WHOLE)
             layer.placement = Frozen(shapes, spread=Spread.WHOLE)
     for weight in weights(model, (), quantized=quantize is not None):
-        _assign(weight, conversion.abstract(weight, recipe, sharding), sharding)
+        assign(weight, conversion.abstract(weight, recipe, sharding), sharding)
     return model
 
 
@@ -177,27 +207,34 @@ def _stored_bytes(weight: Weight, source: Source) -> int:
 
 def _placed_layers(
     model: Decoder, sharding: Sharding, placements: Sequence[Placement] | None
-) -> list[tuple[NarrowMoE, Placement]]:
-    layers = [block.ffn for block in model.blocks if isinstance(block.ffn, NarrowMoE)]
-    experts, devices = model.config.moe.num_experts, sharding.num_devices
+) -> Iterator[tuple[NarrowMoE, Placement]]:
+    layers = (block.ffn for block in model.blocks if isinstance(block.ffn, NarrowMoE))
+    placements = checked_placements(placements, model.config, sharding.num_devices)
+    return zip(layers, placements, strict=True)
+
+
+def checked_placements(
+    placements: Sequence[Placement] | None, config: Config, devices: int
+) -> Sequence[Placement]:
+    """One for each layer with experts; by default even."""
+    layers, experts = config.is_dense.count(False), config.moe.num_experts
     if placements is None:
-        placements = [Placement.even(experts, devices)] * len(layers)
-    if not isinstance(placements, Sequence) or len(placements) != len(layers):
-        raise ValueError(f"placements must list one for each of {len(layers)} layers with experts")
+        return [Placement.even(experts, devices)] * layers
+    if not isinstance(placements, Sequence) or len(placements) != layers:
+        raise ValueError(f"placements must list one for each of {layers} layers with experts")
     for index, placement in enumerate(placements):
         if not isinstance(placement, Placement):
-            raise ValueError(
-                f"placements[{index}] is a {type(placement).__name__}, not a Placement"
-            )
+            kind = type(placement).__name__
+            raise ValueError(f"placements[{index}] must be a Placement, got {kind}")
         if (placement.num_experts, placement.num_workers) != (experts, devices):
             raise ValueError(
                 f"placements[{index}] has {placement.num_experts} experts on "
                 f"{placement.num_workers} workers, but there are {experts} on {devices} devices"
             )
-    return list(zip(layers, placements, strict=True))
+    return placements
 
 
-def _assign(weight: Weight, value: Any, sharding: Sharding | None) -> None:
+def assign(weight: Weight, value: Any, sharding: Sharding | None) -> None:
     previous = getattr(weight.owner, weight.attribute)
     kind = Frozen if isinstance(value, QArray) or isinstance(previous, Frozen) else nnx.Param
     metadata = {"spread": weight.spread} if sharding else {}

@@ -16,7 +16,7 @@ from moe_jax.parallel.sides import Device, Sides
 from moe_jax.serving.engine import Engine, OnToken
 from moe_jax.serving.runner import StepInputs, next_power_of_two
 from moe_jax.serving.sampling import sample
-from moe_jax.serving.scheduler import Batch, Request, Scheduler
+from moe_jax.serving.scheduler import Request, Scheduler
 
 _STEP_TOKENS = 256  # Of one micro-batch on one attention device. An FFN device gets A times that.
 _MIN_PREFILL_TOKENS = 32
@@ -124,35 +124,6 @@ class DisaggregatedEngine(Engine):
             self._compiled.add(shape)
             self.compile_seconds += time.perf_counter() - started
         return tokens
-
-    def _pad(self, batches: list[Batch]) -> list[StepInputs]:
-        """All lanes get one shape, that of the fullest, since they run the same programs."""
-        total = max(sum(count for _, count in batch) for batch in batches)
-        decoding = all(count == 1 for batch in batches for _, count in batch)
-        rows = min(next_power_of_two(total), self._max_batch) if decoding else self._max_batch
-        length = rows if decoding else max(next_power_of_two(total), _MIN_PREFILL_TOKENS)
-        longest = self._model.config.max_length or self._cache_pages * self._page_size
-        width = min(self._cache_pages, -(-longest // self._page_size))
-        return [_inputs(batch, rows, length, width, decoding) for batch in batches]
-
-
-def _inputs(batch: Batch, rows: int, length: int, table_width: int, decoding: bool) -> StepInputs:
-    q_lens = np.zeros(rows, np.int32)
-    inputs = StepInputs(
-        tokens=np.zeros(length, np.int32),
-        block_table=np.full((rows, table_width), -1, np.int32),
-        kv_lens=np.zeros(rows, np.int32),
-        q_lens=None if decoding else q_lens,
-        temperatures=np.zeros(rows, np.float32),
-        seeds=np.zeros((rows, 2), np.uint32),
-    )
-    for row, (request, count) in enumerate(batch):
-        start, end = q_lens.sum(), request.cached + count
-        inputs.tokens[start : start + count] = request.tokens[request.cached : end]
-        inputs.block_table[row, : len(request.pages)] = request.pages
-        inputs.kv_lens[row], q_lens[row] = end, count
-        inputs.temperatures[row], inputs.seeds[row] = request.temperature, request.seed
-    return inputs
 
 
 def _sample(logits: Array, inputs: Any) -> Array:

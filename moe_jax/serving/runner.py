@@ -32,8 +32,7 @@ class Runner:
     def __init__(self, model: Decoder, num_pages: int, page_size: int, max_batch: int):
         self.num_pages = num_pages
         self._max_batch = max_batch
-        longest = model.config.max_length or num_pages * page_size
-        self._table_width = min(num_pages, -(-longest // page_size))
+        self._table_width = table_width(model, num_pages, page_size)
         self._cache, self._cache_tree = jax.tree.flatten(model.init_cache(num_pages, page_size))
         self._compiled: set[tuple[Any, int, bool]] = set()
         self.use_weights_of(model)
@@ -59,31 +58,47 @@ class Runner:
         return np.asarray(tokens)
 
     def pad(self, batch: Batch) -> StepInputs:
-        """Decoding has a shape for each power of two of rows, and prefill for each of tokens."""
-        total = sum(count for _, count in batch)
-        decoding = total == len(batch)
-        rows = min(next_power_of_two(total), self._max_batch) if decoding else self._max_batch
-        length = rows if decoding else max(next_power_of_two(total), _MIN_PREFILL_TOKENS)
-        q_lens = np.zeros(rows, np.int32)
-        inputs = StepInputs(
-            tokens=np.zeros(length, np.int32),
-            block_table=np.full((rows, self._table_width), -1, np.int32),
-            kv_lens=np.zeros(rows, np.int32),
-            q_lens=None if decoding else q_lens,
-            temperatures=np.zeros(rows, np.float32),
-            seeds=np.zeros((rows, 2), np.uint32),
-        )
-        start = 0
-        for row, (request, count) in enumerate(batch):
-            end = request.cached + count
-            inputs.tokens[start : start + count] = request.tokens[request.cached : end]
-            inputs.block_table[row, : len(request.pages)] = request.pages
-            inputs.kv_lens[row] = end
-            inputs.temperatures[row] = request.temperature
-            inputs.seeds[row] = request.seed
-            q_lens[row] = count
-            start += count
-        return inputs
+        return pad([batch], self._max_batch, self._table_width)[0]
+
+
+def pad(batches: list[Batch], max_batch: int, table_width: int) -> list[StepInputs]:
+    """Inputs of one shape, that of the fullest batch.
+
+    Decoding has a shape for each power of two of rows, and prefill for each of tokens.
+    """
+    total = max(sum(count for _, count in batch) for batch in batches)
+    decoding = all(count == 1 for batch in batches for _, count in batch)
+    rows = min(next_power_of_two(total), max_batch) if decoding else max_batch
+    length = rows if decoding else max(next_power_of_two(total), _MIN_PREFILL_TOKENS)
+    return [_inputs(batch, rows, length, table_width, decoding) for batch in batches]
+
+
+def _inputs(batch: Batch, rows: int, length: int, table_width: int, decoding: bool) -> StepInputs:
+    q_lens = np.zeros(rows, np.int32)
+    inputs = StepInputs(
+        tokens=np.zeros(length, np.int32),
+        block_table=np.full((rows, table_width), -1, np.int32),
+        kv_lens=np.zeros(rows, np.int32),
+        q_lens=None if decoding else q_lens,
+        temperatures=np.zeros(rows, np.float32),
+        seeds=np.zeros((rows, 2), np.uint32),
+    )
+    start = 0
+    for row, (request, count) in enumerate(batch):
+        end = request.cached + count
+        inputs.tokens[start : start + count] = request.tokens[request.cached : end]
+        inputs.block_table[row, : len(request.pages)] = request.pages
+        inputs.kv_lens[row] = end
+        inputs.temperatures[row] = request.temperature
+        inputs.seeds[row] = request.seed
+        q_lens[row] = count
+        start += count
+    return inputs
+
+
+def table_width(model: Decoder, num_pages: int, page_size: int) -> int:
+    longest = model.config.max_length or num_pages * page_size
+    return min(num_pages, -(-longest // page_size))
 
 
 def next_power_of_two(n: int) -> int:
