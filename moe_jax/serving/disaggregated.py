@@ -14,12 +14,11 @@ from moe_jax.nn.basic import check_sizes
 from moe_jax.parallel import Placement
 from moe_jax.parallel.sides import Device, Sides
 from moe_jax.serving.engine import Engine, OnToken
-from moe_jax.serving.runner import StepInputs, next_power_of_two
+from moe_jax.serving.runner import StepInputs, next_power_of_two, pad, table_width
 from moe_jax.serving.sampling import sample
 from moe_jax.serving.scheduler import Request, Scheduler
 
 _STEP_TOKENS = 256  # Of one micro-batch on one attention device. An FFN device gets A times that.
-_MIN_PREFILL_TOKENS = 32
 
 
 class DisaggregatedEngine(Engine):
@@ -88,8 +87,9 @@ class DisaggregatedEngine(Engine):
         for lane, waiting in zip(lanes, dealt, strict=True):
             lane.waiting.extend(waiting)
         announce = self._announcer(requests, on_token) if on_token else None
+        width = table_width(self._model, self._cache_pages, self._page_size)
         while any(batches := [lane.next_batch() for lane in lanes]):
-            sampled = self._step(self._pad(batches), caches)
+            sampled = self._step(pad(batches, self._max_batch, width), caches)
             for lane, batch, tokens in zip(lanes, batches, sampled, strict=True):
                 for request in lane.advance(batch, tokens[: len(batch)]):
                     if announce:

@@ -162,7 +162,7 @@ def test_prompts_wait_their_turn_and_sample_as_on_one_device():
         ([0], [1], {"num_pages": 0}, "num_pages must be"),
         ([0], [1], {"quantize": "int2"}, "quantize must be"),
         ([0], [1], {"placements": []}, "one for each of 1 layers"),
-        ([0], [1], {"placements": [Placement.even(8, 2)]}, "8 on 1 ffn_devices"),
+        ([0], [1], {"placements": [Placement.even(8, 2)]}, "8 on 1 devices"),
     ],
 )
 def test_bad_setups_are_named(attention, ffn, options, error):
