@@ -30,7 +30,8 @@ if not OPTIMIZE and jax.__version_info__ < (0, 12):
         if jax.__version_info__ < (0, 11)
         else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
     )
-    os.environ["XLA_FLAGS"] = f"{OLD_GENERATOR} {os.environ.get('XLA_FLAGS', '')}"
+    IN_ONE_PIECE = "--xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{OLD_GENERATOR} {IN_ONE_PIECE} {os.environ.get('XLA_FLAGS', '')}"
 
 # Tracing makes millions of objects, and collecting them at the usual rate is slow.
 gc.set_threshold(50_000, 20, 100)
@@ -39,7 +40,7 @@ gc.set_threshold(50_000, 20, 100)
 def pytest_addoption(parser):
     parser.addoption(
         "--sample",
-        choices=["all", "pallas", "compile_gpu", "compile_tpu"],
+        choices=["all", "compile_gpu", "compile_tpu"],
         help="of all tests, or of those with this marker, run one case per implementation and op",
     )
 
@@ -56,7 +57,8 @@ def pytest_collection_modifyitems(config, items):
         markers = markers_of(item) | {"all"}
         if sampled not in markers or "essential" in markers or not hasattr(item, "callspec"):
             return True
-        kind = (item.parent, item.originalname, *map(item.callspec.params.get, NEVER_SAMPLED))
+        subjects = (id(item.callspec.params.get(name)) for name in NEVER_SAMPLED)
+        kind = (item.parent, item.originalname, *subjects)
         is_first = kind not in seen
         seen.add(kind)
         return is_first

@@ -7,6 +7,7 @@ import jax
 from jax.experimental import topologies
 
 DEVICE_KIND = "NVIDIA H100 80GB HBM3"
+MEMORY_BYTES = 84_978_434_048
 
 _TARGET = f"""
 platform_name: "CUDA"
@@ -19,23 +20,23 @@ gpu_device_info {{
   registers_per_block_limit: 65536  registers_per_core_limit: 65536
   shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
   shared_memory_per_core: 233472  l2_cache_size: 52428800
-  device_memory_size: 84978434048  memory_bandwidth: 3352320000000
+  device_memory_size: {MEMORY_BYTES}  memory_bandwidth: 3352320000000
 }}
 """
 
 
 @functools.cache
-def _mesh():
+def mesh_of(hosts=1, chips=1):
     topology = topologies.get_topology_desc(
-        platform="cuda", target_config=_TARGET, topology="1x1x1"
+        platform="cuda", target_config=_TARGET, topology=f"{hosts}x1x{chips}"
     )
-    return jax.sharding.Mesh(topology.devices, ("device",))
+    return jax.sharding.Mesh(topology.devices, ("expert",))
 
 
 def compile_for_h100(function, *args, **jit_options):
-    on_device = jax.NamedSharding(_mesh(), jax.P())
+    on_device = jax.NamedSharding(mesh_of(), jax.P())
     specs = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=on_device), args)
-    with jax.sharding.use_abstract_mesh(_mesh().abstract_mesh):
+    with jax.sharding.use_abstract_mesh(mesh_of().abstract_mesh):
         return jax.jit(function, **jit_options).lower(*specs).compile()
 
 

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 interpret = pytest.importorskip("pallas_kernels.gpu.interpret", exc_type=ImportError)
-pytestmark = [pytest.mark.pallas, pytest.mark.timeout(120)]
+pytestmark = [pytest.mark.pallas, pytest.mark.essential, pytest.mark.timeout(120)]
 
 TILE = (64, 64)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
@@ -18,11 +17,6 @@ CHECKPOINTS = Path(__file__).parent / "checkpoints"
 SAVED_TYPES = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoe"]
 
 forward = jax.jit(lambda model, tokens: model(tokens))
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    """Does nothing: quick compilation is the default."""
 
 
 @functools.cache

@@ -28,8 +28,3 @@ def run(request):
 def quick(request):
     """Those that are cheap enough for many shapes."""
     return request.param
-
-
-@pytest.fixture
-def quick_compiles():
-    """Does nothing: quick compilation is the default."""

@@ -73,6 +73,7 @@ def test_reference_against_dense_attention():
     assert_close(mj.paged_attention(q[0], *caches, [[2, 1, 0]], [6], **options), expected)
 
 
+@pytest.mark.essential
 def test_cann_vectors(every):
     data = np.load(DATA / "mla_post.npz")
     names = ["q_latent", "q_rope", "latent_cache", "rope_cache"]

@@ -43,6 +43,7 @@ def test_gradients_whichever_implementation_runs_forward(run, make):
     assert_close(actual, expected_gradients(make), tolerance=1e-4)
 
 
+@pytest.mark.essential
 def test_an_empty_expert_gets_no_gradient(every):
     def gradient(w, implementation):
         x, sizes = np.tile([[1], [2], [3], [4]], 128).astype(w.dtype), np.array([2, 0, 2])

@@ -32,6 +32,7 @@ def test_skipped_slots_add_nothing(every):
     np.testing.assert_array_equal(out, widen([10, 2000, 0, 0]))
 
 
+@pytest.mark.essential
 def test_combine_rounds_once(every):
     y = widen([256, 1, 1, -256]).astype(jax.numpy.bfloat16)
     moved = mj.Dispatch(None, np.array([4]), np.array([[0, 1, 2, 3]]))
@@ -44,6 +45,7 @@ def test_wide_ids_do_not_wrap_into_range():
 
 
 @pytest.mark.parametrize("group_size", [None, 128])
+@pytest.mark.essential
 def test_quantizing_dispatch(run, group_size):
     x, experts = normal(0, 7, 256, dtype="bfloat16"), random_routing(1, 7, 3, 5).experts
     x[1], x[2, 200] = 0, np.nan

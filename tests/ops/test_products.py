@@ -40,6 +40,7 @@ def exact(codes, kind="int8", axis=-2):
 
 
 @pytest.mark.parametrize(("kind", "lowest"), [("int8", -128), ("int4", -8)])
+@pytest.mark.essential
 def test_integer_products_are_exact(every, kind, lowest):
     """Running sums pass 2^24 and come back, so accumulating in float32 would show."""
     rng = np.random.default_rng(0)
@@ -103,6 +104,7 @@ def test_grouped_matmul_with_many_rows(run, kind, group_size, activation_group):
     run.check(mj.grouped_matmul, x, w, np.array(sizes), activation_group=activation_group)
 
 
+@pytest.mark.essential
 def test_unused_experts_and_rows_may_hold_nan(every):
     x = np.float32([1, 2, np.nan, np.nan])[:, None] * np.ones(128, np.float32)
     w = np.float32([10, np.nan, 1000])[:, None, None] * np.eye(128, dtype=np.float32)
@@ -125,6 +127,7 @@ def test_moe_ffn(run, kind, group_size, activation_group):
 
 
 @pytest.mark.parametrize("kind", ["float32", "int8"])
+@pytest.mark.essential
 def test_moe_ffn_skips_padding(every, kind):
     """Expert e gives silu(x) * x times 10, NaN or 1000."""
     identity = np.tile(np.eye(128, dtype=np.float32), (3, 1, 1))
@@ -147,6 +150,7 @@ def test_moe_ffn_equals_its_parts():
     assert_close(mj.moe_ffn(x, routing, gate, up, down), mj.combine(y, moved, routing.weights))
 
 
+@pytest.mark.essential
 def test_cann_vectors_from_the_values_on(every):
     data = np.load(DATA / "mla_post.npz")
     accumulator = every(mj.matmul, exact(data["values_int8"], axis=-1), exact(data["w_o"]))
@@ -156,6 +160,7 @@ def test_cann_vectors_from_the_values_on(every):
     np.testing.assert_array_equal(as_float32(output), data["output"])
 
 
+@pytest.mark.essential
 def test_post_projection_on_cann_vectors(every):
     data = np.load(DATA / "mla_post.npz")
     w_o = mj.QArray.from_codes(data["w_o"], data["w_o_scales"][None], "int8", axis=0)

@@ -15,6 +15,7 @@ def logit(scores):
     return np.log(scores / (1 - scores))
 
 
+@pytest.mark.essential
 def test_fastdeploy_vectors(every):
     data = np.load(DATA / "routing.npz")
 

@@ -61,6 +61,7 @@ def test_vmap_over_rows_is_one_call():
     assert call.operands[0].shape == (12, 8)
 
 
+@pytest.mark.essential
 def test_shard_map_over_experts(run):
     def sharded(x, routing, *ws, implementation):
         def local(x, routing, *ws):

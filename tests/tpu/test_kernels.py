@@ -212,6 +212,7 @@ def test_combine_skips_slots_that_were_dropped_after_the_dispatch(rng):
     assert_close(*both(mj.combine, y, dispatch, weights, tiles={"rows": 16}), 1e-6)
 
 
+@pytest.mark.essential
 def test_a_race_is_reported_though_a_clean_kernel_follows():
     def kernel(x, out, buffer, arrived, *, waits):
         copy = pltpu.make_async_copy(x, buffer, arrived)
