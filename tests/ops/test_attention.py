@@ -44,6 +44,7 @@ def test_empty_sequence(average):
     assert average([5], [0, 1]) == ([0, 5], [-np.inf, 0])
 
 
+@pytest.mark.essential
 def test_several_queries_and_one_past_the_end(average):
     assert average([1, 3, 5], [1, 3], [0, 2]) == ([2, 3, 0], [np.log(2), np.log(3), -np.inf])
 
