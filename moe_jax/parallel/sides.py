@@ -96,6 +96,10 @@ class Sides:
         received, summed = _exchange(self._sharding.mesh, len(self.attention))(
             self._widen(messages, message), self._widen(replies, stacked)
         )
+        if self._local_devices[0].platform == "cpu":
+            # The CPU runtime deadlocks with dozens of programs queued behind a collective. Both
+            # sides' work for this tick is queued already, so it still overlaps.
+            jax.block_until_ready((received, summed))
         return _narrow(received, self.ffn), _narrow(summed, self.attention)
 
     def gather(self, array: Array | None, block: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -131,7 +135,7 @@ def interleave(
 
     In a tick the attention side prepares one micro-batch while the FFN side answers the one before.
     Neither needs the other's result: both need only earlier exchanges, and the tick's own follows.
-    Calls only queue work on devices, so the host runs ahead.
+    Calls only queue work on devices, so one host thread keeps both sides busy.
 
     Args:
         micro_batches: the attention side. Each yields a message for each layer and is sent the

@@ -16,6 +16,7 @@ from jax._src.lib import _jax
 
 import moe_jax as mj
 from moe_jax.models.checkpoint import Checkpoint
+from moe_jax.parallel.sides import Sides, interleave
 
 DEVICES_EACH = 2
 PROMPTS = [[5], [7], [11], [20]]  # Of one token, so that only decoding is compiled.
@@ -62,6 +63,23 @@ def run_layer(mesh):
         yield np.asarray(layer(*tokens, *(put(split, w) for w in matrices))).tolist()
 
 
+def run_deep_schedule(devices):
+    """Counts through as many layers as DeepSeek-V3 has, which is more than a device can queue."""
+    sides, block = Sides(devices[:1], devices[2:]), jax.ShapeDtypeStruct((1,), np.float32)
+    attend, ffn = jax.jit(lambda x: x / 2 + 1), jax.jit(lambda x: x + 0)
+
+    def micro_batch():
+        x = sides.attention.put([np.zeros(1, np.float32) for _ in sides.attention.ranks])
+        for _ in range(61):
+            x = yield None if x is None else attend(x)
+        yield x
+
+    layers = [lambda x: None if x is None else ffn(x)] * 61
+    exchange = functools.partial(sides.exchange, message=block, reply=block)
+    results = interleave([micro_batch(), micro_batch()], layers, exchange)
+    return [sides.gather(result, block).item() for result in results]
+
+
 def run_model(make_engine):
     """Returns the engine, and what it read and generated."""
     names, read = [], Checkpoint.read
@@ -84,6 +102,7 @@ def main(rank, port, heartbeat, *folders):
     devices = jax.devices()
     mesh = jax.make_mesh((len(devices),), ("expert",))
     results = {"layer": list(run_layer(mesh)), "sharded": [], "disaggregated": []}
+    results["deep"] = run_deep_schedule(devices)
     schemes = {
         "sharded": lambda folder: mj.Engine(mj.load(folder, mesh=mesh)),
         "disaggregated": lambda folder: mj.DisaggregatedEngine(folder, devices[:1], devices[2:]),

@@ -85,6 +85,11 @@ def test_both_schemes_give_the_tokens_of_one_device(launch):
             assert [run["greedy"] for run in results[scheme]] == wanted
 
 
+def test_a_deep_model_does_not_deadlock(launch):
+    # Each layer halves and adds one, and two workers send that back.
+    assert [results["deep"] for results in launch.results] == [[122, 122]] * 2
+
+
 @pytest.mark.parametrize("scheme", ["sharded", "disaggregated"])
 def test_unseeded_sampling_agrees_between_processes(launch, scheme):
     first, second = (results[scheme][0] for results in launch.results)
