@@ -1,0 +1,76 @@
+"""DeepSeek-V3 from shapes alone, on meshes of devices that are not there."""
+
+import collections
+import functools
+import json
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+
+import moe_jax as mj
+from moe_jax.models.loading import abstract_model
+
+BATCH, PAGES_EACH, PAGE_SIZE, HIDDEN = 32, 64, 64, 7168
+
+
+def on(mesh, spec, tree):
+    sharding = jax.NamedSharding(mesh, spec)
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree)
+
+
+def collectives(compiled):
+    """How often each collective has each result shape."""
+    names = "ragged-all-to-all|all-to-all|all-gather|all-reduce|reduce-scatter|collective-permute"
+    found = re.findall(rf"= \(?(\w+\[[\d,]*\]).*? ({names})(?:-done)?\(", compiled.as_text())
+    return collections.Counter((name, shape) for shape, name in found)
+
+
+def compile_decode_step(mesh):
+    """All 61 layers in int8, for 32 sequences of 4,096 tokens. Prints the memory per device."""
+    kind = mesh.devices.flat[0].device_kind
+    model = abstract_model("deepseek-v3", quantize="int8", device_kind=kind, mesh=mesh)
+    assert len(model.blocks) == 61
+    cache = jax.eval_shape(lambda: model.init_cache(BATCH * PAGES_EACH, PAGE_SIZE))
+    ids, table = (jax.ShapeDtypeStruct(s, jnp.int32) for s in [(BATCH,), (BATCH, PAGES_EACH)])
+    step = jax.jit(lambda model, *args: model.step(*args), donate_argnums=2)
+    compiled = step.lower(model, *on(mesh, jax.P(), (ids, cache, table, ids))).compile()
+
+    moved = collections.Counter()
+    for (name, shape), count in collectives(compiled).items():
+        moved[name, math.prod(json.loads(shape.removeprefix("f32")))] += count
+    assert moved == {("all-reduce", BATCH * HIDDEN): 1 + 2 * 61, ("all-gather", BATCH * 129280): 1}
+
+    memory = compiled.memory_analysis()
+    cache_bytes = sum(2 * leaf.size for leaf in jax.tree.leaves(cache))
+    assert memory.alias_size_in_bytes == cache_bytes
+    parts = {
+        "weights": memory.argument_size_in_bytes - cache_bytes,
+        "cache": cache_bytes,
+        "the rest": memory.temp_size_in_bytes
+        + memory.generated_code_size_in_bytes
+        + (memory.output_size_in_bytes - cache_bytes),
+    }
+    print(f"{mesh.size} x {kind}:", {name: f"{size / 1e9:.2f} GB" for name, size in parts.items()})
+    return compiled, sum(parts.values())
+
+
+def ragged_exchanges(mesh):
+    """The dtypes that travel in one int8 layer of `expert_parallel_ffn`."""
+    kind, tokens = mesh.devices.flat[0].device_kind, 32 * mesh.size
+
+    def weight(*shape):
+        w = mj.quantize(jnp.zeros((256, *shape)), "int8", axis=-2, group_size=128)
+        return mj.pack(w, device_kind=kind)
+
+    def arguments():
+        routing = mj.Routing(jnp.zeros((tokens, 8), jnp.int32), jnp.zeros((tokens, 8)))
+        weights = weight(HIDDEN, 2048), weight(HIDDEN, 2048), weight(2048, HIDDEN)
+        return jnp.zeros((tokens, HIDDEN), jnp.bfloat16), routing, *weights
+
+    options = {"mesh": mesh, "quantize": "int8", "activation_group": 128}
+    run = jax.jit(functools.partial(mj.parallel.expert_parallel_ffn, **options))
+    found = collectives(run.lower(*on(mesh, jax.P("expert"), jax.eval_shape(arguments))).compile())
+    assert all(shape.endswith(f"[{tokens},8]") for name, shape in found if name == "all-gather")
+    return sorted(shape.partition("[")[0] for name, shape in found if name == "ragged-all-to-all")
