@@ -6,6 +6,7 @@ from moe_jax.ops.packing import pack
 from moe_jax.ops.permute import Dispatch, combine, dispatch
 from moe_jax.ops.products import grouped_matmul, matmul, moe_ffn, post_projection
 from moe_jax.ops.routing import Routing, route
+from moe_jax.ops.sparse_attention import nsa_compressed_attention, nsa_selected_attention
 
 __all__ = [
     "Dispatch",
@@ -17,6 +18,8 @@ __all__ = [
     "matmul",
     "mla_attention",
     "moe_ffn",
+    "nsa_compressed_attention",
+    "nsa_selected_attention",
     "pack",
     "paged_attention",
     "post_projection",

@@ -70,10 +70,11 @@ def mla_attention(
         latent_cache=(latent_cache, "P S L"),
         rope_cache=(rope_cache, "P S R"),
     )
-    sequences, options = _sequences(sizes, block_table, kv_lens, q_lens, max_q_len, scale, causal)
+    sequences, options = paging(sizes, block_table, kv_lens, q_lens, max_q_len, scale)
+    options["causal"] = bool(causal)
     operands = (q_latent, q_rope, latent_cache, rope_cache, *sequences)
     out, lse = apply(_MLA_ATTENTION, *operands, implementation=implementation, **options)
-    return (out, _lse_without_keys(lse, sequences[0])) if return_lse else out
+    return (out, lse_without_keys(lse, sequences[0])) if return_lse else out
 
 
 def paged_attention(
@@ -110,6 +111,22 @@ def paged_attention(
         return_lse: whether to return also the logits' natural log-sum-exp, float32 `[T, N]`.
         implementation: "reference", "xla", "native" or "pallas"; None takes the fastest.
     """
+    operands, sizes = grouped_operands(q, k_cache, v_cache)
+    sequences, options = paging(sizes, block_table, kv_lens, q_lens, max_q_len, scale)
+    options["causal"] = bool(causal)
+    window = checks.optional_positive("window", window)
+    is_limiting = window is not None and window < sequences[0].shape[1] * sizes["S"]
+    options["window"] = window if is_limiting else None
+    out, lse = apply(
+        _PAGED_ATTENTION, *operands, *sequences, implementation=implementation, **options
+    )
+    return (out, lse_without_keys(lse, sequences[0])) if return_lse else out
+
+
+def grouped_operands(
+    q: Any, k_cache: Any, v_cache: Any
+) -> tuple[tuple[Array, Array, Array], dict[str, int]]:
+    """Checks the arrays of a grouped-query attention; returns them and their sizes."""
     q = checks.floats("q", q)
     k_cache, v_cache = checks.floats("k_cache", k_cache), checks.floats("v_cache", v_cache)
     checks.same_dtype(k_cache=k_cache, v_cache=v_cache)
@@ -118,25 +135,18 @@ def paged_attention(
     )
     if sizes["N"] % sizes["G"]:
         raise ValueError(f"q has {sizes['N']} heads, not a multiple of k_cache's {sizes['G']}")
-    sequences, options = _sequences(sizes, block_table, kv_lens, q_lens, max_q_len, scale, causal)
-    window = checks.optional_positive("window", window)
-    is_limiting = window is not None and window < sequences[0].shape[1] * sizes["S"]
-    options["window"] = window if is_limiting else None
-    operands = (q, k_cache, v_cache, *sequences)
-    out, lse = apply(_PAGED_ATTENTION, *operands, implementation=implementation, **options)
-    return (out, _lse_without_keys(lse, sequences[0])) if return_lse else out
+    return (q, k_cache, v_cache), sizes
 
 
-def _sequences(
+def paging(
     sizes: dict[str, int],
     block_table: Any,
     kv_lens: Any,
     q_lens: Any,
     max_q_len: int | None,
     scale: float,
-    causal: bool,
 ) -> tuple[tuple[Array, Array, Array | None], dict[str, Any]]:
-    """Checks the arguments that both attentions share; returns them as operands and options."""
+    """Checks the arguments that all attentions share; returns them as operands and options."""
     table, lens = checks.integers("block_table", block_table), checks.integers("kv_lens", kv_lens)
     counts = None if q_lens is None else checks.integers("q_lens", q_lens)
     checks.shapes(block_table=(table, "B W"), kv_lens=(lens, "B"), q_lens=(counts, "B"))
@@ -154,15 +164,14 @@ def _sequences(
     return (table, lens, counts), {
         "scale": checks.finite("scale", scale),
         "max_q_len": 1 if counts is None else min(max_q_len or sizes["T"], sizes["T"]),
-        "causal": bool(causal),
     }
 
 
-def _lse_without_keys(lse: Array, block_table: Array) -> Array:
+def lse_without_keys(lse: Array, block_table: Array) -> Array:
     return lse if block_table.size else jnp.full_like(lse, -jnp.inf)
 
 
-def _attention_results(q: Any, value_width: int) -> Any:
+def attention_results(q: Any, value_width: int) -> Any:
     out = jax.ShapeDtypeStruct((*q.shape[:2], value_width), q.dtype)
     return out, jax.ShapeDtypeStruct(q.shape[:2], jnp.float32)
 
@@ -170,14 +179,14 @@ def _attention_results(q: Any, value_width: int) -> Any:
 _WRITE_CACHE = Op("write_cache", lambda cache, *_: cache, reference.write_cache, xla.write_cache)
 _MLA_ATTENTION = Op(
     "mla_attention",
-    lambda q, *_, **options: _attention_results(q, q.shape[-1]),
+    lambda q, *_, **options: attention_results(q, q.shape[-1]),
     reference.mla_attention,
     xla.mla_attention,
     xla.mla_attention_backward,
 )
 _PAGED_ATTENTION = Op(
     "paged_attention",
-    lambda q, k, v, *_, **options: _attention_results(q, v.shape[-1]),
+    lambda q, k, v, *_, **options: attention_results(q, v.shape[-1]),
     reference.paged_attention,
     xla.paged_attention,
     xla.paged_attention_backward,

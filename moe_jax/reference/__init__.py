@@ -7,6 +7,7 @@ from moe_jax.reference.attention import mla_attention, paged_attention, write_ca
 from moe_jax.reference.permute import combine, dispatch
 from moe_jax.reference.products import grouped_matmul, matmul, moe_ffn, post_projection
 from moe_jax.reference.routing import choose_experts, route
+from moe_jax.reference.sparse_attention import nsa_compressed_attention, nsa_selected_attention
 
 __all__ = [
     "choose_experts",
@@ -16,6 +17,8 @@ __all__ = [
     "matmul",
     "mla_attention",
     "moe_ffn",
+    "nsa_compressed_attention",
+    "nsa_selected_attention",
     "paged_attention",
     "post_projection",
     "route",

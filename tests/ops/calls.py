@@ -103,6 +103,26 @@ def _paged_attention():
     )
 
 
+def _nsa_compressed_attention():
+    *caches, table, _ = paged(0, [14, 1], 4, (2, 8), (2, 6))
+    options = {"block": 4, "stride": 2, "select_block": 4, "num_selected": 4, "scale": 0.3}
+    options |= {"kv_lens": np.array([30, 5]), "q_lens": np.array([3, 3])}
+    return Example(
+        lambda *xs, **how: mj.nsa_compressed_attention(*xs, table, **options, **how)[0],
+        (normal(1, 6, 4, 8), *caches),
+    )
+
+
+def _nsa_selected_attention():
+    *caches, table, kv_lens = paged(0, [30, 5], 4, (2, 8), (2, 6))
+    blocks = np.random.default_rng(1).integers(0, 5, (6, 2, 3))
+    options = {"scale": 0.3, "q_lens": np.array([4, 2]), "select_block": 6}
+    return Example(
+        lambda *xs, **how: mj.nsa_selected_attention(*xs, table, kv_lens, blocks, **options, **how),
+        (normal(1, 6, 4, 8), *caches),
+    )
+
+
 _MAKERS = [
     _route,
     _dispatch,
@@ -115,6 +135,8 @@ _MAKERS = [
     _write_cache,
     _mla_attention,
     _paged_attention,
+    _nsa_compressed_attention,
+    _nsa_selected_attention,
 ]
 EXAMPLES = {make.__name__[1:]: make for make in _MAKERS}
 

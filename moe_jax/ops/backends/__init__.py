@@ -21,12 +21,21 @@ layout. `activation_group` is None unless a weight is int8 or int4.
                   *, scale, max_q_len, causal) -> (out[T,N,L], lse f32[T,N])
     paged_attention(q, k_cache, v_cache, block_table, kv_lens, q_lens | None,
                     *, scale, max_q_len, causal, window) -> (out[T,N,V], lse f32[T,N])
+    nsa_compress(x[T,G,D], weight f32[block,G], seq_lens[B], *, stride) -> [T // stride,G,D]
+    nsa_compressed_attention(q, k_cache, v_cache, block_table, kv_lens, q_lens | None,
+                             *, scale, max_q_len, block, stride, select_block, num_selected)
+        -> (out[T,N,V], lse f32[T,N], blocks i32[T,G,num_selected])
+    nsa_selected_attention(q, k_cache, v_cache, pages[T,G,W], lens[T,G], *, scale)
+        -> (out[T,N,V], lse f32[T,N])
     post_projection(attention[T,N,L], w_uv, w_o, *, activation_group) -> [T,H]
 
 `positions` is the row of each slot, or -1 for a skipped one; rows that no slot fills are zero in
 every leaf. `dispatch` may get a plain-layout QArray, or a float array and `quantize="int8"`. The
 `x` of the two products may be a plain int8 QArray in groups of `activation_group`, but only with
 int8 or int4 weights. `attention` already has the dtype of the result.
+
+In `nsa_selected_attention` each key head of each token has its own row of `pages`, all in range,
+and sees the first `lens` keys in them, at most W * S. A page is then at most one selected block.
 """
 
 import dataclasses

@@ -14,6 +14,12 @@ from moe_jax.ops.xla.dense import matmul, post_projection
 from moe_jax.ops.xla.experts import grouped_matmul, moe_ffn
 from moe_jax.ops.xla.permute import combine, dispatch, dispatch_backward
 from moe_jax.ops.xla.routing import choose_experts, route, route_backward
+from moe_jax.ops.xla.sparse_attention import (
+    nsa_compressed_attention,
+    nsa_compressed_attention_backward,
+    nsa_selected_attention,
+    nsa_selected_attention_backward,
+)
 
 __all__ = [
     "choose_experts",
@@ -25,6 +31,10 @@ __all__ = [
     "mla_attention",
     "mla_attention_backward",
     "moe_ffn",
+    "nsa_compressed_attention",
+    "nsa_compressed_attention_backward",
+    "nsa_selected_attention",
+    "nsa_selected_attention_backward",
     "paged_attention",
     "paged_attention_backward",
     "post_projection",

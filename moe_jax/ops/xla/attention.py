@@ -1,6 +1,6 @@
 """Paged attention by online softmax, forward and backward.
 
-Work follows the lengths, and memory is one batch of tiles by one chunk of keys. Both attentions
+Work follows the lengths, and memory is one batch of tiles by one chunk of keys. All attentions
 are one computation: the logits sum over pairs of a query and a cache, and one of the caches holds
 the values. In the einsums x is the tile, q its query, g the key head, n the query head within it,
 and c the key.
@@ -16,18 +16,18 @@ from jaxtyping import Array
 from moe_jax.ops.target import Target
 from moe_jax.ops.xla.arithmetic import contract
 from moe_jax.ops.xla.permute import take_rows
-from moe_jax.ops.xla.tiles import Chunk, Schedule, Tiles, key_heads
+from moe_jax.ops.xla.tiles import Chunk, Schedule, Tiles
 
 
 def paged_attention(
     q: Array, k_cache: Array, v_cache: Array, *sequences: Any, **options: Any
 ) -> tuple[Array, Array]:
-    return _Attention([q], [k_cache, v_cache], 1, sequences, **options).forward()
+    return Attention([q], [k_cache, v_cache], 1, sequences, **options).forward()
 
 
 def paged_attention_backward(operands: Any, results: Any, cotangents: Any, **options: Any) -> Any:
     q, k_cache, v_cache, *sequences = operands
-    attention = _Attention([q], [k_cache, v_cache], 1, sequences, **options)
+    attention = Attention([q], [k_cache, v_cache], 1, sequences, **options)
     return *attention.backward(*results, *cotangents), None, None, None
 
 
@@ -39,11 +39,11 @@ def mla_attention_backward(operands: Any, results: Any, cotangents: Any, **optio
     return *_latent_attention(operands, options).backward(*results, *cotangents), None, None, None
 
 
-def _latent_attention(operands: Any, options: dict[str, Any]) -> "_Attention":
-    return _Attention(operands[:2], operands[2:4], 0, operands[4:], window=None, **options)
+def _latent_attention(operands: Any, options: dict[str, Any]) -> "Attention":
+    return Attention(operands[:2], operands[2:4], 0, operands[4:], window=None, **options)
 
 
-class _Attention:
+class Attention:
     def __init__(
         self,
         queries: Sequence[Array],
@@ -75,7 +75,7 @@ class _Attention:
                 logits = self._logits(queries, keys, chunk)
                 peak = jnp.maximum(old_peak, logits.max(-1, keepdims=True))
                 weights, decay = jnp.exp(logits - peak), jnp.exp(old_peak - peak)
-                new = self._contract("xgqnc,xcgd->xgqnd", weights, keys[self.value_index])
+                new = self._weighted_sum(weights, keys[self.value_index], chunk)
                 return peak, total * decay + weights.sum(-1, keepdims=True), out * decay + new
 
             zeros = jnp.zeros((*queries[0].shape[:-1], 1), jnp.float32)
@@ -111,8 +111,7 @@ class _Attention:
                     d_keys[i] += self._contract("xgqnc,xgqnd->xcgd", d_logits, q)
                 d_keys[self.value_index] += self._contract("xgqnc,xgqnd->xcgd", weights, d_out)
                 for i, d_key in enumerate(d_keys):
-                    spans = d_key.reshape(*chunk.spans.shape, *d_caches[i].shape[1:])
-                    d_caches[i] = d_caches[i].at[chunk.spans].add(spans)
+                    d_caches[i] = self.schedule.add(d_caches[i], chunk, d_key)
                 return d_queries, d_caches
 
             state = ([jnp.zeros(q.shape, jnp.float32) for q in queries], gradients[1])
@@ -130,10 +129,36 @@ class _Attention:
             for d, shape in zip(d_caches, self.cache_shapes, strict=True)
         ]
 
+    def key_weights(self, tiles: Tiles, lse: Array) -> Array:
+        """`[x, g, q, keys]`: each key's probability, summed over the heads that share it."""
+        queries = [self._gather(q, tiles) for q in self.queries]
+        lse = self._gather(lse[..., None], tiles)
+
+        def absorb(chunk: Chunk, weights: Array) -> Array:
+            keys = [self.schedule.read(cache, chunk) for cache in self.caches[: len(queries)]]
+            new = jnp.exp(self._logits(queries, keys, chunk) - lse).sum(3)
+            return lax.dynamic_update_index_in_dim(weights, new, chunk.number, 3)
+
+        sizes = self.schedule.sizes
+        length, capacity = sizes.span * sizes.spans, self.schedule.capacity
+        zeros = jnp.zeros((*lse.shape[:3], -(-capacity // length), length), jnp.float32)
+        return lax.collapse(self.schedule.fold_chunks(tiles, absorb, zeros), 3)
+
     def _logits(self, queries: Sequence[Array], keys: Sequence[Array], chunk: Chunk) -> Array:
         pairs = zip(queries, keys, strict=False)
         logits = sum(self._contract("xgqnd,xcgd->xgqnc", q, k) for q, k in pairs)
         return jnp.where(chunk.is_seen[:, None, :, None], self.scale * logits, -jnp.inf)
+
+    def _weighted_sum(self, weights: Array, values: Array, chunk: Chunk) -> Array:
+        if self.schedule.sizes.queries == 1:
+            return self._contract("xgqnc,xcgd->xgqnd", weights, values)
+        # A weight of zero would not keep a later query's NaN from the others of its tile.
+        is_finite = jnp.isfinite(values).all(-1)
+        sums = self._contract(
+            "xgqnc,xcgd->xgqnd", weights, jnp.where(is_finite[..., None], values, 0)
+        )
+        is_spoiled = (chunk.is_seen[:, None] & ~is_finite.mT[:, :, None]).any(-1)
+        return jnp.where(is_spoiled[..., None, None], jnp.nan, sums)
 
     def _contract(self, spec: str, a: Array, b: Array) -> Array:
         return contract(spec, a.astype(self.dtype), b.astype(self.dtype), self.target)
@@ -141,7 +166,7 @@ class _Attention:
     def _gather(self, x: Array, tiles: Tiles) -> Array:
         """`[T, N, D]` to `[x, g, q, n, D]`, with zeros for queries that see nothing."""
         rows = jnp.where(tiles.ends[..., None, None] > 0, take_rows(x, tiles.tokens), 0)
-        kv_heads = key_heads(self.caches[0])
+        kv_heads = self.schedule.kv_heads
         return rows.reshape(*tiles.tokens.shape, kv_heads, -1, x.shape[-1]).swapaxes(1, 2)
 
     def _scatter(self, x: Array, rows: Array, tiles: Tiles) -> Array:

@@ -17,6 +17,37 @@ def key_heads(cache: Any) -> int:
     return cache.shape[2] if cache.ndim == 4 else 1
 
 
+def query_positions(
+    num_tokens: int, kv_lens: Int[Array, " B"], q_lens: Int[Array, " B"] | None
+) -> tuple[Int[Array, " T"], Int[Array, " T"]]:
+    """Each packed query's sequence, and its position there: negative for padding."""
+    tokens = jnp.arange(num_tokens, dtype=jnp.int32)
+    if q_lens is None:
+        return tokens, kv_lens - 1
+    q_ends = jnp.cumsum(q_lens.clip(0, num_tokens), dtype=jnp.int32)
+    sequences = _owners(q_ends, tokens)
+    return sequences, jnp.where(tokens < q_ends[-1], (kv_lens - q_ends)[sequences] + tokens, -1)
+
+
+def _owners(ends: Int[Array, " B"], items: Int[Array, " X"]) -> Int[Array, " X"]:
+    """The sequence that each item falls in. Those past the end fall in the last."""
+    method = "compare_all" if len(ends) <= 256 else "scan_unrolled"
+    return jnp.searchsorted(ends, items, side="right", method=method).clip(max=len(ends) - 1)
+
+
+class Compression(NamedTuple):
+    """Key i stands for the `block` tokens from `i * stride` on, and is seen after the last."""
+
+    block: int = 1
+    stride: int = 1
+
+    def keys_in(self, tokens: Array) -> Array:
+        return jnp.maximum((tokens - self.block + self.stride) // self.stride, 0)
+
+    def most_tokens(self, keys: int) -> int:
+        return keys * self.stride + self.block - 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Sizes:
     queries: int  # In a tile. They belong to one sequence.
@@ -27,9 +58,9 @@ class Sizes:
 
     @classmethod
     def choose(
-        cls, q: Any, cache: Any, block_table: Any, max_q_len: int, target: Target
+        cls, q: Any, page_size: int, kv_heads: int, block_table: Any, max_q_len: int, target: Target
     ) -> "Sizes":
-        (tokens, heads, _), page_size, kv_heads = q.shape, cache.shape[1], key_heads(cache)
+        tokens, heads, _ = q.shape
         sequences, pages = block_table.shape
         is_cpu = target.platform == "cpu"
         most_rows, most_keys = (256, 256) if is_cpu else (2048, 1024)
@@ -39,7 +70,10 @@ class Sizes:
         tiles = min(tokens, tokens // queries + sequences, sequences * -(-max_q_len // queries))
         span = max(n for n in range(1, min(page_size, most_keys) + 1) if page_size % n == 0)
         spans = min(most_keys // span, pages * page_size // span)
-        most_tiles = 1 if is_cpu else max(1, min(64, 2**25 // (queries * heads * span * spans)))
+        most_logits = 2**15 if is_cpu else 2**25
+        most_tiles = max(1, min(64, most_logits // (queries * heads * span * spans)))
+        if is_cpu and sequences <= 64:  # Side by side, short sequences would wait for long ones.
+            most_tiles = 1
         batch = -(-tiles // -(-tiles // most_tiles))
         return cls(queries, -(-tiles // batch) * batch, batch, span, spans)
 
@@ -56,7 +90,9 @@ class Tiles(NamedTuple):
 class Chunk(NamedTuple):
     """`C` keys for each tile in a batch."""
 
+    number: Int[Array, ""]
     spans: Int[Array, "X spans"]  # Indices into the cache cut into spans.
+    heads: Int[Array, "X 1"] | None  # The one key head that each tile reads, if not all.
     is_seen: Bool[Array, "X Q C"]
 
 
@@ -69,6 +105,8 @@ class Schedule:
     block_table: Int[Array, "B W"]
     num_pages: int
     page_size: int
+    kv_heads: int  # That a tile reads.
+    own_heads: Int[Array, " B"] | None
 
     @classmethod
     def of(
@@ -83,28 +121,37 @@ class Schedule:
         causal: bool,
         window: int | None,
         target: Target,
+        compression: Compression = Compression(),  # noqa: B008
+        own_heads: Array | None = None,
     ) -> "Schedule":
-        sizes = Sizes.choose(q, cache, block_table, max_q_len, target)
+        """With `own_heads`, each sequence reads only that key head of the cache."""
         num_pages, page_size = cache.shape[:2]
-        kv_lens = kv_lens.clip(0, block_table.shape[1] * page_size)
+        kv_heads = key_heads(cache) if own_heads is None else 1
+        sizes = Sizes.choose(q, page_size, kv_heads, block_table, max_q_len, target)
+        kv_lens = kv_lens.clip(0, compression.most_tokens(block_table.shape[1] * page_size))
         q_lens = jnp.ones_like(kv_lens) if q_lens is None else q_lens.clip(0, len(q))
         counts = (q_lens + sizes.queries - 1) // sizes.queries
         tile_ends, q_ends = jnp.cumsum(counts), jnp.cumsum(q_lens)
 
         index = jnp.arange(sizes.tiles)
-        sequences = (index[:, None] >= tile_ends[:-1]).sum(-1)
+        sequences = _owners(tile_ends, index)
         own = sequences[:, None]
         first = (index[:, None] - tile_ends[own] + counts[own]) * sizes.queries
         later = q_lens[own] - 1 - first - jnp.arange(sizes.queries)  # Queries after this one.
         tokens = q_ends[own] - 1 - later
         is_query = (later >= 0) & (tokens < len(q))
-        ends = jnp.where(is_query, jnp.maximum(kv_lens[own] - (later if causal else 0), 0), 0)
+        ends = jnp.where(is_query, compression.keys_in(kv_lens[own] - (later if causal else 0)), 0)
         starts = jnp.zeros_like(ends) if window is None else jnp.maximum(ends - window, 0)
         tiles = Tiles(sequences, jnp.where(is_query, tokens, len(q)), starts, ends)
         if sizes.tiles > sizes.batch > 1:
             order = jnp.argsort(starts[:, 0] - ends.max(-1))
             tiles = jax.tree.map(lambda field: field[order], tiles)
-        return cls(sizes, tiles, block_table, num_pages, page_size)
+        return cls(sizes, tiles, block_table, num_pages, page_size, kv_heads, own_heads)
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a sequence can have."""
+        return self.block_table.shape[1] * self.page_size
 
     def fold_batches(self, visit: Callable[[Tiles, Any], Any], state: Any) -> Any:
         """Visits the batches up to the last that sees a key."""
@@ -122,15 +169,17 @@ class Schedule:
         span, spans = self.sizes.span, self.sizes.spans
         first = tiles.starts[:, :1] // span * span
         count = ((tiles.ends - first).max() + span * spans - 1) // (span * spans)
+        heads = None if self.own_heads is None else self.own_heads[tiles.sequences, None]
 
         def step(index: Array, state: Any) -> Any:
             keys = first + index * span * spans + jnp.arange(span * spans)
-            heads = keys[:, ::span]
-            pages = self.block_table.at[tiles.sequences[:, None], heads // self.page_size]
+            leaders = keys[:, ::span]
+            pages = self.block_table.at[tiles.sequences[:, None], leaders // self.page_size]
             slots = pages.get(mode="clip").clip(0, self.num_pages - 1) * self.page_size
             keys = keys[:, None, :]
             is_seen = (keys >= tiles.starts[..., None]) & (keys < tiles.ends[..., None])
-            return visit(Chunk((slots + heads % self.page_size) // span, is_seen), state)
+            chunk = Chunk(index, (slots + leaders % self.page_size) // span, heads, is_seen)
+            return visit(chunk, state)
 
         return lax.fori_loop(0, count, step, state)
 
@@ -141,6 +190,15 @@ class Schedule:
         """Keys `[X, C, G, D]` from a cache in spans. Unseen ones may be NaN, so become zero."""
         # The barrier keeps a conversion of the keys from being hoisted onto the whole cache.
         cache, spans = lax.optimization_barrier((cache, chunk.spans))
-        keys = jnp.take(cache, spans, axis=0, mode="clip")
-        keys = keys.reshape(len(spans), -1, key_heads(cache), cache.shape[-1])
+        keys = _at(cache, spans, chunk.heads).get(mode="clip")
+        keys = keys.reshape(len(spans), -1, self.kv_heads, cache.shape[-1])
         return jnp.where(chunk.is_seen.any(1)[:, :, None, None], keys, 0)
+
+    def add(self, cache: Array, chunk: Chunk, keys: Array) -> Array:
+        """The transpose of `read`."""
+        row = cache.shape[2:] if chunk.heads is None else cache.shape[3:]
+        return _at(cache, chunk.spans, chunk.heads).add(keys.reshape(*chunk.spans.shape, -1, *row))
+
+
+def _at(cache: Array, spans: Array, heads: Array | None) -> Any:
+    return cache.at[spans] if heads is None else cache.at[spans, :, heads]
