@@ -55,11 +55,11 @@ class Checkpoint:
             )
         return np.dtype(_DTYPES[header.get_dtype()])
 
-    def read(self, name: str, shape: tuple[int, ...], index: int | None = None) -> np.ndarray:
-        """The tensor, or that entry of its first axis, which safetensors cannot read alone."""
+    def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> np.ndarray:
+        """The tensor, or only these rows, counted over all its axes but the last."""
         dtype, path = self.check(name, shape), self._files[name][0]
         entries, data_start = self._header(path)
-        shape, skipped = _entry(shape, index)
+        shape, skipped = _extent(shape, rows)
         offset = data_start + entries[name]["data_offsets"][0] + skipped * dtype.itemsize
         values = np.fromfile(path, dtype, math.prod(shape), offset=offset)
         if values.size < math.prod(shape):
@@ -67,9 +67,9 @@ class Checkpoint:
         return values.reshape(shape)
 
 
-def _entry(shape: tuple[int, ...], index: int | None) -> tuple[tuple[int, ...], int]:
+def _extent(shape: tuple[int, ...], rows: range | None) -> tuple[tuple[int, ...], int]:
     """The shape of what is read, and how many values come before it."""
-    return (shape, 0) if index is None else (shape[1:], index * math.prod(shape[1:]))
+    return (shape, 0) if rows is None else ((len(rows), shape[-1]), rows.start * shape[-1])
 
 
 def _header(path: Path) -> tuple[dict[str, Any], int]:
@@ -124,10 +124,10 @@ class RandomTensors:
     def check(self, name: str, shape: tuple[int, ...]) -> np.dtype:
         return self._pool.dtype
 
-    def read(self, name: str, shape: tuple[int, ...], index: int | None = None) -> np.ndarray:
+    def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> np.ndarray:
         if name.endswith("norm.weight"):
             return np.ones(shape, self._pool.dtype)
-        shape, skipped = _entry(shape, index)
+        shape, skipped = _extent(shape, rows)
         values = np.roll(self._pool, zlib.crc32(name.encode()) - skipped)
         return np.resize(values[: math.prod(shape)], shape)
 

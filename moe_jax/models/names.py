@@ -30,18 +30,18 @@ class Part:
     """A stored tensor, and the view of it that is wanted.
 
     Attributes:
-        index: the one entry of the tensor's first axis that is read, if not all are.
+        rows: those that are read, if not all are, counted over all axes but the last.
         split: the axis of the view along which devices share it, and the size of a share.
     """
 
     name: str
     shape: tuple[int, ...]
     view: Callable[[np.ndarray], np.ndarray] = np.asarray
-    index: int | None = None
+    rows: range | None = None
     split: tuple[int, int] | None = None
 
     def read(self, source: Source) -> np.ndarray:
-        return self.view(source.read(self.name, self.shape, self.index))
+        return self.view(source.read(self.name, self.shape, self.rows))
 
     def share(self, view: np.ndarray, device: int) -> np.ndarray:
         if self.split is None:
@@ -52,7 +52,7 @@ class Part:
 
     @property
     def view_shape(self) -> tuple[int, ...]:
-        stored = self.shape if self.index is None else self.shape[1:]
+        stored = self.shape if self.rows is None else (len(self.rows), self.shape[-1])
         return self.view(np.broadcast_to(0, stored)).shape
 
     @property
@@ -116,6 +116,10 @@ def _by_rows(name: str, shape: tuple[int, int], share: int) -> Part:
 
 def _by_columns(name: str, shape: tuple[int, int], share: int) -> Part:
     return Part(f"{name}.weight", shape, split=(1, share))
+
+
+def _block(number: int, size: int) -> range:
+    return range(number * size, (number + 1) * size)
 
 
 def _norm(norm: RMSNorm, name: str) -> Weight:
@@ -193,9 +197,9 @@ def _moe(moe: MoE, prefix: str, config: Config, stored: Container[str]) -> Itera
             shape = (hidden, width) if projection == "down" else (width, hidden)
             return Part(f"{prefix}.experts.{expert}.{projection}_proj.weight", shape)
         if projection == "down":
-            return Part(down, (experts, hidden, width), index=expert)
-        rows = slice(width) if projection == "gate" else slice(width, None)
-        return Part(gate_up, (experts, 2 * width, hidden), lambda w: w[rows], expert)
+            return Part(down, (experts, hidden, width), rows=_block(expert, hidden))
+        rows = _block(2 * expert + (projection == "up"), width)
+        return Part(gate_up, (experts, 2 * width, hidden), rows=rows)
 
     for projection in ("gate", "up", "down"):
         yield Weight(moe, projection, Role.EXPERTS, [part(projection, e) for e in range(experts)])

@@ -25,16 +25,21 @@ def exchange(
     Device s sends `counts[s, d]` rows to device d, and never more than `most`. Every device holds
     the same `counts`, so no sizes or offsets travel. `counts.T` sends the rows back.
     """
-    starts = jnp.cumsum(counts, axis=1) - counts  # In the source's rows.
-    landings = jnp.cumsum(counts, axis=0) - counts  # In the destination's.
-    return lax.platform_dependent(
-        rows,
-        counts,
-        starts,
-        landings,
-        cpu=functools.partial(_padded, axes=axes, most=most, received=received),
-        default=functools.partial(_ragged, axes=axes, received=received),
-    )
+
+    @jax.custom_batching.sequential_vmap  # JAX cannot map the ragged collective's rows alone.
+    def trade(rows: Array, counts: Array) -> Array:
+        starts = jnp.cumsum(counts, axis=1) - counts  # In the source's rows.
+        landings = jnp.cumsum(counts, axis=0) - counts  # In the destination's.
+        return lax.platform_dependent(
+            rows,
+            counts,
+            starts,
+            landings,
+            cpu=functools.partial(_padded, axes=axes, most=most, received=received),
+            default=functools.partial(_ragged, axes=axes, received=received),
+        )
+
+    return trade(rows, counts)
 
 
 def _ragged(

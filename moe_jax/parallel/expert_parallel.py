@@ -99,16 +99,23 @@ def _checked_placement(placement: Placement | None, held: int, devices: int) -> 
 def _refuse_gather(name: str, w: Weight, axes: Axes) -> None:
     """Under `jit`, only explicit axes show."""
     for leaf in jax.tree.leaves(w):
-        sharding = (jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf).sharding
+        is_traced = isinstance(leaf, jax.core.Tracer)
+        sharding = (jax.typeof(leaf) if is_traced else leaf).sharding
         if not isinstance(sharding, jax.NamedSharding):
             continue
+        mesh = sharding.mesh
+        visible = mesh.explicit_axes if is_traced else mesh.axis_names
         for dimension, names in enumerate(sharding.spec):
-            names = names if isinstance(names, tuple) else (names,) if names else ()
-            spanning = {axis for axis in names if sharding.mesh.shape[axis] > 1}
-            if spanning - set(axes if dimension == 0 else ()):
+            names = names if isinstance(names, tuple) else (names,)
+            actual, wanted = (
+                [axis for axis in among if axis in visible and mesh.shape[axis] > 1]
+                for among in (names, axes if dimension == 0 else ())
+            )
+            # Split over the leading axes alone, a device already holds its experts.
+            if actual != wanted[: len(actual)]:
                 raise ValueError(
                     f"{name} is sharded as {sharding.spec} and would have to be gathered; "
-                    f"shard only its first axis, over {axes}"
+                    f"shard only its first axis, over {axes} in that order"
                 )
 
 

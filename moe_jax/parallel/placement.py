@@ -98,14 +98,15 @@ class Placement:
     def arrange(self, weights: W) -> W:
         """Copies weights `[E, ...]` into the order `[W*S, ...]` in which the workers hold them.
 
-        They may be quantized and packed. The gradients of an expert's replicas add up.
+        They may be quantized and packed. The gradients of an expert's replicas add up. Sharded
+        weights move between devices, so arrange them once unless they are being trained.
         """
         if np.shape(weights)[:1] != (self.num_experts,):
             raise ValueError(
                 f"weights must have shape [{self.num_experts}, ...], got {np.shape(weights)}"
             )
         held = jnp.maximum(self.table.ravel(), 0)  # Nothing is routed to a spare place.
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[held], weights)
+        return jax.tree.map(lambda leaf: _take(jnp.asarray(leaf), held), weights)
 
     def locate(
         self, experts: Int[Array, "..."], sender: ArrayLike
@@ -120,6 +121,16 @@ class Placement:
         replica = self._first_replica[experts] + sender % self.replica_counts[experts]
         worker, local = jnp.divmod(self._replicas[replica], self.table.shape[1])
         return jnp.where(is_expert, worker, -1), jnp.where(is_expert, local, -1)
+
+
+def _take(weights: Array, experts: Int[Array, " n"]) -> Array:
+    """`weights[experts]`, sharded like `weights`, which explicit axes must be told."""
+    sharding = jax.typeof(weights).sharding
+    if not any(sharding.spec):
+        return weights[experts]
+    if not isinstance(weights, jax.core.Tracer):
+        sharding = weights.sharding
+    return weights.at[experts].get(out_sharding=sharding)
 
 
 def _replica_counts(loads: np.ndarray, total: int, most: int) -> np.ndarray:

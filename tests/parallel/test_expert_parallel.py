@@ -127,6 +127,23 @@ def test_replicas_give_the_same_result_and_gradients():
     jax.tree.map(assert_close, gradients(parallel), wanted)
 
 
+def test_sharded_weights_can_be_arranged_under_explicit_axes():
+    placement = Placement.balanced(np.arange(E), 8, num_redundant=8)
+    gate = sharded(WEIGHTS[0], mesh_of(kind=AxisType.Explicit))
+    for arrange in (Placement.arrange, jax.jit(Placement.arrange)):
+        arranged = arrange(placement, gate)
+        np.testing.assert_array_equal(arranged, WEIGHTS[0][np.ravel(placement.table)])
+        assert arranged.sharding.is_equivalent_to(gate.sharding, 3)
+
+
+def test_tokens_can_be_mapped_without_their_routing():
+    mesh, xs = mesh_of((2,)), np.stack([X, X[::-1]])
+    ys = jax.vmap(lambda x: expert_parallel_ffn(x, mj.Routing(SPREAD, MIX), *WEIGHTS, mesh=mesh))(
+        xs
+    )
+    assert_close(ys, [plain(x, SPREAD, MIX) for x in xs])
+
+
 def test_no_expert_weight_is_gathered_forward_or_backward():
     mesh = mesh_of()
 
@@ -175,6 +192,8 @@ def test_the_ragged_collective_gets_the_right_offsets(monkeypatch):
 def test_bad_setups_are_named():
     mesh, routing = mesh_of(), mj.Routing(SPREAD, MIX)
     by_column = jax.device_put(WEIGHTS, jax.NamedSharding(mesh, jax.P(None, None, "expert")))
+    grid = mesh_of((2, 4), ("host", "chip"))
+    both = {"mesh": grid, "axis": ("host", "chip")}
     for weights, options, cause in [
         (WEIGHTS, {"axis": "model"}, "among the mesh's axes"),
         (WEIGHTS, {"mesh": jax.devices()}, "mesh must be"),
@@ -183,6 +202,8 @@ def test_bad_setups_are_named():
         (WEIGHTS, {"placement": Placement.even(E + 1, 8)}, "placement.arrange"),
         ([w[:12] for w in WEIGHTS], {}, "12 experts do not divide among 8"),
         (by_column, {}, "would have to be gathered"),
+        (sharded(WEIGHTS, grid, ("chip", "host")), both, "in that order"),
+        (sharded(WEIGHTS, grid, "chip"), both, "in that order"),
     ]:
         with pytest.raises(ValueError, match=cause):
             expert_parallel_ffn(X, routing, *weights, **{"mesh": mesh} | options)

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import moe_jax as mj
+from moe_jax.models.checkpoint import Checkpoint
 from moe_jax.models.loading import abstract_model
 from tests.models.helpers import CHECKPOINTS, expected, forward, loaded, relative_error
 
@@ -45,6 +46,20 @@ def test_quantized_weights_get_the_same_codes_on_any_mesh():
     model = loaded("deepseek_v3", mesh=mesh_of((2, 4), ("host", "chip")), **options)
     tokens, _ = expected("deepseek_v3")
     assert relative_error(model(tokens), forward(loaded("deepseek_v3", **options), tokens)) < 1e-5
+
+
+def test_fused_experts_are_read_once_and_a_matrix_at_a_time(monkeypatch):
+    sizes, read = [], Checkpoint.read
+
+    def counted(self, name, shape, rows):
+        values = read(self, name, shape, rows)
+        sizes.extend([values.size] if len(shape) == 3 else [])
+        return values
+
+    monkeypatch.setattr(Checkpoint, "read", counted)
+    mesh = mesh_of((2, 2), ("data", "expert"), AxisType.Explicit)
+    config = mj.load(CHECKPOINTS / "granitemoe", mesh=mesh, num_layers=1).config
+    assert sizes == [config.hidden * config.moe.width] * (3 * config.moe.num_experts)
 
 
 def test_replicas_placed_from_measured_loads():
@@ -93,9 +108,8 @@ def test_gradients_equal_one_device():
 def test_the_step_moves_only_activations_and_keeps_its_kernels():
     model = abstract_model("deepseek-v2-lite", quantize="int8", num_layers=2, mesh=mesh_of())
     cache = jax.eval_shape(lambda: model.init_cache(4, 16))
-    ids = jnp.zeros(2, jnp.int32)
-    step = jax.jit(lambda model, cache: model.step(ids, cache, ids[:, None], ids))
-    compiled = step.lower(model, cache).compile()
+    step = jax.jit(lambda model, cache, ids: model.step(ids, cache, ids[:, None], ids))
+    compiled = step.lower(model, cache, np.zeros(2, np.int32)).compile()
     program = compiled.as_text()
     moved = re.findall(r"= (.*?) (?:all-\S+|collective-\S+|reduce-scatter)\(", program)
     assert {shape.partition("{")[0] for shape in moved} == {"f32[2,2048]", "f32[2,102400]"}
