@@ -134,7 +134,7 @@ def _selected_spans(
 ) -> tuple[Int[Array, "T G W"], Int[Array, "T G"]]:
     """Each query's keys as a short sequence, in spans that lie in one page and in one block.
 
-    Sorted, only the last block can be cut short by the query's position. So a length is mask enough.
+    Sorted, only the last block can be cut short by the query's position. So a length masks it.
     """
     span = math.gcd(page_size, select_block)
     shape = (*blocks.shape[:2], blocks.shape[2] * (select_block // span))

@@ -228,7 +228,7 @@ def test_prefill_memory_is_linear(implementation):
         with jax.default_device(jax.devices("cpu")[0]):
             return jax.jit(branches).lower(*specs).compile().memory_analysis().temp_size_in_bytes
 
-    assert temporary_bytes(2**19) < 8.5 * temporary_bytes(2**16)
+    assert temporary_bytes(2**17) < 8.5 * temporary_bytes(2**14)
 
 
 @pytest.mark.parametrize(

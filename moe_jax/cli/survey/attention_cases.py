@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
 import moe_jax as mj
@@ -27,18 +28,26 @@ class _Attention(Case):
         return len(self.lengths) * self.queries
 
     @property
+    def most_keys(self) -> int | None:
+        """How many keys a query sees at most, if that is limited."""
+        return None
+
+    def keys_in(self, tokens: ArrayLike) -> np.ndarray:
+        return np.asarray(tokens)
+
+    @property
     def page_counts(self) -> np.ndarray:
-        return -(-np.array(self.lengths) // self.page_size)
+        return -(-self.keys_in(self.lengths) // self.page_size)
 
     @property
     def visible_pairs(self) -> int:
-        hidden_by_mask = self.queries * (self.queries - 1) // 2
-        return sum(self.queries * length - hidden_by_mask for length in self.lengths)
+        so_far = np.array(self.lengths)[:, None] - np.arange(self.queries)
+        return int(self.keys_in(so_far).clip(0, self.most_keys).sum())
 
     def cache(self, key: Array, *row: int) -> Array:
         """NaN past the end of each sequence."""
         table = self.block_table()
-        remaining = np.array(self.lengths)[:, None] - self.page_size * np.arange(table.shape[1])
+        remaining = self.keys_in(self.lengths)[:, None] - self.page_size * np.arange(table.shape[1])
         filled = remaining[table >= 0][table[table >= 0].argsort()]
         in_use = jnp.arange(self.page_size) < jax.lax.optimization_barrier(filled)[:, None]
         values = self.normal(key, *in_use.shape, *row)
@@ -66,7 +75,9 @@ class _Attention(Case):
 
     def unread_bytes(self, *operands: Any) -> int:
         places = int(self.page_counts.sum()) * self.page_size
-        return total_bytes(operands[-5:-3]) * (places - sum(self.lengths)) // places
+        reach = self.most_keys and self.most_keys + self.queries - 1
+        read = int(self.keys_in(self.lengths).clip(0, reach).sum())
+        return total_bytes(operands[-5:-3]) * (places - read) // places
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,24 +115,38 @@ class PagedAttention(_Attention):
     op = "paged_attention"
     kv_heads: int
     head_size: int
+    value_size: int | None = None
+    window: int | None = None
+
+    @property
+    def value_width(self) -> int:
+        return self.value_size or self.head_size
+
+    @property
+    def most_keys(self) -> int | None:
+        return self.window
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         keys = jax.random.split(key, 3)
         return (
             self.normal(keys[0], self.tokens, self.heads, self.head_size),
             self.cache(keys[1], self.kv_heads, self.head_size),
-            self.cache(keys[2], self.kv_heads, self.head_size),
+            self.cache(keys[2], self.kv_heads, self.value_width),
             *self.paging(),
         )
 
     def call(self, *operands: Any, implementation: Implementation) -> Any:
         scale, options = self.head_size**-0.5, self.options(operands[-1])
         return mj.paged_attention(
-            *operands[:-1], scale=scale, implementation=implementation, **options
+            *operands[:-1],
+            scale=scale,
+            window=self.window,
+            implementation=implementation,
+            **options,
         )
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
         return operands[0][rows], *operands[1:3], *self.sampled_paging(rows, *operands[3:5])
 
     def operations(self) -> int:
-        return 4 * self.visible_pairs * self.heads * self.head_size
+        return 2 * self.visible_pairs * self.heads * (self.head_size + self.value_width)

@@ -19,6 +19,7 @@ from moe_jax.cli.survey.cases import (
     Recipe,
     Route,
 )
+from moe_jax.cli.survey.sparse_attention_cases import NsaCompressedAttention, NsaSelectedAttention
 
 RECIPES = {
     "bf16": Recipe(),
@@ -50,6 +51,15 @@ _V3_GATE_UP = {"depth": 7168, "columns": 4096}
 _V3_ROUTER: dict[str, Any] = {"experts": 256, "top_k": 8, "num_groups": 8, "top_groups": 4}
 _LITE: dict[str, Any] = {"hidden": 2048, "experts": 64, "top_k": 6}
 _LITE_DOWN = {"depth": 1408, "columns": 2048}
+_GRANITE: dict[str, Any] = {"heads": 16, "kv_heads": 8, "head_size": 64}
+_NSA: dict[str, Any] = {"heads": 64, "kv_heads": 4, "head_size": 192, "value_size": 128}
+_NSA_OPS = (PagedAttention, NsaCompressedAttention, NsaSelectedAttention)
+_NSA_SIZES: dict[str, dict[str, Any]] = {
+    "nsa-8x65536": {"lengths": (65536,) * 8},
+    "nsa-prefill": {"lengths": (2048, 16384), "queries": 2048},
+    "edge-decode": {"lengths": (1, 63, 0, 64, 65, 2700), "edge": True},
+    "edge-prefill": {"lengths": (37, 100, 1300), "queries": 37, "edge": True},
+}
 _EDGE: dict[str, Any] = {"hidden": 416, "experts": 11, "top_k": 3, "edge": True}
 _EDGE_MATRIX: dict[str, Any] = {"depth": 416, "columns": 200, "edge": True}
 
@@ -88,6 +98,10 @@ ACCELERATOR = _named(
     ("v3-prefill", MlaAttention(heads=128, lengths=(512, 3000), queries=512)),
     ("edge-decode", MlaAttention(heads=20, lengths=(1, 63, 0, 64, 65, 700), edge=True)),
     ("edge-prefill", MlaAttention(heads=20, lengths=(37, 100, 300), queries=37, edge=True)),
+    ("granite-ragged", PagedAttention(lengths=_ragged(64, 1, 4096), **_GRANITE)),
+    ("granite-prefill", PagedAttention(lengths=(512, 3000), queries=512, **_GRANITE)),
+    ("nsa-window", PagedAttention(lengths=_ragged(64, 1, 4096), window=512, **_NSA)),
+    *((name, case(**sizes, **_NSA)) for case in _NSA_OPS for name, sizes in _NSA_SIZES.items()),
     *_each(_DENSE, "v3-32", PostProjection, tokens=32, heads=128, hidden=7168),
     *_each(_DENSE, "v3-128", PostProjection, tokens=128, heads=128, hidden=7168),
     *_each(_DENSE, "lite-2048", PostProjection, tokens=2048, heads=16, hidden=2048),
@@ -95,7 +109,6 @@ ACCELERATOR = _named(
 )
 
 _SMALL: dict[str, Any] = {"hidden": 1024, "experts": 16, "top_k": 4}
-_SMALL_GQA: dict[str, Any] = {"heads": 16, "kv_heads": 8, "head_size": 64}
 _SMALL_MATRIX = {"depth": 1024, "columns": 512}
 
 CPU = _named(
@@ -110,8 +123,11 @@ CPU = _named(
     *_each("int8g128", "small-64", MoeFfn, tokens=64, width=512, **_SMALL),
     ("lite-ragged", MlaAttention(heads=16, lengths=_ragged(4, 1, 1024))),
     ("lite-prefill", MlaAttention(heads=16, lengths=(64, 200), queries=64)),
-    ("small-ragged", PagedAttention(lengths=_ragged(4, 1, 1024), **_SMALL_GQA)),
-    ("small-prefill", PagedAttention(lengths=(64, 200), queries=64, **_SMALL_GQA)),
+    ("small-ragged", PagedAttention(lengths=_ragged(4, 1, 1024), **_GRANITE)),
+    ("small-prefill", PagedAttention(lengths=(64, 200), queries=64, **_GRANITE)),
+    ("nsa-8192", NsaCompressedAttention(lengths=(8192,), **_NSA)),
+    ("nsa-prefill", NsaCompressedAttention(lengths=(2048,), queries=16, **_NSA)),
+    ("nsa-2048", NsaSelectedAttention(lengths=(2048,), **_NSA)),
     *_each("int8", "lite-4", PostProjection, tokens=4, heads=16, hidden=2048),
 )
 

@@ -78,6 +78,23 @@ class Sizes:
         return cls(queries, -(-tiles // batch) * batch, batch, span, spans)
 
 
+def _queries_of_tiles(
+    sizes: Sizes, num_tokens: int, q_lens: Array | None
+) -> tuple[Int[Array, " X"], Int[Array, "X Q"], Int[Array, "X Q"]]:
+    """Each tile's sequence and tokens, and how many queries follow each; negative past the last."""
+    index = jnp.arange(sizes.tiles, dtype=jnp.int32)
+    if q_lens is None:  # As a case of the rest, it would take XLA long to fold into constants.
+        return jnp.minimum(index, num_tokens - 1), index[:, None], jnp.zeros_like(index)[:, None]
+    q_lens = q_lens.clip(0, num_tokens)
+    counts = (q_lens + sizes.queries - 1) // sizes.queries
+    tile_ends, q_ends = jnp.cumsum(counts), jnp.cumsum(q_lens)
+    sequences = _owners(tile_ends, index)
+    own = sequences[:, None]
+    first = (index[:, None] - tile_ends[own] + counts[own]) * sizes.queries
+    later = q_lens[own] - 1 - first - jnp.arange(sizes.queries)
+    return sequences, q_ends[own] - 1 - later, later
+
+
 class Tiles(NamedTuple):
     """For each of `Q` queries in each of `X` tiles: its token, and the keys it sees."""
 
@@ -129,16 +146,8 @@ class Schedule:
         kv_heads = key_heads(cache) if own_heads is None else 1
         sizes = Sizes.choose(q, page_size, kv_heads, block_table, max_q_len, target)
         kv_lens = kv_lens.clip(0, compression.most_tokens(block_table.shape[1] * page_size))
-        q_lens = jnp.ones_like(kv_lens) if q_lens is None else q_lens.clip(0, len(q))
-        counts = (q_lens + sizes.queries - 1) // sizes.queries
-        tile_ends, q_ends = jnp.cumsum(counts), jnp.cumsum(q_lens)
-
-        index = jnp.arange(sizes.tiles)
-        sequences = _owners(tile_ends, index)
+        sequences, tokens, later = _queries_of_tiles(sizes, len(q), q_lens)
         own = sequences[:, None]
-        first = (index[:, None] - tile_ends[own] + counts[own]) * sizes.queries
-        later = q_lens[own] - 1 - first - jnp.arange(sizes.queries)  # Queries after this one.
-        tokens = q_ends[own] - 1 - later
         is_query = (later >= 0) & (tokens < len(q))
         ends = jnp.where(is_query, compression.keys_in(kv_lens[own] - (later if causal else 0)), 0)
         starts = jnp.zeros_like(ends) if window is None else jnp.maximum(ends - window, 0)
