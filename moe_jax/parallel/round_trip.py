@@ -233,6 +233,6 @@ def _describe(tokens: Array | QArray) -> str:
 def _index(name: str, value: Any, size: int) -> Array:
     index = checks.integers(name, value)
     checks.shapes(**{name: (index, "")})
-    if not isinstance(value, jax.Array) and not 0 <= value < size:
+    if not isinstance(value, jax.core.Tracer) and not 0 <= int(value) < size:
         raise ValueError(f"{name} must be from 0 to {size - 1} in this inbox, got {value}")
     return index

@@ -140,7 +140,7 @@ def misuse(step, **changes):
         ("send", {"quantize": "int4"}, "quantize must be one of"),
         ("send", {"group_size": 8}, "needs quantize='int8'"),
         ("deliver", {"session": A}, "session must be from 0 to 2"),
-        ("deliver", {"micro_batch": -1}, "micro_batch must be from 0 to 1"),
+        ("deliver", {"micro_batch": jnp.int32(-1)}, "micro_batch must be from 0 to 1"),
         ("deliver", {"inbox_dtype": jnp.int8}, "holds int8 .* but the message has float32"),
         ("run_experts", {}, "gate must have shape .* with E=4"),
         ("return_rows", {}, "slots must have the inbox's shape"),
