@@ -183,45 +183,60 @@ def mla_attention(
     **options: Any,
 ) -> tuple[Array, Array]:
     key_parts = [(q_latent, latent_cache), (q_rope, rope_cache)]
-    return _attention(key_parts, latent_cache, *sequences, kv_heads=1, window=None, **options)
+    return _attention(
+        "attention", key_parts, latent_cache, _paging(*sequences), window=0, **options
+    )
 
 
 def paged_attention(
-    q: Array, k_cache: Array, v_cache: Array, *sequences: Any, **options: Any
+    q: Array, k_cache: Array, v_cache: Array, *sequences: Any, window: int | None, **options: Any
 ) -> tuple[Array, Array]:
-    return _attention([(q, k_cache)], v_cache, *sequences, kv_heads=k_cache.shape[2], **options)
+    paging = _paging(*sequences)
+    return _attention("attention", [(q, k_cache)], v_cache, paging, window=window or 0, **options)
+
+
+def nsa_compressed_attention(
+    q: Array, k_cache: Array, v_cache: Array, *sequences: Any, num_selected: int, **options: Any
+) -> tuple[Array, Array, Array]:
+    blocks = ShapeDtypeStruct((len(q), k_cache.shape[2], num_selected), jnp.int32)
+    paging = _paging(*sequences)
+    return _attention("compressed_attention", [(q, k_cache)], v_cache, paging, blocks, **options)
+
+
+def nsa_selected_attention(
+    q: Array, k_cache: Array, v_cache: Array, pages: Array, lens: Array, **options: Any
+) -> tuple[Array, Array]:
+    return _attention("selected_attention", [(q, k_cache)], v_cache, (pages, lens), **options)
+
+
+def _paging(block_table: Array, kv_lens: Array, q_lens: Array | None) -> tuple[Array, ...]:
+    return block_table, kv_lens, jnp.ones_like(kv_lens) if q_lens is None else q_lens
 
 
 def _attention(
+    name: str,
     key_parts: list[tuple[Array, Array]],
     values: Array,
-    block_table: Array,
-    kv_lens: Array,
-    q_lens: Array | None,
-    *,
-    kv_heads: int,
+    paging: tuple[Array, ...],
+    *more_results: ShapeDtypeStruct,
     scale: float,
-    max_q_len: int,
-    causal: bool,
-    window: int | None,
     tiles: Tiles,
-) -> tuple[Array, Array]:
+    max_q_len: int = 1,
+    **mask: int,
+) -> Any:
     q = key_parts[0][0]
     out = ShapeDtypeStruct((*q.shape[:2], values.shape[-1]), q.dtype)
     return _call(
-        "attention",
-        (out, ShapeDtypeStruct(q.shape[:2], jnp.float32)),
+        name,
+        (out, ShapeDtypeStruct(q.shape[:2], jnp.float32), *more_results),
         values,
         *(array for part in key_parts for array in part),
-        block_table,
-        kv_lens,
-        jnp.ones_like(kv_lens) if q_lens is None else q_lens,
+        *paging,
         key_parts=len(key_parts),
-        kv_heads=kv_heads,
+        kv_heads=math.prod(values.shape[2:-1]),  # A latent cache has no axis for its one head.
         scale=np.float32(scale),
-        causal=bool(causal),
-        window=window or 0,
-        **{name: _tile(tiles, name, default) for name, default in _ATTENTION_TILES.items()},
+        **mask,
+        **{tile: _tile(tiles, tile, default) for tile, default in _ATTENTION_TILES.items()},
     )
 
 

@@ -19,6 +19,8 @@ _HANDLERS = (
     "moe_ffn",
     "write_cache",
     "attention",
+    "compressed_attention",
+    "selected_attention",
 )
 
 

@@ -90,6 +90,8 @@ MOE_EXPORT(head_matmul);
 MOE_EXPORT(moe_ffn);
 MOE_EXPORT(write_cache);
 MOE_EXPORT(attention);
+MOE_EXPORT(compressed_attention);
+MOE_EXPORT(selected_attention);
 
 // Returns the name of the set now in use, or null if this processor cannot run the one asked for.
 extern "C" const char* moe_jax_select_instruction_set(const char* name) {

@@ -31,5 +31,7 @@ void head_matmul(Call& call);
 void moe_ffn(Call& call);
 void write_cache(Call& call);
 void attention(Call& call);
+void compressed_attention(Call& call);
+void selected_attention(Call& call);
 
 }  // namespace moe

@@ -88,13 +88,19 @@ struct Kernels {
   // out = rows x weights, where each of `rows` points at float32 values.
   void (*multiply_floats)(const byte* const* rows, const FloatMatrix& weights, Rows out);
 
-  // scores += queries x keys^T, and out += probabilities x values. With kManyRows rows or more,
-  // `panels` is room for the keys or values as float32, both sizes rounded up to kPanel.
-  void (*score_keys)(Rows queries, const CacheRows& keys, float* panels, Rows scores);
+  // Scales queries into the form that score_keys takes: packed_rows(count) times their width,
+  // rounded up to kPanel.
+  void (*pack_queries)(const CacheRows& queries, float scale, float* packed);
+  // scores += queries x keys^T, and out += probabilities x values. Each element of `out` adds its
+  // terms in the order of the keys. attention_scratch gives the size of `panels`.
+  void (*score_keys)(const float* packed, const CacheRows& keys, float* panels, Rows scores);
   void (*sum_values)(Rows probabilities, const CacheRows& values, float* panels, Rows out);
   // Folds a block of scores, padded with -inf to whole panels, into an online softmax. Leaves
   // unnormalized probabilities in their place and rescales `out` to match.
   void (*update_softmax)(float* scores, int64_t count, Softmax& state, float* out, int64_t width);
+  // weights += the sum of the rows, each taken from its own maximum to its finished softmax.
+  void (*sum_probabilities)(Rows probabilities, const float* peaks, const Softmax* totals,
+                            int64_t count, float* weights);
 
   void (*sigmoid)(float* x, int64_t count);
   // Integers that order as x + bias does, with NaN as -inf. All are above INT32_MIN.
@@ -106,6 +112,15 @@ struct Kernels {
 };
 
 constexpr int64_t kManyRows = 8;
+
+constexpr int64_t packed_rows(int64_t rows) {
+  return rows < kManyRows ? rows : round_up(rows, kPanel);
+}
+// Room for a few keys and a block's transposed scores, or for two panels of values. `keys` and
+// `key_width` are whole panels.
+constexpr int64_t attention_scratch(int64_t rows, int64_t keys, int64_t key_width) {
+  return rows < kManyRows ? 0 : kPanel * key_width + keys * std::max(packed_rows(rows), 2 * kPanel);
+}
 
 // A file in isa/ announces itself by defining one of these. The highest supported rank wins.
 struct InstructionSet {

@@ -1,5 +1,5 @@
-// One block of keys of online-softmax attention. With many query rows the block is converted to
-// panels once and multiplied like any weights; with few, it is used where it lies in the cache.
+// One block of keys of online-softmax attention. Few query rows use the block where it lies in the
+// cache. Many lie across the lanes, so that keys need only be widened and never transposed.
 
 // The start of one vector. Indices past the end repeat the last, so tiles need no edge case.
 template <class Format>
@@ -15,34 +15,111 @@ MOE_INLINE void prefetch_ahead(const CacheRows& cache, int64_t index) {
                  bytes);
 }
 
-template <class Format>
-void transpose_keys(const CacheRows& keys, float* panels) {
-  for (int64_t first = 0; first < round_up(keys.count, kPanel); first += kLanes) {
-    const byte* rows[kLanes];
-    for (int i = 0; i < kLanes; ++i) {
-      rows[i] = cache_row<Format>(keys, first + i);
-      prefetch_ahead<Format>(keys, first + i);
+// Few queries stay rows. Many become panels, [count / kPanel][width][kPanel].
+void pack_queries(const CacheRows& queries, float scale, float* packed) {
+  const int64_t width = round_up(queries.width, kPanel);
+  with_format(queries.dtype, [&](auto format) {
+    using Format = decltype(format);
+    const auto read = [&](int64_t row, int64_t d) {
+      const int64_t i = std::min(d, queries.width);
+      const byte* from = cache_row<Format>(queries, row) + i * Format::kBytes;
+      return read_some<Format>(from, queries.width - i) * scale;
+    };
+    if (queries.count < kManyRows) {
+      for (int64_t row = 0; row < queries.count; ++row) {
+        for (int64_t d = 0; d < width; d += kLanes) store(packed + row * width + d, read(row, d));
+      }
+      return;
     }
-    float* to = panels + first / kPanel * kPanel * keys.width + first % kPanel;
-    for (int64_t d = 0; d < keys.width; d += kLanes) {
-      const int64_t left = keys.width - d;
+    for (int64_t first = 0; first < packed_rows(queries.count); first += kLanes) {
+      float* to = packed + first / kPanel * kPanel * width + first % kPanel;
+      for (int64_t d = 0; d < width; d += kLanes) {
+        Floats square[kLanes];
+        MOE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read(first + i, d);
+        transpose(square);
+        MOE_UNROLL for (int i = 0; i < kLanes; ++i) store(to + (d + i) * kPanel, square[i]);
+      }
+    }
+  });
+}
+
+// out[kKeys][kVectors] = keys x a panel of queries, where `keys` is [steps][kKeys][kLanes].
+template <int kKeys, int kVectors>
+MOE_INLINE void score_tile(const float* keys, int64_t steps, const float* panel, float* out,
+                           int64_t out_stride) {
+  Floats sums[kKeys][kVectors] = {};
+  for (; steps > 0; --steps, keys += kKeys * kLanes) {
+    MOE_UNROLL for (int d = 0; d < kLanes; ++d, panel += kPanel) {
+      Floats queries[kVectors];
+      MOE_UNROLL for (int v = 0; v < kVectors; ++v) queries[v] = load<Floats>(panel + v * kLanes);
+      MOE_UNROLL for (int key = 0; key < kKeys; ++key) {
+        const Floats x = splat(keys[key * kLanes + d]);
+        MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[key][v] = multiply_add(x, queries[v], sums[key][v]);
+        }
+      }
+    }
+  }
+  MOE_UNROLL for (int key = 0; key < kKeys; ++key) {
+    MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      store(out + key * out_stride + v * kLanes, sums[key][v]);
+    }
+  }
+}
+
+// scores += by_key^T
+MOE_INLINE void add_transposed(Rows by_key, Rows scores) {
+  for (int64_t row = 0; row < scores.count; row += kLanes) {
+    for (int64_t key = 0; key < by_key.count; key += kLanes) {
       Floats square[kLanes];
       MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
-        square[i] = read_some<Format>(rows[i] + d * Format::kBytes, left);
+        square[i] = load<Floats>(by_key[std::min(key + i, by_key.count - 1)] + row);
       }
       transpose(square);
       MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
-        if (i < left) store(to + (d + i) * kPanel, square[i]);
+        if (row + i >= scores.count) break;
+        float* to = scores[row + i] + key;
+        store(to, load<Floats>(to) + square[i]);
       }
     }
   }
 }
 
+template <class Format>
+void score_many(const float* packed, const CacheRows& keys, float* scratch, Rows scores) {
+  const int64_t width = round_up(keys.width, kPanel), steps = ceil_div(keys.width, kLanes);
+  float* widened = scratch;
+  const Rows by_key{scratch + kPanel * width, keys.count, packed_rows(scores.count)};
+  for_tiles<kTileRows>(keys.count, [&](int64_t first, auto height) {
+    constexpr int kKeys = decltype(height)::value;
+    const byte* rows[kKeys];
+    MOE_UNROLL for (int i = 0; i < kKeys; ++i) rows[i] = cache_row<Format>(keys, first + i);
+    for_vectors(keys.width, [&](int64_t d, auto left) __attribute__((always_inline)) {
+      MOE_UNROLL for (int i = 0; i < kKeys; ++i) {
+        store(widened + d * kKeys + i * kLanes,
+              read_some<Format>(rows[i] + d * Format::kBytes, left));
+      }
+    });
+    for (int i = 0; i < kKeys; ++i) prefetch_ahead<Format>(keys, first + i);
+    for (int64_t row = 0; row < scores.count; row += kPanel) {
+      const float* panel = packed + row * width;
+      float* out = by_key[first] + row;
+      if (scores.count - row > kPanel / 2) {
+        score_tile<kKeys, kPanelVectors>(widened, steps, panel, out, by_key.stride);
+      } else {
+        score_tile<kKeys, kPanelVectors / 2>(widened, steps, panel, out, by_key.stride);
+      }
+    }
+  });
+  add_transposed(by_key, scores);
+}
+
 // kRows queries against kLanes / kRows keys at a time: one transposed sum finishes them all.
 template <class Format, int kRows>
-void dot_keys(Rows queries, const CacheRows& keys, bool first_pass, Rows scores) {
+void dot_keys(const float* queries, const CacheRows& keys, bool first_pass, Rows scores) {
   constexpr int kKeys = kLanes / kRows;
   const int64_t width = keys.width, whole = width / kLanes * kLanes;
+  const int64_t stride = round_up(width, kPanel);
   for (int64_t first = 0; first < keys.count; first += kKeys) {
     const byte* rows[kKeys];
     MOE_UNROLL for (int i = 0; i < kKeys; ++i) {
@@ -55,7 +132,7 @@ void dot_keys(Rows queries, const CacheRows& keys, bool first_pass, Rows scores)
         const Floats key = read_some<Format>(rows[i] + d * Format::kBytes, left);
         MOE_UNROLL for (int row = 0; row < kRows; ++row) {
           Floats& sum = sums[row * kKeys + i];
-          sum = multiply_add(read_some(queries[row] + d, left), key, sum);
+          sum = multiply_add(load<Floats>(queries + row * stride + d), key, sum);
         }
       }
     };
@@ -106,19 +183,47 @@ MOE_INLINE Rows from_row(Rows rows, int64_t first) {
   return {rows[first], rows.count - first, rows.stride};
 }
 
-void multiply_rows(Rows rows, int64_t depth, const float* panels, int64_t columns, Rows out) {
-  multiply_panels([=](int64_t row) { return rows[row]; }, depth, panels, columns, out);
+// Widens two panels of the values at a time, which stay in L1. Prefetches are spread over the
+// tiles, because a burst of them stalls the arithmetic.
+template <class Format>
+void sum_many(Rows probabilities, const CacheRows& values, float* panels, Rows out) {
+  const int64_t count = values.count;
+  const int64_t tiles = ceil_div(values.width, kPanel) * ceil_div(out.count, kTileRows);
+  const int64_t keys_per_tile = ceil_div(count, tiles);
+  const int64_t bytes = values.width * Format::kBytes, slot_bytes = values.heads * bytes;
+  const int64_t* slots = values.slots;
+  int64_t prefetched = 0;
+  for (int64_t column = 0; column < values.width; column += 2 * kPanel) {
+    const int64_t width = std::min(2 * kPanel, values.width - column);
+    const byte* start = values.data + values.head * bytes + column * Format::kBytes;
+    const auto widen = [=](auto columns) __attribute__((always_inline)) {
+      for (int64_t key = 0; key < count; ++key) {
+        spread_row<Format>(start + slots[key] * slot_bytes, columns, count, panels + key * kPanel);
+      }
+    };
+    width == 2 * kPanel ? widen(std::integral_constant<int64_t, 2 * kPanel>{}) : widen(width);
+    for (int64_t offset = 0; offset < width; offset += kPanel) {
+      const byte* panel = reinterpret_cast<const byte*>(panels + offset * count);
+      for_tiles<kTileRows>(out.count, [&](int64_t first, auto height) {
+        for (const int64_t end = std::min(prefetched + keys_per_tile, count); prefetched < end;) {
+          prefetch_ahead<Format>(values, prefetched++);
+        }
+        const float* rows[height];
+        for (int row = 0; row < height; ++row) rows[row] = probabilities[first + row];
+        float_tile<height, Float32, false>(rows, count, panel, kPanel * sizeof(float),
+                                           out[first] + column + offset, out.stride);
+      });
+    }
+  }
 }
 
-void score_keys(Rows queries, const CacheRows& keys, float* panels, Rows scores) {
+void score_keys(const float* packed, const CacheRows& keys, float* panels, Rows scores) {
   with_format(keys.dtype, [&](auto format) {
     using Format = decltype(format);
-    if (queries.count >= kManyRows) {
-      transpose_keys<Format>(keys, panels);
-      return multiply_rows(queries, keys.width, panels, keys.count, scores);
-    }
-    for_tiles<2>(queries.count, [&](int64_t first, auto height) {
-      dot_keys<Format, height>(from_row(queries, first), keys, first == 0, from_row(scores, first));
+    if (scores.count >= kManyRows) return score_many<Format>(packed, keys, panels, scores);
+    for_tiles<2>(scores.count, [&](int64_t first, auto height) {
+      dot_keys<Format, height>(packed + first * round_up(keys.width, kPanel), keys, first == 0,
+                               from_row(scores, first));
     });
   });
 }
@@ -126,14 +231,7 @@ void score_keys(Rows queries, const CacheRows& keys, float* panels, Rows scores)
 void sum_values(Rows probabilities, const CacheRows& values, float* panels, Rows out) {
   with_format(values.dtype, [&](auto format) {
     using Format = decltype(format);
-    if (out.count >= kManyRows) {
-      for (int64_t key = 0; key < values.count; ++key) {
-        prefetch_ahead<Format>(values, key);
-        spread_row<Format>(cache_row<Format>(values, key), values.width, values.count,
-                           panels + key * kPanel);
-      }
-      return multiply_rows(probabilities, values.count, panels, values.width, out);
-    }
+    if (out.count >= kManyRows) return sum_many<Format>(probabilities, values, panels, out);
     for_tiles<2>(out.count, [&](int64_t first, auto height) {
       const Rows weights = from_row(probabilities, first), sums = from_row(out, first);
       int64_t d = 0;
@@ -164,4 +262,25 @@ void update_softmax(float* scores, int64_t count, Softmax& state, float* out, in
     state = {max, state.sum * decay[0]};
   }
   state.sum += reduce(sum, Add{});
+}
+
+void sum_probabilities(Rows probabilities, const float* peaks, const Softmax* totals, int64_t count,
+                       float* weights) {
+  for (int64_t first = 0; first < probabilities.count; first += kLanes) {
+    const int rows = std::min<int64_t>(kLanes, probabilities.count - first);
+    Floats gaps{}, sums = splat(1.0f);
+    for (int i = 0; i < rows; ++i) {
+      gaps[i] = peaks[first + i] - totals[first + i].max;
+      sums[i] = totals[first + i].sum;
+    }
+    float factors[kLanes];
+    store(factors, exponential(gaps) / sums);
+    for_vectors(count, [&](int64_t key, auto left) {
+      Floats sum = read_some(weights + key, left);
+      for (int i = 0; i < rows; ++i) {
+        sum = multiply_add(load<Floats>(probabilities[first + i] + key), splat(factors[i]), sum);
+      }
+      write_some(weights + key, sum, left);
+    });
+  }
 }
