@@ -55,6 +55,8 @@ def pytest_collection_modifyitems(config, items):
 
     def is_kept(item):
         markers = markers_of(item) | {"all"}
+        if sampled in markers and "lengthy" in markers:
+            return False
         if sampled not in markers or "essential" in markers or not hasattr(item, "callspec"):
             return True
         subjects = (id(item.callspec.params.get(name)) for name in NEVER_SAMPLED)

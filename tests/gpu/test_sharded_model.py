@@ -15,6 +15,7 @@ def kernels():
         yield
 
 
+@pytest.mark.lengthy
 def test_deepseek_v3_fits_16_h100s():
     compiled, per_device = slices.compile_decode_step(mesh_of(hosts=2, chips=8))
     assert per_device < 0.75 * MEMORY_BYTES  # The share that JAX takes by default.

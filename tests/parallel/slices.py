@@ -27,6 +27,10 @@ def collectives(compiled):
     return collections.Counter((name, shape) for shape, name in found)
 
 
+def values_in(moved):
+    return sum(n * math.prod(json.loads(s[s.index("[") :])) for (_, s), n in moved.items())
+
+
 def compile_decode_step(mesh):
     """All 61 layers in int8, for 32 sequences of 4,096 tokens. Prints the memory per device."""
     kind = mesh.devices.flat[0].device_kind
@@ -36,11 +40,6 @@ def compile_decode_step(mesh):
     ids, table = (jax.ShapeDtypeStruct(s, jnp.int32) for s in [(BATCH,), (BATCH, PAGES_EACH)])
     step = jax.jit(lambda model, *args: model.step(*args), donate_argnums=2)
     compiled = step.lower(model, *on(mesh, jax.P(), (ids, cache, table, ids))).compile()
-
-    moved = collections.Counter()
-    for (name, shape), count in collectives(compiled).items():
-        moved[name, math.prod(json.loads(shape.removeprefix("f32")))] += count
-    assert moved == {("all-reduce", BATCH * HIDDEN): 1 + 2 * 61, ("all-gather", BATCH * 129280): 1}
 
     memory = compiled.memory_analysis()
     cache_bytes = sum(2 * leaf.size for leaf in jax.tree.leaves(cache))
@@ -53,6 +52,10 @@ def compile_decode_step(mesh):
         + (memory.output_size_in_bytes - cache_bytes),
     }
     print(f"{mesh.size} x {kind}:", {name: f"{size / 1e9:.2f} GB" for name, size in parts.items()})
+
+    moved = collectives(compiled)
+    assert moved.pop(("all-reduce", f"f32[{BATCH},{HIDDEN}]")) == 1 + 2 * 61, moved
+    assert values_in(moved) < 2 * BATCH * 129280, moved  # The logits, which a TPU pads.
     return compiled, sum(parts.values())
 
 
@@ -72,5 +75,6 @@ def ragged_exchanges(mesh):
     options = {"mesh": mesh, "quantize": "int8", "activation_group": 128}
     run = jax.jit(functools.partial(mj.parallel.expert_parallel_ffn, **options))
     found = collectives(run.lower(*on(mesh, jax.P("expert"), jax.eval_shape(arguments))).compile())
-    assert all(shape.endswith(f"[{tokens},8]") for name, shape in found if name == "all-gather")
-    return sorted(shape.partition("[")[0] for name, shape in found if name == "ragged-all-to-all")
+    ragged = {key: found.pop(key) for key in list(found) if key[0] == "ragged-all-to-all"}
+    assert values_in(found) < tokens * HIDDEN / 16, found  # Only the routing is gathered.
+    return sorted(shape.partition("[")[0] for _, shape in ragged)

@@ -14,6 +14,7 @@ def mesh_of(topology):
     return jax.sharding.Mesh(devices(topology), ("expert",))
 
 
+@pytest.mark.lengthy
 def test_deepseek_v3_fits_64_v6e_chips():
     compiled, per_device = slices.compile_decode_step(mesh_of("v6e:8x8"))
     assert per_device < MEMORY_BYTES
