@@ -12,45 +12,24 @@ A block is copied once and serves as both keys and values. With 16 heads three q
 are padding, which costs nothing: the products still take less time than the copies.
 """
 
-import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.gpu import attention_schedule, softmax
 from pallas_kernels.gpu import warpgroup as wg
-from pallas_kernels.gpu.mla_merge import merge_pieces, piece_slot
-from pallas_kernels.gpu.mla_schedule import (
-    BLOCK,
-    TILE_OVERHEAD,
-    Piece,
-    Schedule,
-    Shares,
-    make_schedule,
-    most_tiles,
-)
-from pallas_kernels.gpu.registers import store_rows
+from pallas_kernels.gpu.attention_merge import Rows, merge_pieces, result_types, store_piece
+from pallas_kernels.gpu.attention_schedule import BLOCK, Mask, Piece, Schedule, Shares, Tiling
 from pallas_kernels.gpu.warpgroup import MATRIX, PER_ROW, Ref, Scalar, plgpu
 
 LATENT_RANKS = (128, 256, 384, 512)
 ROPE_WIDTH = BLOCK
 _STAGES, _ROPE_STAGES = 3, 2
 _SCORER_REGISTERS, _SUMMER_REGISTERS = 184, 160
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    blocks: int = dataclasses.field(default_factory=wg.multiprocessors)
-    least_share: int = 4  # in blocks of keys; shorter pieces cost more to merge than they save
-
-    def __post_init__(self) -> None:
-        if min(self.blocks, self.least_share) < 1:
-            raise ValueError(f"tile settings must be positive: {self}")
 
 
 class _Inputs(NamedTuple):
@@ -87,10 +66,9 @@ class _Worker:
     def piece(self, tile: Scalar) -> Piece:
         return self.shares.piece(self.index, tile)
 
-    def rows(self, piece: Piece) -> tuple[Array, Array]:
-        """The first row that is ours, and the start of 64 in-bounds rows around ours."""
+    def rows(self, piece: Piece) -> Rows:
         first = piece.tile.first_row + self.lane * BLOCK
-        return first, jnp.minimum(first, self.inputs.q_latent.shape[0] - BLOCK)
+        return Rows.at(first, piece.tile.end_row - first, self.inputs.q_latent.shape[0])
 
     def locate(self, block: Array) -> tuple[Array, Array]:
         """A block's column in the block table and its offset in that page."""
@@ -121,54 +99,28 @@ class _Worker:
                 self.fetch("rope", piece, page, block, stage)
 
     def store(self, piece: Piece, value: Array, final: Ref, partial: Ref, *left: Scalar) -> None:
-        """Writes a whole tile to the output, and a piece of one to where it awaits merging."""
-        first, top = self.rows(piece)
-        count = jnp.minimum(piece.tile.end_row - first, BLOCK)
-
-        def write(target: Ref, row: Array) -> None:
-            origin = (row + top - first, *left)
-            store_rows(target, value.astype(target.dtype), origin=origin, rows=(row, row + count))
-
-        slot = piece_slot(self.index, opens_tile=piece.first_block == 0)
-        lax.cond(
-            piece.end_block - piece.first_block == piece.tile.blocks,
-            lambda: write(final, first),
-            lambda: write(partial, (slot * pl.cdiv(self.heads, BLOCK) + self.lane) * BLOCK),
-        )
+        place = (self.index, self.lane, pl.cdiv(self.heads, BLOCK))
+        store_piece(piece, self.rows(piece), place, value, (final, partial), *left)
 
 
 def _stages(step: Array) -> tuple[Array, Array]:
     return lax.rem(step, _STAGES), lax.rem(step, _ROPE_STAGES)
 
 
-def _row_numbers() -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=PER_ROW)
-
-
-def _mask_from(scores: Array, seen: Array) -> Array:
-    """Eight columns at a time: the numbers of all 64 would be kept in registers that we need."""
-    strip = (BLOCK, 8)
-    seen = wg.along_rows(seen, strip) if seen.ndim else seen
-    room = seen - plgpu.broadcasted_iota(jnp.int32, strip, 1, layout=MATRIX)
-    strips = [jnp.where(room > i, scores[:, i : i + 8], -jnp.inf) for i in range(0, BLOCK, 8)]
-    return jnp.concatenate(strips, axis=1)
-
-
-def _zero_rows_from(values: Ref, valid: Array) -> None:
-    """Unused cache may hold NaN, which a probability of zero would not remove."""
+def _make_finite(values: Ref) -> None:
+    """A weight of zero would not remove NaN. The rows that see one have it in their scores."""
 
     @pl.loop(0, values.shape[1] // BLOCK)
     def _(i: Array) -> None:
         part = values.at[:, pl.ds(i * BLOCK, BLOCK)]
-        row = wg.along_rows(_row_numbers(), part.shape)
-        part[...] = jnp.where(row < valid, part[...], jnp.zeros((), values.dtype))
+        part[...] = softmax.finite(part[...])
 
 
 def _score_tile(
     worker: _Worker, index: Array, lse: Ref, piece_lse: Ref, scale: float, causal: bool
 ) -> None:
     inputs, shared, piece = worker.inputs, worker.shared, worker.piece(index)
-    _, top = worker.rows(piece)
+    top = worker.rows(piece).top
     square = (BLOCK, BLOCK)
 
     in_registers, rest = pl.ds(0, worker.rank - BLOCK), pl.ds(worker.rank - BLOCK, BLOCK)
@@ -180,11 +132,11 @@ def _score_tile(
     q_latent = load_queries(inputs.q_latent, in_registers)
     shared.queries[0], shared.queries[1] = q_rest, q_rope
     plgpu.commit_smem()
-    row = top + _row_numbers()
+    row = top + softmax.row_numbers()
     visible = piece.tile.keys_at_token_zero + lax.div(row, worker.heads)
+    first_sees = piece.tile.keys_at_token_zero + lax.div(piece.tile.first_row, worker.heads)
 
-    def step(block: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        peak, total = carry
+    def step(block: Array, state: softmax.State) -> softmax.State:
         stage, rope_stage = _stages(block - piece.first_block)
         latent, rope = shared.latent.at[stage], shared.rope.at[rope_stage]
 
@@ -202,26 +154,19 @@ def _score_tile(
         position = column * worker.page_size + offset
         valid = jnp.minimum(piece.tile.keys - position, worker.page_size - offset)
         seen = jnp.minimum(visible - position, valid) if causal else valid
-        scores = _mask_from(scores * (scale * math.log2(math.e)), seen)
-
-        new_peak = jnp.maximum(peak, scores.max(axis=1))
-        weights = jnp.exp2(scores - wg.along_rows(new_peak, square))
-        shrink = jnp.exp2(peak - new_peak)
-        total = total * shrink + weights.sum(axis=1)
+        scores = softmax.keep(softmax.in_bits(scores, scale), None, seen, -jnp.inf)
+        state, weights, shrink = softmax.update(state, scores)
         rope[...] = weights.astype(rope.dtype)
         shared.statistics[rope_stage, 0] = shrink
-        shared.statistics[rope_stage, 1] = total
-        pl.when(valid < BLOCK)(lambda: _zero_rows_from(latent, valid))
+        shared.statistics[rope_stage, 1] = state.total
+        seen_by_all = jnp.minimum(first_sees - position, valid) if causal else valid
+        pl.when(seen_by_all < BLOCK)(lambda: _make_finite(latent))
         plgpu.commit_smem()
         plgpu.barrier_arrive(shared.scored.at[rope_stage])
-        return new_peak, total
+        return state
 
-    # A finite floor keeps the exponents free of inf - inf while a row has seen no key.
-    floor = wg.filled((BLOCK,), float(jnp.finfo(jnp.float32).min), PER_ROW)
-    peak, total = lax.fori_loop(
-        piece.first_block, piece.end_block, step, (floor, wg.filled((BLOCK,), 0, PER_ROW))
-    )
-    worker.store(worker.piece(index), (peak + jnp.log2(total)) * math.log(2), lse, piece_lse)
+    state = lax.fori_loop(piece.first_block, piece.end_block, step, softmax.start())
+    worker.store(worker.piece(index), softmax.log_sum_exp(state), lse, piece_lse)
 
 
 def _sum_tile(worker: _Worker, index: Array, out: Ref, piece_out: Ref, half: Array) -> None:
@@ -256,7 +201,7 @@ def _sum_tile(worker: _Worker, index: Array, out: Ref, piece_out: Ref, half: Arr
     start = wg.filled(shape, 0, MATRIX), wg.filled((BLOCK,), 0, PER_ROW)
     sums, total = lax.fori_loop(piece.first_block, piece.end_block, step, start)
     pl.when((half == 1) & (index + 1 < worker.end_tile))(lambda: worker.fill_rings(index + 1))
-    result = sums * wg.along_rows(jnp.where(total == 0, 0, 1 / total), shape)
+    result = softmax.normalize(sums, total)
     # The piece is read again, since the loop has no registers to hold it in.
     worker.store(worker.piece(index), result, out, piece_out, left)
 
@@ -281,9 +226,11 @@ def _attend(*refs: Any, heads: int, scale: float, causal: bool) -> None:
 
 def fits_32_bits(tokens: int, heads: int, sequences: int, pages: int, page_size: int) -> bool:
     """Whether the schedule's counters hold the most work that these shapes allow."""
-    tiles = most_tiles(tokens, heads, sequences, pl.cdiv(heads, BLOCK) * BLOCK, packed=True)
-    cost = max(tiles, tokens) * (pages * pl.cdiv(page_size, BLOCK) + TILE_OVERHEAD)
-    return max(2 * cost, tokens * heads, tokens * (sequences + 1), pages * page_size) < 2**31
+    tile_rows = pl.cdiv(heads, BLOCK) * BLOCK
+    tiles = attention_schedule.most_tiles(tokens, heads, sequences, tile_rows, packed=True)
+    counts = (tokens * heads, tokens * (sequences + 1), pages * page_size)
+    blocks = pages * pl.cdiv(page_size, BLOCK)
+    return attention_schedule.fits_32_bits(max(tiles, tokens), blocks, *counts)
 
 
 def mla_attention(
@@ -304,19 +251,19 @@ def mla_attention(
     # Lanes take 64 heads each through the same keys at the same time, so L2 serves all but one.
     lanes = pl.cdiv(heads, BLOCK)
     workers = max(tiling.blocks // lanes, 1)
-    schedule = make_schedule(
+    schedule = attention_schedule.make_schedule(
         jnp.clip(kv_lens, 0, block_table.shape[1] * page_size),
         q_lens,
         tokens=tokens,
         heads=heads,
         tile_rows=lanes * BLOCK,
         page_size=page_size,
-        causal=causal,
+        mask=Mask(causal),
         workers=workers,
         least_share=tiling.least_share,
     )
 
-    rows, piece_rows = tokens * heads, 2 * workers * lanes * BLOCK
+    rows = tokens * heads
     latent_rows, rope_rows = [
         jnp.pad(q.reshape(rows, -1), ((0, max(BLOCK - rows, 0)), (0, 0)))
         for q in (q_latent, q_rope)
@@ -333,12 +280,7 @@ def mla_attention(
     )
     results = plgpu.kernel(
         functools.partial(_attend, heads=heads, scale=scale, causal=causal and q_lens is not None),
-        out_type=(
-            jax.ShapeDtypeStruct((rows, rank), dtype),
-            jax.ShapeDtypeStruct((rows,), jnp.float32),
-            jax.ShapeDtypeStruct((piece_rows, rank), jnp.float32),
-            jax.ShapeDtypeStruct((piece_rows,), jnp.float32),
-        ),
+        out_type=result_types(schedule, rows, lanes * BLOCK, rank, dtype),
         scratch_types=[shared],
         grid=(workers, lanes),
         grid_names=("worker", "lane"),

@@ -49,19 +49,19 @@ def test_attention_shared_among_workers(kv_lens, q_lens, heads, page_size, block
 
 @pytest.mark.parametrize("workers", [1, 7, 132])
 def test_schedule_covers_each_block_once_and_evenly(workers):
-    from pallas_kernels.gpu import mla_schedule
+    from pallas_kernels.gpu.attention_schedule import Mask, Shares, Tile, make_schedule
 
     rng = np.random.default_rng(workers)
     kv_lens, q_lens = rng.integers(0, 30_000, 9, np.int32), rng.integers(0, 9, 9, np.int32)
     sizes = {"tokens": 80, "heads": 20, "tile_rows": 64, "page_size": 64}
-    options = {"causal": True, "workers": workers, "least_share": 4}
-    schedule = jax.device_get(mla_schedule.make_schedule(kv_lens, q_lens, **sizes, **options))
-    tiles = mla_schedule.Tile(*schedule.tiles)
+    options = {"mask": Mask(causal=True), "workers": workers, "least_share": 4}
+    schedule = jax.device_get(make_schedule(kv_lens, q_lens, **sizes, **options))
+    tiles = Tile(*schedule.tiles)
 
     rows = [np.arange(*span) for span in zip(tiles.first_row, tiles.end_row, strict=True)]
     np.testing.assert_array_equal(np.concatenate(rows), np.arange(80 * 20))
     taken, loads = [[] for _ in tiles.blocks], np.zeros(workers)
-    shares = mla_schedule.Shares(schedule)
+    shares = Shares(schedule)
     for worker in range(workers):
         for index in range(shares.first_tile(worker), shares.end_tile(worker)):
             piece = shares.piece(worker, index)

@@ -22,6 +22,9 @@ _MODULES = {
     "moe_ffn": "products",
     "post_projection": "products",
     "mla_attention": "attention",
+    "paged_attention": "attention",
+    "nsa_compressed_attention": "attention",
+    "nsa_selected_attention": "attention",
 }
 
 

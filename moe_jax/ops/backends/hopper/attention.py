@@ -1,27 +1,57 @@
-"""Paged MLA attention on Hopper."""
+"""Paged attention on Hopper: MLA, grouped-query, and Native Sparse Attention's branches."""
 
+import functools
+import math
 from typing import Any
 
 from jaxtyping import Array
 
 from moe_jax.ops.backends import Kernel, Tiles
-from pallas_kernels.gpu import mla
+from moe_jax.ops.backends.hopper.selection import SPECULATIVE_QUERIES, compressed_attention
+from pallas_kernels.gpu import attention, key_stream, key_weights, mla
+from pallas_kernels.gpu.attention_schedule import BLOCK, Mask, Tiling, fits_32_bits, most_tiles
 
-_SPECULATIVE_QUERIES = 8
 
-
-def _run(
+def _mla(
     *operands: Any, scale: float, max_q_len: int, causal: bool, tiles: Tiles
 ) -> tuple[Array, Array]:
-    return mla.mla_attention(*operands, scale=scale, causal=causal, tiling=mla.Tiling(**tiles))
+    return mla.mla_attention(*operands, scale=scale, causal=causal, tiling=Tiling(**tiles))
 
 
-def _refusal(
-    q_latent: Any, q_rope: Any, latent: Any, rope: Any, block_table: Any, *_: Any, **__: Any
-) -> str | None:
-    dtypes = sorted({x.dtype.name for x in (q_latent, q_rope, latent, rope)})
+def _paged(
+    *operands: Any, scale: float, max_q_len: int, causal: bool, window: int | None, tiles: Tiles
+) -> tuple[Array, ...]:
+    q, k_cache, v_cache, *sequences = operands
+    mask = Mask(causal and sequences[2] is not None, window)
+    plan = key_stream.Plan.of(
+        q, k_cache, *sequences, max_q_len=max_q_len, mask=mask, tiling=Tiling(**tiles)
+    )
+    return attention.attention(plan, q, k_cache, v_cache, scale=scale)
+
+
+def _selected(*operands: Any, scale: float, tiles: Tiles) -> tuple[Array, ...]:
+    return _paged(*operands, None, scale=scale, max_q_len=1, causal=False, window=None, tiles=tiles)
+
+
+def _dtype_refusal(*arrays: Any) -> str | None:
+    dtypes = sorted({x.dtype.name for x in arrays})
     if dtypes not in (["bfloat16"], ["float16"]):
         return f"queries and caches must all be bfloat16 or all float16, got {', '.join(dtypes)}"
+    return None
+
+
+def _too_much_work(q: Any, block_table: Any) -> str:
+    return (
+        f"{q.shape[0]} tokens of {q.shape[1]} heads over a block table of shape "
+        f"{block_table.shape} are more work than 32-bit counters can schedule"
+    )
+
+
+def _mla_refusal(
+    q_latent: Any, q_rope: Any, latent: Any, rope: Any, block_table: Any, *_: Any, **__: Any
+) -> str | None:
+    if reason := _dtype_refusal(q_latent, q_rope, latent, rope):
+        return reason
     (tokens, heads, rank), (_, page_size, rope_width) = q_latent.shape, rope.shape
     if rank not in mla.LATENT_RANKS:
         return f"the latent rank must be one of {mla.LATENT_RANKS}, got {rank}"
@@ -31,19 +61,60 @@ def _refusal(
         return f"the page size must be a multiple of 8, got {page_size}"
     sequences, pages = block_table.shape
     if not mla.fits_32_bits(tokens, heads, sequences, pages, page_size):
-        return (
-            f"{tokens} tokens of {heads} heads over a block table of shape {block_table.shape} "
-            "are more work than 32-bit counters can schedule"
-        )
+        return _too_much_work(q_latent, block_table)
     return None
 
 
+def _grouped_refusal(
+    q: Any, k: Any, v: Any, table: Any, *_: Any, most_heads: int = key_stream.MOST_ROWS, **__: Any
+) -> str | None:
+    if reason := _dtype_refusal(q, k, v):
+        return reason
+    (tokens, heads, _), (_, page_size, key_heads, key_width) = q.shape, k.shape
+    group, is_selected = heads // key_heads, table.ndim == 3
+    if key_width not in attention.KEY_WIDTHS:
+        return f"the key width must be one of {attention.KEY_WIDTHS}, got {key_width}"
+    if v.shape[3] not in attention.VALUE_WIDTHS:
+        return f"the value width must be one of {attention.VALUE_WIDTHS}, got {v.shape[3]}"
+    if group > most_heads:
+        return f"a key head may have at most {most_heads} query heads, got {group}"
+    if page_size % 8 and is_selected:
+        return f"8 must divide the page size and select_block, which share only {page_size}"
+    if page_size % 8:
+        return f"the page size must be a multiple of 8, got {page_size}"
+    sequences, keys = math.prod(table.shape[:-1]), table.shape[-1] * page_size
+    tiles = sequences if is_selected else most_tiles(tokens, group, sequences, BLOCK, packed=True)
+    counts = (tokens * heads, keys + BLOCK, 0 if is_selected else tokens * (sequences + 1))
+    return None if fits_32_bits(tiles, keys // BLOCK + 1, *counts) else _too_much_work(q, table)
+
+
 def _regime(*_: Any, max_q_len: int, **__: Any) -> str:
-    return "decode" if max_q_len <= _SPECULATIVE_QUERIES else "prefill"
+    return "decode" if max_q_len <= SPECULATIVE_QUERIES else "prefill"
+
+
+def _selected_regime(q: Any, *_: Any, **__: Any) -> str:
+    """Every token is a sequence here. What matters is whether they fill the card unsplit."""
+    return "decode" if q.shape[0] <= 256 else "prefill"
 
 
 def _candidates(*_: Any, **__: Any) -> list[Tiles]:
     return [{"least_share": 8}]
 
 
-KERNELS = {"mla_attention": Kernel(_run, _refusal, _regime, _candidates)}
+def _grouped_candidates(*_: Any, **__: Any) -> list[Tiles]:
+    return [{"least_share": share} for share in (2, 8, 16)]
+
+
+KERNELS = {
+    "mla_attention": Kernel(_mla, _mla_refusal, _regime, _candidates),
+    "paged_attention": Kernel(_paged, _grouped_refusal, _regime, _grouped_candidates),
+    "nsa_compressed_attention": Kernel(
+        compressed_attention,
+        functools.partial(_grouped_refusal, most_heads=key_weights.MOST_HEADS),
+        _regime,
+        _grouped_candidates,
+    ),
+    "nsa_selected_attention": Kernel(
+        _selected, _grouped_refusal, _selected_regime, _grouped_candidates
+    ),
+}
