@@ -3,6 +3,7 @@
 from moe_jax.nn.attention import Attention
 from moe_jax.nn.mla import MLA
 from moe_jax.nn.moe import MoE, Router
+from moe_jax.nn.nsa import NSA
 from moe_jax.nn.rotary import Yarn
 
-__all__ = ["MLA", "Attention", "MoE", "Router", "Yarn"]
+__all__ = ["MLA", "NSA", "Attention", "MoE", "Router", "Yarn"]

@@ -1,0 +1,289 @@
+"""Native Sparse Attention (arXiv 2502.11089)."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from moe_jax import ops
+from moe_jax.nn.attention import KeyValueCache
+from moe_jax.nn.basic import DEFAULT_INIT, Linear, check_input, check_sizes
+from moe_jax.nn.causal import per_token
+from moe_jax.nn.nsa_segments import Pages, check_segment_count, segment_lens
+from moe_jax.nn.paging import place
+from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops.sparse_attention import checked_blocks
+
+_BRANCHES = ("compressed", "selected", "window")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SparseCache:
+    uncompressed: KeyValueCache  # The tokens that later entries are made from.
+    compressed: KeyValueCache  # Entries, of which a page has fewer than it has tokens.
+    selected: KeyValueCache
+    window: KeyValueCache
+
+
+class NSA(nnx.Module):
+    """Causal attention over compressed blocks, over the best few blocks, and over a window.
+
+    >>> layer = NSA(32, 4, num_kv_heads=1, num_selected=4, rngs=nnx.Rngs(0))
+    >>> y, blocks = layer(jnp.ones((1, 70, 32)), return_blocks=True)
+    >>> y.shape, blocks[0, -1].tolist()
+    ((1, 70, 32), [[0, 1, -1, -1]])
+
+    The branches share queries. Each has its own keys, values, softmax and sigmoid gate per head.
+
+    Args:
+        num_kv_heads: key and value heads; by default `num_heads`. The query heads of one share
+            their selected blocks, so few are much faster.
+        head_dim: of queries and keys; by default `hidden // num_heads`.
+        v_dim: of values; by default `head_dim`.
+        block: how many tokens are compressed into an entry.
+        stride: the distance between entries, in tokens. It must divide both block sizes.
+        select_block: how many tokens a selected block has.
+        num_selected: how many blocks a query reads, with the first and its latest two.
+        window: how many tokens the window has, with the query's own.
+        branches: those that are summed, for ablations. Parameters and cache do not depend on it.
+        max_segments: the most segments that a row of `segment_ids` may have.
+        scale: the softmax scale; by default `head_dim ** -0.5`, with YaRN's gain.
+        rope_interleaved: rotate adjacent features together, instead of the two halves.
+        dtype: of the computation and the cache; by default `param_dtype`.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        num_heads: int,
+        *,
+        rngs: nnx.Rngs,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        v_dim: int | None = None,
+        block: int = 32,
+        stride: int = 16,
+        select_block: int = 64,
+        num_selected: int = 16,
+        window: int = 512,
+        branches: Collection[str] = _BRANCHES,
+        max_segments: int = 64,
+        scale: float | None = None,
+        rope_theta: float = 10_000.0,
+        rope_interleaved: bool = False,
+        yarn: Yarn | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = DEFAULT_INIT,
+    ):
+        check_sizes(hidden=hidden, num_heads=num_heads, window=window, max_segments=max_segments)
+        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        head_dim = hidden // num_heads if head_dim is None else head_dim
+        v_dim = head_dim if v_dim is None else v_dim
+        check_sizes(num_kv_heads=num_kv_heads, head_dim=head_dim, v_dim=v_dim)
+        if num_heads % num_kv_heads:
+            raise ValueError(f"num_kv_heads={num_kv_heads} must divide num_heads={num_heads}")
+        checked_blocks(block, stride, select_block, num_selected)
+        if not branches or not set(branches) <= set(_BRANCHES):
+            raise ValueError(f"branches must hold one or more of {_BRANCHES}, got {branches!r}")
+        self.hidden = hidden
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_dim = head_dim
+        self.v_dim = v_dim
+        self.block = block
+        self.stride = stride
+        self.select_block = select_block
+        self.num_selected = num_selected
+        self.window = window
+        self.branches = tuple(name for name in _BRANCHES if name in branches)
+        self.max_segments = max_segments
+        self.rotary = Rotary(head_dim, rope_theta, rope_interleaved, yarn)
+        self.scale = self.rotary.softmax_scale(head_dim) if scale is None else scale
+        self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
+
+        # Everything that reads x is one product: queries, then by branch keys, values and gates.
+        per_branch = num_kv_heads * (head_dim + v_dim) + num_heads
+        width = num_heads * head_dim + len(_BRANCHES) * per_branch
+        self.qkv_gates = Linear(hidden, width, kernel_init, param_dtype, rngs)
+        # An entry starts as the mean of its tokens.
+        self.compress_keys = nnx.Param(jnp.full((block, num_kv_heads), 1 / block, param_dtype))
+        self.compress_values = nnx.Param(jnp.full((block, num_kv_heads), 1 / block, param_dtype))
+        self.out = Linear(num_heads * v_dim, hidden, kernel_init, param_dtype, rngs)
+
+    def __call__(
+        self,
+        x: Float[Array, "B T H"],
+        *,
+        positions: Int[Array, "B T"] | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
+        return_blocks: bool = False,
+    ) -> Any:
+        """Attends over whole sequences, with no cache. Returns `[B, T, H]`.
+
+        Args:
+            positions: for the rotation only. Blocks and windows count tokens.
+            segment_ids: each run of equal ids is a sequence of its own. A row with more than
+                `max_segments` is a ValueError, or gives NaN if the ids are traced.
+            return_blocks: whether to return also the selected blocks, counted from the segment's
+                start: int32 `[B, T, G, num_selected]`, ascending, then -1.
+        """
+        check_input(x, self.hidden, ("B", "T"))
+        batch, length = x.shape[:2]
+        positions = per_token("positions", positions, jnp.arange(length), x)
+        if x.size == 0:
+            no_blocks = jnp.zeros((batch, length, self.num_kv_heads, self.num_selected), jnp.int32)
+            return (x.astype(self.dtype), no_blocks) if return_blocks else x.astype(self.dtype)
+        q, keys, values, gates = self._project(x.reshape(-1, self.hidden), positions.ravel())
+        if segment_ids is None:
+            # Given constants, XLA would work out every token's place while it compiles, slowly.
+            lens = jax.lax.optimization_barrier(jnp.full(batch, length, jnp.int32))
+        else:
+            ids = per_token("segment_ids", segment_ids, positions, x)
+            check_segment_count(segment_ids, self.max_segments)
+            lens, fits = segment_lens(ids, self.max_segments)
+            # As a factor, NaN reaches the gradients too.
+            gates *= jnp.where(fits, 1, jnp.nan).repeat(length)[:, None, None]
+
+        key_weight, value_weight = self.compress_keys[...], self.compress_values[...]
+        key_entries, counts = ops.nsa_compress(keys[0], key_weight, lens, stride=self.stride)
+        value_entries, _ = ops.nsa_compress(values[0], value_weight, lens, stride=self.stride)
+        entries, tokens = Pages.of(counts, len(key_entries), batch), Pages.of(lens, len(q), batch)
+        y, blocks = self._attend(
+            q,
+            gates,
+            (entries.holding(key_entries), entries.holding(value_entries), entries.table),
+            (tokens.holding(keys[1]), tokens.holding(values[1]), tokens.table),
+            (tokens.holding(keys[2]), tokens.holding(values[2]), tokens.table),
+            kv_lens=lens,
+            q_lens=lens,
+            max_q_len=length,
+        )
+        y, blocks = y.reshape(x.shape), blocks.reshape(batch, length, *blocks.shape[1:])
+        return (y, blocks) if return_blocks else y
+
+    def init_cache(self, num_pages: int, page_size: int) -> SparseCache:
+        """An empty paged cache for `step`. A page also has `ceil(page_size / stride)` entries."""
+        check_sizes(num_pages=num_pages, page_size=page_size)
+
+        def pages(size: int) -> KeyValueCache:
+            shape = (num_pages, size, self.num_kv_heads)
+            keys = jnp.zeros((*shape, self.head_dim), self.dtype)
+            return KeyValueCache(keys, jnp.zeros((*shape, self.v_dim), self.dtype))
+
+        entries = -(-page_size // self.stride)
+        return SparseCache(pages(page_size), pages(entries), pages(page_size), pages(page_size))
+
+    def step(
+        self,
+        x: Float[Array, "T H"],
+        cache: SparseCache,
+        block_table: Int[Array, "B _"],
+        kv_lens: Int[Array, " B"],
+        *,
+        q_lens: Int[Array, " B"] | None = None,
+        max_q_len: int | None = None,
+        return_blocks: bool = False,
+    ) -> Any:
+        """Appends packed tokens to their sequences and attends. `kv_lens` counts them too.
+
+        Returns `[T, H]` and the cache, and with `return_blocks` also `[T, G, num_selected]`.
+        """
+        check_input(x, self.hidden, ("T",))
+        block_table, kv_lens = jnp.asarray(block_table), jnp.asarray(kv_lens)
+        q_lens = None if q_lens is None else jnp.asarray(q_lens)
+        placement = place(len(x), block_table, kv_lens, q_lens)
+        q, keys, values, gates = self._project(x, placement.position)
+        slots = placement.slots(block_table, *cache.window.keys.shape[:2])
+        uncompressed, selected, window = (
+            KeyValueCache(
+                ops.write_cache(old.keys, k, slots), ops.write_cache(old.values, v, slots)
+            )
+            for old, k, v in zip(
+                (cache.uncompressed, cache.selected, cache.window), keys, values, strict=True
+            )
+        )
+
+        def with_new_entries(entries: Array, tokens: Array, weight: Array) -> Array:
+            paging = (block_table, block_table, kv_lens)
+            return ops.nsa_compress_cache(
+                entries,
+                tokens,
+                weight,
+                *paging,
+                stride=self.stride,
+                q_lens=q_lens,
+                num_tokens=len(x),
+            )
+
+        key_weight, value_weight = self.compress_keys[...], self.compress_values[...]
+        compressed = KeyValueCache(
+            with_new_entries(cache.compressed.keys, uncompressed.keys, key_weight),
+            with_new_entries(cache.compressed.values, uncompressed.values, value_weight),
+        )
+        paged = ((part.keys, part.values, block_table) for part in (compressed, selected, window))
+        y, blocks = self._attend(
+            q, gates, *paged, kv_lens=kv_lens, q_lens=q_lens, max_q_len=max_q_len
+        )
+        cache = SparseCache(uncompressed, compressed, selected, window)
+        return (y, cache, blocks) if return_blocks else (y, cache)
+
+    def _project(
+        self, x: Float[Array, "T H"], positions: Int[Array, " T"]
+    ) -> tuple[Float[Array, "T N D"], list[Array], list[Array], Float[Array, "T branch N"]]:
+        """The queries, and each branch's keys, values and gates."""
+        branches = len(_BRANCHES)
+        kv_heads = branches * self.num_kv_heads
+        ends = np.cumsum([(self.num_heads + kv_heads) * self.head_dim, kv_heads * self.v_dim])
+        qk, values, gates = jnp.split(self.qkv_gates(x.astype(self.dtype)), ends, axis=-1)
+        qk = self.rotary(qk.reshape(len(x), -1, self.head_dim), positions)
+        return (
+            qk[:, : self.num_heads],
+            jnp.split(qk[:, self.num_heads :], branches, axis=1),
+            jnp.split(values.reshape(len(x), kv_heads, self.v_dim), branches, axis=1),
+            jax.nn.sigmoid(gates.astype(jnp.float32)).reshape(len(x), branches, self.num_heads),
+        )
+
+    def _attend(
+        self,
+        q: Float[Array, "T N D"],
+        gates: Float[Array, "T branch N"],
+        *paged: tuple[Array, Array, Array],
+        kv_lens: Array,
+        q_lens: Array | None,
+        max_q_len: int | None,
+    ) -> tuple[Float[Array, "T H"], Int[Array, "T G n"]]:
+        """The output and the selected blocks, from each branch's keys, values and block table."""
+        compressed, selected, window = paged
+        common: dict[str, Any] = {"scale": self.scale, "q_lens": q_lens}
+        coarse, blocks = ops.nsa_compressed_attention(
+            q,
+            *compressed,
+            kv_lens,
+            block=self.block,
+            stride=self.stride,
+            select_block=self.select_block,
+            num_selected=self.num_selected,
+            max_q_len=max_q_len,
+            **common,
+        )
+        fine = ops.nsa_selected_attention(
+            q, *selected, kv_lens, blocks, select_block=self.select_block, **common
+        )
+        local = ops.paged_attention(
+            q, *window, kv_lens, window=self.window, max_q_len=max_q_len, **common
+        )
+        mixed = sum(
+            gates[:, i, :, None] * attended
+            for i, attended in enumerate((coarse, fine, local))
+            if _BRANCHES[i] in self.branches
+        )
+        return self.out(jnp.reshape(mixed, (len(q), -1)).astype(self.dtype)), blocks

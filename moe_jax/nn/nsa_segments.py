@@ -1,0 +1,61 @@
+"""Lays whole sequences out in pages, so that NSA's plain call can use the paged ops."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from moe_jax import ops
+
+# The accelerators' kernels read keys in pieces of this many.
+_PAGE_SIZE = 64
+
+
+def segment_lens(
+    segment_ids: Int[Array, "B T"], max_segments: int
+) -> tuple[Int[Array, " S"], Bool[Array, " B"]]:
+    """The lengths of each row's runs of equal ids, padded with zeros, and which rows fit."""
+    runs = jnp.cumsum(segment_ids != jnp.roll(segment_ids, 1, axis=1), axis=1)
+    runs -= runs[:, :1]
+    count = min(max_segments, segment_ids.shape[1])
+    lens = jax.vmap(lambda row: jnp.bincount(row, length=count))(runs.clip(max=count - 1))
+    return lens.ravel().astype(jnp.int32), runs[:, -1] < count
+
+
+def check_segment_count(segment_ids: Int[Array, "... T"], max_segments: int) -> None:
+    """Refuses too many segments, if the ids are known while tracing."""
+    if isinstance(segment_ids, jax.core.Tracer):
+        return
+    count = 1 + np.count_nonzero(np.diff(np.asarray(segment_ids)), axis=-1).max(initial=0)
+    if count > max_segments:
+        raise ValueError(
+            f"a row of segment_ids has {count} runs of equal ids, which is more than the layer's "
+            f"max_segments={max_segments}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Pages:
+    """Consecutive pages for each of the segments that are packed in an array."""
+
+    table: Int[Array, "S W"]
+    slots: Int[Array, " T"]
+    count: int
+
+    @classmethod
+    def of(cls, lens: Int[Array, " S"], size: int, batch: int) -> "Pages":
+        """For an array of `size` items, where each of `batch` rows has an equal share at most."""
+        width = max(-(-(size // batch) // _PAGE_SIZE), 1)
+        own_pages = -(-lens // _PAGE_SIZE)
+        first_page, ends = jnp.cumsum(own_pages) - own_pages, jnp.cumsum(lens)
+        item = jnp.arange(size)
+        shifts = jnp.repeat(first_page * _PAGE_SIZE - (ends - lens), lens, total_repeat_length=size)
+        slots = jnp.where(item < ends[-1], item + shifts, -1)
+        # Each segment after a row's first costs one more page at most.
+        return cls(first_page[:, None] + jnp.arange(width), slots, batch * (width - 1) + len(lens))
+
+    def holding(self, items: Float[Array, "T G D"]) -> Float[Array, "P page G D"]:
+        empty = jnp.zeros((self.count, _PAGE_SIZE, *items.shape[1:]), items.dtype)
+        return ops.write_cache(empty, items, self.slots)
