@@ -2,6 +2,7 @@
 
 from moe_jax.ops.attention import mla_attention, paged_attention, write_cache
 from moe_jax.ops.call import Implementation
+from moe_jax.ops.compression import nsa_compress, nsa_compress_cache
 from moe_jax.ops.packing import pack
 from moe_jax.ops.permute import Dispatch, combine, dispatch
 from moe_jax.ops.products import grouped_matmul, matmul, moe_ffn, post_projection
@@ -18,6 +19,8 @@ __all__ = [
     "matmul",
     "mla_attention",
     "moe_ffn",
+    "nsa_compress",
+    "nsa_compress_cache",
     "nsa_compressed_attention",
     "nsa_selected_attention",
     "pack",

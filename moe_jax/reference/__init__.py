@@ -4,6 +4,7 @@ These take the checked arguments that `moe_jax.ops.backends` describes.
 """
 
 from moe_jax.reference.attention import mla_attention, paged_attention, write_cache
+from moe_jax.reference.compression import nsa_compress
 from moe_jax.reference.permute import combine, dispatch
 from moe_jax.reference.products import grouped_matmul, matmul, moe_ffn, post_projection
 from moe_jax.reference.routing import choose_experts, route
@@ -17,6 +18,7 @@ __all__ = [
     "matmul",
     "mla_attention",
     "moe_ffn",
+    "nsa_compress",
     "nsa_compressed_attention",
     "nsa_selected_attention",
     "paged_attention",

@@ -10,6 +10,7 @@ from moe_jax.ops.xla.attention import (
     paged_attention_backward,
 )
 from moe_jax.ops.xla.cache import write_cache
+from moe_jax.ops.xla.compression import nsa_compress, nsa_compress_backward
 from moe_jax.ops.xla.dense import matmul, post_projection
 from moe_jax.ops.xla.experts import grouped_matmul, moe_ffn
 from moe_jax.ops.xla.permute import combine, dispatch, dispatch_backward
@@ -31,6 +32,8 @@ __all__ = [
     "mla_attention",
     "mla_attention_backward",
     "moe_ffn",
+    "nsa_compress",
+    "nsa_compress_backward",
     "nsa_compressed_attention",
     "nsa_compressed_attention_backward",
     "nsa_selected_attention",
