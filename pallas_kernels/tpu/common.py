@@ -29,6 +29,11 @@ def divide(index: Any, divisor: int) -> Any:
     return index // divisor if isinstance(index, int) else lax.div(index, jnp.int32(divisor))
 
 
+def count_of(length: Array, size: int) -> Array:
+    """How many pieces of this size cover a length, which may be negative."""
+    return divide(jnp.maximum(length, 0) + size - 1, size)
+
+
 def aligned(index: Any, size: int) -> Any:
     """The `index`th slice of this size, with the hint that lets Mosaic prove its alignment."""
     return pl.ds(
@@ -72,6 +77,11 @@ def float_dot(lhs: Array, rhs: Array, *, transpose_rhs: bool = False) -> Array:
 
 def iota(shape: tuple[int, ...], axis: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, shape, axis)
+
+
+def widen(lanes: Array, width: int) -> Array:
+    """Each row's value, which is repeated across 128 lanes, across `width`."""
+    return jnp.concatenate([lanes] * pl.cdiv(width, LANES), axis=1)[:, :width]
 
 
 class Visits(NamedTuple):

@@ -17,6 +17,9 @@ _MODULES = {
     "moe_ffn": "products",
     "mla_attention": "attention",
     "post_projection": "attention",
+    "paged_attention": "attention",
+    "nsa_compressed_attention": "attention",
+    "nsa_selected_attention": "attention",
 }
 
 

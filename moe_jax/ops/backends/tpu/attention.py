@@ -1,4 +1,4 @@
-"""`mla_attention` and `post_projection`."""
+"""The attentions and `post_projection`."""
 
 import dataclasses
 from typing import Any
@@ -13,7 +13,10 @@ from moe_jax.ops.backends.tpu.products import dense_product, product_refusal
 from moe_jax.ops.backends.tpu.support import choices, configured, hardware_refusal
 from moe_jax.quant import QArray, Weight, is_integer
 from pallas_kernels.tpu import mla_attention as mla
+from pallas_kernels.tpu import paged_attention as paged
 from pallas_kernels.tpu import post_projection as post
+from pallas_kernels.tpu import selected_attention as selected
+from pallas_kernels.tpu.block_selection import Selection
 from pallas_kernels.tpu.common import LANES
 
 
@@ -65,6 +68,60 @@ def _mla_candidates(*operands: Any, **options: Any) -> list[Tiles]:
     return choices(rows=(256, 1024), step_keys=(256, 512, 1024))
 
 
+def _paged_rule(
+    *, scale: float, max_q_len: int, causal: bool = True, window: int | None = None, **sizes: int
+) -> paged.Rule:
+    """From the options of `paged_attention` or of `nsa_compressed_attention`."""
+    return paged.Rule(scale, max_q_len, causal, window, Selection(**sizes) if sizes else None)
+
+
+def _paged_attention(*operands: Any, tiles: Tiles, **options: Any) -> tuple[Array, ...]:
+    q, k_cache, v_cache, block_table, kv_lens, q_lens = operands
+    rule = _paged_rule(**options)
+    config = configured(paged.default_tiles(q, k_cache, v_cache, rule, support.cores()), tiles)
+    q_lens = jnp.ones_like(kv_lens) if q_lens is None else q_lens
+    return paged.paged_attention(
+        q, k_cache, v_cache, block_table, kv_lens, q_lens, rule=rule, tiles=config
+    )
+
+
+def _paged_refusal(*operands: Array, **options: Any) -> str | None:
+    q, k_cache, v_cache, block_table = operands[:4]
+    rule = _paged_rule(**options)
+    return hardware_refusal(q, k_cache) or paged.refusal(q, k_cache, v_cache, block_table, rule)
+
+
+def _paged_regime(q: Array, k_cache: Array, *_: Any, max_q_len: int, **options: Any) -> str:
+    stage = "decode" if paged.is_decode(q, k_cache, max_q_len) else "prefill"
+    return f"{stage}, window" if options.get("window") else stage
+
+
+def _paged_candidates(*operands: Any, **options: Any) -> list[Tiles]:
+    if _paged_regime(*operands, **options).startswith("decode"):
+        return choices(keys=(256, 512, 1024), heads=(2, 8))
+    return choices(rows=(256, 1024), keys=(256, 512, 1024))
+
+
+def _selected_attention(
+    q: Array, k_cache: Array, v_cache: Array, *selection: Array, scale: float, tiles: Tiles
+) -> tuple[Array, Array]:
+    config = configured(selected.default_tiles(q, k_cache, v_cache, support.cores()), tiles)
+    return selected.selected_attention(q, k_cache, v_cache, *selection, scale=scale, tiles=config)
+
+
+def _selected_refusal(*operands: Array, **_: Any) -> str | None:
+    return hardware_refusal(*operands[:3]) or selected.refusal(*operands[:4])
+
+
+def _selected_regime(*operands: Array, **_: Any) -> str:
+    lens = operands[-1]
+    return "decode" if lens.size <= 2 * LANES else "prefill"
+
+
+def _selected_candidates(*_: Any, **__: Any) -> list[Tiles]:
+    return choices(keys=(256, 512, 1024), items=(16, 128))
+
+
 def _post_projection(
     attention: Array, w_uv: Array, w_o: Weight, *, activation_group: int | None, tiles: Tiles
 ) -> Array:
@@ -107,7 +164,13 @@ def _post_candidates(attention: Array, *_: Weight, **__: Any) -> list[Tiles]:
     return choices(tokens=(32, 64, 256))
 
 
+_PAGED = Kernel(_paged_attention, _paged_refusal, _paged_regime, _paged_candidates)
 KERNELS = {
+    "paged_attention": _PAGED,
+    "nsa_compressed_attention": _PAGED,
+    "nsa_selected_attention": Kernel(
+        _selected_attention, _selected_refusal, _selected_regime, _selected_candidates
+    ),
     "mla_attention": Kernel(_mla_attention, _mla_refusal, _mla_regime, _mla_candidates),
     "post_projection": Kernel(_post_projection, _post_refusal, _post_regime, _post_candidates),
 }
