@@ -9,7 +9,7 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.models import loading
-from moe_jax.nn import attention, mla, moe, rotary
+from moe_jax.nn import attention, mla, moe, nsa, rotary
 from moe_jax.serving import engine
 from tests.models.helpers import add_tokenizer, copy_of, loaded
 
@@ -46,6 +46,13 @@ def test_the_training_example_learns():
     assert runpy.run_path(ROOT / "examples/train.py")["main"]() > 0.95
 
 
+@pytest.mark.lengthy
+def test_the_retrieval_example_runs(tmp_path, capsys):
+    runpy.run_path(ROOT / "examples/nsa_retrieval.py")["main"](steps=4, path=tmp_path / "plot.png")
+    assert "the window alone: " in capsys.readouterr().out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_decode_loop_equals_the_engine():
     model, prompts = loaded("deepseek_v3"), [[5, 6, 7], [8]]
     wanted = mj.Engine(model).generate(prompts, max_tokens=8, stop_at_eos=False)
@@ -53,7 +60,7 @@ def test_the_decode_loop_equals_the_engine():
     assert decode(model, prompts, 8) == [completion.tokens for completion in wanted]
 
 
-@pytest.mark.parametrize("module", [attention, mla, moe, rotary, loading, engine])
+@pytest.mark.parametrize("module", [attention, mla, moe, nsa, rotary, loading, engine])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

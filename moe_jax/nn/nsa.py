@@ -20,8 +20,10 @@ from moe_jax.nn.nsa_segments import Pages, check_segment_count, segment_lens
 from moe_jax.nn.paging import place
 from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops.sparse_attention import checked_blocks
+from moe_jax.ops.target import Target
 
 _BRANCHES = ("compressed", "selected", "window")
+_TPU_LANES = 128
 
 
 @jax.tree_util.register_dataclass
@@ -173,11 +175,14 @@ class NSA(nnx.Module):
     def init_cache(self, num_pages: int, page_size: int) -> SparseCache:
         """An empty paged cache for `step`. A page also has `ceil(page_size / stride)` entries."""
         check_sizes(num_pages=num_pages, page_size=page_size)
+        widths = [self.head_dim, self.v_dim]
+        if Target.expected_for(()).platform == "tpu":
+            # XLA would transpose an array of another width, copying all of it, in every step.
+            widths = [width + -width % _TPU_LANES for width in widths]
 
         def pages(size: int) -> KeyValueCache:
             shape = (num_pages, size, self.num_kv_heads)
-            keys = jnp.zeros((*shape, self.head_dim), self.dtype)
-            return KeyValueCache(keys, jnp.zeros((*shape, self.v_dim), self.dtype))
+            return KeyValueCache(*(jnp.zeros((*shape, width), self.dtype) for width in widths))
 
         entries = -(-page_size // self.stride)
         return SparseCache(pages(page_size), pages(entries), pages(page_size), pages(page_size))
@@ -202,6 +207,8 @@ class NSA(nnx.Module):
         q_lens = None if q_lens is None else jnp.asarray(q_lens)
         placement = place(len(x), block_table, kv_lens, q_lens)
         q, keys, values, gates = self._project(x, placement.position)
+        q, *keys = (_as_wide_as(cache.window.keys, heads) for heads in (q, *keys))
+        values = [_as_wide_as(cache.window.values, heads) for heads in values]
         slots = placement.slots(block_table, *cache.window.keys.shape[:2])
         uncompressed, selected, window = (
             KeyValueCache(
@@ -282,8 +289,12 @@ class NSA(nnx.Module):
             q, *window, kv_lens, window=self.window, max_q_len=max_q_len, **common
         )
         mixed = sum(
-            gates[:, i, :, None] * attended
+            gates[:, i, :, None] * attended[..., : self.v_dim]
             for i, attended in enumerate((coarse, fine, local))
             if _BRANCHES[i] in self.branches
         )
         return self.out(jnp.reshape(mixed, (len(q), -1)).astype(self.dtype)), blocks
+
+
+def _as_wide_as(cache: Array, heads: Float[Array, "T G D"]) -> Array:
+    return jnp.pad(heads, [(0, 0), (0, 0), (0, cache.shape[-1] - heads.shape[-1])])
