@@ -58,7 +58,14 @@ class Sizes:
 
     @classmethod
     def choose(
-        cls, q: Any, page_size: int, kv_heads: int, block_table: Any, max_q_len: int, target: Target
+        cls,
+        q: Any,
+        page_size: int,
+        kv_heads: int,
+        block_table: Any,
+        max_q_len: int,
+        window: int | None,
+        target: Target,
     ) -> "Sizes":
         tokens, heads, _ = q.shape
         sequences, pages = block_table.shape
@@ -67,8 +74,13 @@ class Sizes:
         # No more than the mean, so that decoding sequences beside a prefill waste little.
         mean = -(-tokens // sequences)
         queries = max(1, min(max_q_len, mean, most_rows * kv_heads // heads, 256))
+        longest_span = most_keys
+        if window is not None and 4 * window <= most_keys:
+            # In a tile or a chunk much longer than the window, most logits would be masked.
+            longest_span = max(1 << (window - 1).bit_length(), 16)
+            queries, most_keys = min(queries, 2 * longest_span), 4 * longest_span
         tiles = min(tokens, tokens // queries + sequences, sequences * -(-max_q_len // queries))
-        span = max(n for n in range(1, min(page_size, most_keys) + 1) if page_size % n == 0)
+        span = max(n for n in range(1, min(page_size, longest_span) + 1) if page_size % n == 0)
         spans = min(most_keys // span, pages * page_size // span)
         most_logits = 2**15 if is_cpu else 2**25
         most_tiles = max(1, min(64, most_logits // (queries * heads * span * spans)))
@@ -144,7 +156,7 @@ class Schedule:
         """With `own_heads`, each sequence reads only that key head of the cache."""
         num_pages, page_size = cache.shape[:2]
         kv_heads = key_heads(cache) if own_heads is None else 1
-        sizes = Sizes.choose(q, page_size, kv_heads, block_table, max_q_len, target)
+        sizes = Sizes.choose(q, page_size, kv_heads, block_table, max_q_len, window, target)
         kv_lens = kv_lens.clip(0, compression.most_tokens(block_table.shape[1] * page_size))
         sequences, tokens, later = _queries_of_tiles(sizes, len(q), q_lens)
         own = sequences[:, None]
