@@ -174,6 +174,11 @@ def write_cache(cache: Array, rows: Array, slots: Array, *, tiles: Tiles) -> Arr
     return write(cache, rows, slots)
 
 
+def nsa_compress(x: Array, weight: Array, seq_lens: Array, *, stride: int, tiles: Tiles) -> Array:
+    out = ShapeDtypeStruct((len(x) // stride, *x.shape[1:]), x.dtype)
+    return _call("compress", out, x, weight, seq_lens, stride=stride)
+
+
 def mla_attention(
     q_latent: Array,
     q_rope: Array,

@@ -18,6 +18,7 @@ _HANDLERS = (
     "head_matmul",
     "moe_ffn",
     "write_cache",
+    "compress",
     "attention",
     "compressed_attention",
     "selected_attention",

@@ -103,6 +103,25 @@ def _paged_attention():
     )
 
 
+def _nsa_compress():
+    x = normal(0, 24, 2, 64)
+    x[[9, 10, 11, 23]] = np.nan
+    return Example(
+        lambda x, w, **how: mj.nsa_compress(x, w, np.array([10, 2, 11]), stride=2, **how)[0],
+        (x, normal(1, 5, 2)),
+    )
+
+
+def _nsa_compress_cache():
+    cache, table, kv_lens = paged(0, [9, 3], 4, (2, 4))
+    paging = (np.array([[2, 0], [1, -1]]), table, kv_lens)
+    options = {"stride": 2, "q_lens": np.array([5, 1]), "num_tokens": 6}
+    return Example(
+        lambda *xs, **how: mj.nsa_compress_cache(*xs, *paging, **options, **how),
+        (normal(1, 3, 2, 2, 4), cache, normal(2, 3, 2)),
+    )
+
+
 def _nsa_compressed_attention():
     *caches, table, _ = paged(0, [14, 1], 4, (2, 8), (2, 6))
     options = {"block": 4, "stride": 2, "select_block": 4, "num_selected": 4, "scale": 0.3}
@@ -135,6 +154,8 @@ _MAKERS = [
     _write_cache,
     _mla_attention,
     _paged_attention,
+    _nsa_compress,
+    _nsa_compress_cache,
     _nsa_compressed_attention,
     _nsa_selected_attention,
 ]

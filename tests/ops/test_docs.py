@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("name", ["quant.quantizer", "ops.routing", "ops.permute", "ops.explain"])
+@pytest.mark.parametrize(
+    "name", ["quant.quantizer", "ops.routing", "ops.permute", "ops.explain", "ops.compression"]
+)
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"moe_jax.{name}"))
     assert results.attempted and not results.failed

@@ -207,6 +207,16 @@ def test_a_rope_cache_with_long_pages_is_not_copied():
     assert max(copied_sizes(compile_for("v6e", fn, *args)), default=0) <= args[0].size
 
 
+@pytest.mark.parametrize("width", [192, 128])  # XLA stores the first with tokens along the lanes.
+@pytest.mark.parametrize("chip", TOPOLOGIES)
+def test_compression_compiles_and_does_not_copy_its_input(chip, width):
+    args = Spec((65536, 4, width), BF16), Spec((32, 4), F32), Spec((8,), I32)
+    compiled = compile_for(chip, functools.partial(mj.nsa_compress, stride=16), *args)
+    assert set(kernels_in(compiled)) == {"nsa_compress"}
+    assert compiled.memory_analysis().temp_size_in_bytes < 1e6
+    assert max(copied_sizes(compiled), default=0) <= 32 * 4 * width
+
+
 def test_a_deepseek_v3_decode_step_on_v6e(tmp_path):
     kind = device("v6e").device_kind
     model = deepseek_v3_in_two_layers(tmp_path, quantize="int8", device_kind=kind)

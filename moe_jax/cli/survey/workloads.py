@@ -19,6 +19,7 @@ from moe_jax.cli.survey.cases import (
     Recipe,
     Route,
 )
+from moe_jax.cli.survey.compression_case import NsaCompress
 from moe_jax.cli.survey.sparse_attention_cases import NsaCompressedAttention, NsaSelectedAttention
 
 RECIPES = {
@@ -102,6 +103,11 @@ ACCELERATOR = _named(
     ("granite-prefill", PagedAttention(lengths=(512, 3000), queries=512, **_GRANITE)),
     ("nsa-window", PagedAttention(lengths=_ragged(64, 1, 4096), window=512, **_NSA)),
     *((name, case(**sizes, **_NSA)) for case in _NSA_OPS for name, sizes in _NSA_SIZES.items()),
+    ("keys-65536", NsaCompress(lengths=(65536,), width=192)),
+    ("values-ragged", NsaCompress(lengths=_ragged(32, 1, 4096), width=128)),
+    ("keys-decode", NsaCompress(lengths=(32, 0) * 32, width=192)),
+    ("edge-keys", NsaCompress(lengths=(31, 0, 32, 2500, 47, 48, 999), width=192, edge=True)),
+    ("edge-odd", NsaCompress(lengths=(6, 7, 0, 1300, 9), width=128, block=7, stride=3, edge=True)),
     *_each(_DENSE, "v3-32", PostProjection, tokens=32, heads=128, hidden=7168),
     *_each(_DENSE, "v3-128", PostProjection, tokens=128, heads=128, hidden=7168),
     *_each(_DENSE, "lite-2048", PostProjection, tokens=2048, heads=16, hidden=2048),
@@ -128,6 +134,7 @@ CPU = _named(
     ("nsa-8192", NsaCompressedAttention(lengths=(8192,), **_NSA)),
     ("nsa-prefill", NsaCompressedAttention(lengths=(2048,), queries=16, **_NSA)),
     ("nsa-2048", NsaSelectedAttention(lengths=(2048,), **_NSA)),
+    ("keys-ragged", NsaCompress(lengths=(31, 0, 3000, 1000), width=192)),
     *_each("int8", "lite-4", PostProjection, tokens=4, heads=16, hidden=2048),
 )
 

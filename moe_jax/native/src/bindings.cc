@@ -89,6 +89,7 @@ MOE_EXPORT(grouped_matmul);
 MOE_EXPORT(head_matmul);
 MOE_EXPORT(moe_ffn);
 MOE_EXPORT(write_cache);
+MOE_EXPORT(compress);
 MOE_EXPORT(attention);
 MOE_EXPORT(compressed_attention);
 MOE_EXPORT(selected_attention);

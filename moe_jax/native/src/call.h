@@ -30,6 +30,7 @@ void grouped_matmul(Call& call);
 void head_matmul(Call& call);
 void moe_ffn(Call& call);
 void write_cache(Call& call);
+void compress(Call& call);
 void attention(Call& call);
 void compressed_attention(Call& call);
 void selected_attention(Call& call);

@@ -70,6 +70,14 @@ struct CacheRows {
   int64_t count;
 };
 
+// `block` tokens of [heads][width] values. The next window likely starts `stride` tokens later.
+struct Window {
+  const byte* tokens;
+  DType dtype;
+  int64_t block, stride, heads, width;
+  const float* weights;  // [block][heads]
+};
+
 struct Softmax {
   float max = -kInfinity;
   float sum = 0;
@@ -83,6 +91,7 @@ struct Kernels {
   float (*quantize)(const float* x, int64_t count, int8_t* codes);  // returns the scale
   void (*add_scaled)(const float* x, float factor, int64_t count, float* sum);
   void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
+  void (*sum_window)(const Window& window, byte* out);  // one token's worth, in the same dtype
 
   IntegerKernels int8, int4;
   // out = rows x weights, where each of `rows` points at float32 values.
@@ -98,9 +107,8 @@ struct Kernels {
   // Folds a block of scores, padded with -inf to whole panels, into an online softmax. Leaves
   // unnormalized probabilities in their place and rescales `out` to match.
   void (*update_softmax)(float* scores, int64_t count, Softmax& state, float* out, int64_t width);
-  // weights += the sum of the rows, each taken from its own maximum to its finished softmax.
-  void (*sum_probabilities)(Rows probabilities, const float* peaks, const Softmax* totals,
-                            int64_t count, float* weights);
+  // weights += each row's probabilities under its finished softmax, in whole panels.
+  void (*sum_probabilities)(Rows logits, const Softmax* totals, int64_t count, float* weights);
 
   void (*sigmoid)(float* x, int64_t count);
   // Integers that order as x + bias does, with NaN as -inf. All are above INT32_MIN.

@@ -100,6 +100,7 @@ _KERNELS = {
     "moe_ffn": Kernel(calls.moe_ffn, _refusal, _ffn_regime, _ffn_candidates),
     "post_projection": Kernel(calls.post_projection, _refusal, _post_regime, _product_candidates),
     "write_cache": Kernel(calls.write_cache, _copy_refusal),
+    "nsa_compress": Kernel(calls.nsa_compress, _refusal),
     "mla_attention": Kernel(
         calls.mla_attention, _refusal, _attention_regime, _attention_candidates
     ),

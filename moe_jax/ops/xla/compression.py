@@ -64,7 +64,7 @@ def nsa_compress(
         total = _sum_in_order(len(weight), term, (tile, *x.shape[1:]))
         return jnp.where((tokens < len(x))[:, None, None], total, 0)
 
-    return _fill(jnp.zeros((len(starts), *x.shape[1:]), x.dtype), used, tile, compress)
+    return _fill(jnp.zeros((len(starts), *x.shape[1:]), x.dtype), used, tile, compress, target)
 
 
 def nsa_compress_backward(
@@ -81,7 +81,9 @@ def _input_gradient(
 ) -> Array:
     """Each token gathers from the few windows that hold it, so nothing is scattered."""
     block, latest = len(weight), count_before(starts, len(x)) - 1
-    tile = _tile_rows(len(x), 2 * x[0].size, target)
+    holders = -(-block // stride)
+    is_one_fusion = target.platform == "cpu" and holders <= _UNROLL
+    tile = len(x) if is_one_fusion else _tile_rows(len(x), 2 * x[0].size, target)
 
     def gather(first: Array) -> Array:
         tokens = first + jnp.arange(tile, dtype=jnp.int32)
@@ -92,9 +94,11 @@ def _input_gradient(
             is_held = ((rows >= 0) & (j < block))[:, None, None]
             return jnp.where(is_held, _take(weight, j)[:, :, None] * _take(dy, rows), 0)
 
-        return _sum_in_order(-(-block // stride), term, (tile, *x.shape[1:]))
+        return _sum_in_order(holders, term, (tile, *x.shape[1:]))
 
-    return _fill(jnp.zeros(x.shape, x.dtype), len(x), tile, gather)
+    if tile == len(x):
+        return gather(jnp.int32(0)).astype(x.dtype)
+    return _fill(jnp.zeros(x.shape, x.dtype), len(x), tile, gather, target)
 
 
 def _weight_gradient(
@@ -132,10 +136,12 @@ def _sum_in_order(count: int, term: Callable[[Array], Array], shape: tuple[int, 
     return lax.fori_loop(0, count, lambda i, total: total + term(i), zeros, unroll=_UNROLL)
 
 
-def _fill(out: Array, rows: Array | int, tile: int, compute: Callable[[Array], Array]) -> Array:
+def _fill(
+    out: Array, rows: Array | int, tile: int, compute: Callable[[Array], Array], target: Target
+) -> Array:
     """Sets the tiles that hold the first `rows` rows. The last may overlap the one before it."""
     # As integers, since XLA's CPU back end would widen all of a bfloat16 array to update it.
-    bits = jnp.dtype(f"uint{8 * out.itemsize}")
+    bits = jnp.uint16 if target.platform == "cpu" and out.dtype == jnp.bfloat16 else out.dtype
 
     def set_tile(index: Array, filled: Array) -> Array:
         first = jnp.minimum(index * tile, len(out) - tile)

@@ -4,6 +4,7 @@
 #include "float_product.h"
 #include "integer_product.h"
 #include "attention.h"
+#include "compression.h"
 #include "routing.h"
 
 template <class Int8Dot, class Int4Dot>
@@ -15,6 +16,7 @@ constexpr Kernels make_kernels(const char* name) {
       quantize,
       add_scaled,
       swiglu,
+      sum_window,
       {Int8Dot::kEncodedLineBytes, Int8Dot::encode, multiply_integers<Int8Dot>},
       {Int4Dot::kEncodedLineBytes, Int4Dot::encode, multiply_integers<Int4Dot>},
       multiply_floats,

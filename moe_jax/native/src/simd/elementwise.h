@@ -9,10 +9,11 @@ struct Float32 {
 struct BFloat16 {
   static constexpr int64_t kBytes = 2;
   MOE_INLINE static Floats read(const void* from) { return Floats(widen_halves(from) << 16); }
-  MOE_INLINE static void write(void* to, Floats x) {
+  MOE_INLINE static Words round(Floats x) {
     const Words nearest_even = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
-    store_halves(to, x == x ? nearest_even : Words{} + 0x7fc0);
+    return x == x ? nearest_even : Words{} + 0x7fc0;
   }
+  MOE_INLINE static void write(void* to, Floats x) { store_halves(to, round(x)); }
 };
 
 struct Float16 {

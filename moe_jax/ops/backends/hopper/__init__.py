@@ -23,6 +23,7 @@ _MODULES = {
     "post_projection": "products",
     "mla_attention": "attention",
     "paged_attention": "attention",
+    "nsa_compress": "compression",
     "nsa_compressed_attention": "attention",
     "nsa_selected_attention": "attention",
 }

@@ -18,6 +18,7 @@ _MODULES = {
     "mla_attention": "attention",
     "post_projection": "attention",
     "paged_attention": "attention",
+    "nsa_compress": "compression",
     "nsa_compressed_attention": "attention",
     "nsa_selected_attention": "attention",
 }
