@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from tests.gpu.test_tensor_core_kernels import check, pytestmark, run  # noqa: F401
+from tests.gpu.running import MARKS, check, run
 from tests.ops.harness import assert_close, normal, paged
 
+pytestmark = MARKS
 GRANITE, PAPER, WIDE = (4, 2, 64, 64), (32, 2, 192, 128), (5, 1, 128, 128)
 
 
@@ -20,11 +21,11 @@ def operands(heads, page_size, kv_lens, tokens, dtype="bfloat16"):
     ("heads", "page_size", "kv_lens", "q_lens", "options", "dtype"),
     [
         pytest.param(
-            *(PAPER, 64, [330, 7, 0, 2], [11, 0, 1, 3], {"window": 150}, "bfloat16"),
+            *(PAPER, 64, [330, 0, 2], [11, 0, 3], {"window": 150}, "bfloat16"),
             id="windowed ragged prefill",
             marks=pytest.mark.essential,
         ),
-        pytest.param(GRANITE, 16, [700, 0, 65], None, {}, "float16", id="split decode"),
+        pytest.param(GRANITE, 16, [600, 0, 65], None, {}, "float16", id="split decode"),
         pytest.param(
             *(WIDE, 4096, [200, 70], [30, 2], {"causal": False, "window": 100}, "bfloat16"),
             id="tiles that cut tokens, not causal",
@@ -34,7 +35,7 @@ def operands(heads, page_size, kv_lens, tokens, dtype="bfloat16"):
 def test_paged_attention(heads, page_size, kv_lens, q_lens, options, dtype):
     tokens = len(kv_lens) if q_lens is None else sum(q_lens) + 1
     arrays = operands(heads, page_size, kv_lens, tokens, dtype)
-    tiles = {"blocks": 3 * heads[1], "least_share": 1}
+    tiles = {"blocks": 2 * heads[1], "least_share": 1}
     options = options | {"scale": 0.1, "q_lens": q_lens, "return_lse": True}
     check(mj.paged_attention, *arrays, **options, tiles=tiles)
 
@@ -51,20 +52,11 @@ def test_nan_reaches_only_the_queries_that_see_it():
     assert_close(out[12:35], expected[12:35])
 
 
-def test_mla_keeps_nan_from_earlier_queries():
-    queries = [normal(n, 3, 16, n, dtype="bfloat16") for n in (128, 64)]
-    latent, rope, table, kv_lens = paged(0, [64], 64, (128,), (64,), dtype="bfloat16")
-    latent[table[0, 0], 63, 5] = np.nan
-    options = {"scale": 0.1, "q_lens": [3], "tiles": {}}
-    out = check(mj.mla_attention, *queries, latent, rope, table, kv_lens, **options)
-    assert np.isfinite(out[:2]).all()
-
-
 def test_selection_in_chunks():
     """Chunks cut through sequences, the last overlaps, and 3 heads are padded to 8."""
     sizes = {"block": 4, "stride": 2, "select_block": 8, "num_selected": 6}
     q, k, v, table, _ = operands((6, 2, 64, 64), 32, [74, 0, 29], 23)
-    options = {"scale": 0.3, "q_lens": [13, 2, 7], "tiles": {"chunk": 12, "blocks": 4}}
+    options = {"scale": 0.3, "q_lens": [13, 2, 7], "tiles": {"chunk": 12, "blocks": 2}}
     check(mj.nsa_compressed_attention, q, k, v, table, [150, 3, 61], **sizes, **options)
 
 

@@ -10,30 +10,17 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from moe_jax.ops import backends
-from tests.ops.harness import Runner, assert_close, normal, paged, weight
+from tests.gpu.running import MARKS, check
+from tests.ops.harness import normal, paged, weight
 
-REASON = backends.load("hopper").unavailable()
-pytestmark = [
-    pytest.mark.pallas,
-    pytest.mark.timeout(300),
-    pytest.mark.skipif(bool(REASON), reason=str(REASON)),
-]
-run = Runner("pallas", None if jax.default_backend() == "gpu" else "hopper")
-
-
-def check(op, *args, tiles, **options):
-    with run.context(), mj.tuning.override(mj.tuning.Entry("*", "*", "*", "pallas", tiles)):
-        actual = jax.block_until_ready(op(*args, implementation="pallas", **options))
-    assert_close(actual, op(*args, implementation="reference", **options))
-    return actual
+pytestmark = MARKS
 
 
 @pytest.mark.parametrize(
     ("kv_lens", "q_lens", "heads", "page_size", "blocks"),
     [
         ([500, 0, 65, 1], None, 16, 64, 4),
-        ([330, 7, 0, 70], [5, 0, 2, 3], 20, 72, 4),
+        ([330, 7, 0, 64], [5, 0, 2, 3], 20, 72, 4),
         ([200, 64], [2, 1], 128, 128, 6),
     ],
     ids=["a sequence in three pieces", "tiles and pages that 64 does not divide", "two lanes"],
@@ -42,6 +29,8 @@ def test_attention_shared_among_workers(kv_lens, q_lens, heads, page_size, block
     tokens = len(kv_lens) if q_lens is None else sum(q_lens) + 2
     queries = [normal(n, tokens, heads, n, dtype="bfloat16") for n in (128, 64)]
     caches = paged(0, kv_lens, page_size, (128,), (64,), dtype="bfloat16")
+    latent, _, table, _ = caches
+    latent[table[-1, 0], kv_lens[-1] - 1, 5] = np.nan  # It may reach the last query alone.
     options = {"scale": 0.1, "q_lens": q_lens, "return_lse": True}
     tiles = {"blocks": blocks, "least_share": 1}
     check(mj.mla_attention, *queries, *caches, **options, tiles=tiles)

@@ -1,0 +1,23 @@
+"""Runs the Hopper kernels with given tiles: on a GPU if there is one, or else interpreted."""
+
+import jax
+import pytest
+
+import moe_jax as mj
+from moe_jax.ops import backends
+from tests.ops.harness import Runner, assert_close
+
+REASON = backends.load("hopper").unavailable()
+MARKS = [
+    pytest.mark.pallas,
+    pytest.mark.timeout(300),
+    pytest.mark.skipif(bool(REASON), reason=str(REASON)),
+]
+run = Runner("pallas", None if jax.default_backend() == "gpu" else "hopper")
+
+
+def check(op, *args, tiles, **options):
+    with run.context(), mj.tuning.override(mj.tuning.Entry("*", "*", "*", "pallas", tiles)):
+        actual = jax.block_until_ready(op(*args, implementation="pallas", **options))
+    assert_close(actual, op(*args, implementation="reference", **options))
+    return actual
