@@ -86,6 +86,69 @@ def test_nan_in_one_value_reaches_only_the_queries_that_see_it(tokens):
     assert_attends_like_reference(mj.paged_attention, (q, k, v), sequences, window=1)
 
 
+def nsa_branches(q, k_cache, v_cache, table, kv_lens, *, select_block, **options):
+    """Both branches over the same cache, the second on the blocks that the first picked."""
+    sizes = {"block": 6, "stride": 2, "num_selected": 6}
+    operands = (q, k_cache, v_cache, table, kv_lens)
+    compressed = mj.nsa_compressed_attention(
+        *operands, select_block=select_block, **sizes, **options
+    )
+    selected = mj.nsa_selected_attention(
+        *operands, compressed[1], select_block=select_block, **options
+    )
+    return compressed, selected
+
+
+@pytest.mark.parametrize(
+    ("heads", "page_size", "select_block", "dtype"),
+    [(32, 20, 30, jnp.bfloat16), (2, 7, 2, jnp.float32)],
+)
+def test_sparse_attention(heads, page_size, select_block, dtype):
+    rng = np.random.default_rng(0)
+    pages = 3 * -(-300 // page_size)
+    caches = [normal(rng, (pages, page_size, 2, width), dtype) for width in (21, 35)]
+    sequences = ragged_sequences(rng, pages)
+    sequences.append((sequences[0][0], [590, 4, 600], [1, 6, 1]))  # Longer than the tokens' pages.
+    choices = [*WILD, 0, 1, 3, 5, 6, 40, 200]
+    sequences += [[rng.choice(choices, np.shape(x)) for x in sequences[0]] for _ in range(8)]
+    arrays = (normal(rng, (70, heads, 21)), *caches)
+    assert_attends_like_reference(nsa_branches, arrays, sequences, select_block=select_block)
+
+
+def test_one_query_splits_its_keys_and_nan_scores_count_as_zero():
+    rng = np.random.default_rng(0)
+    q, k, v = normal(rng, (1, 18, 8)), *(normal(rng, (1, 400, 2, 8)) for _ in range(2))
+    k[0, 150, 1, 0] = np.nan
+    sequences = [([[0]], [400], [1])]
+    assert_attends_like_reference(nsa_branches, (q, k, v), sequences, select_block=40)
+
+
+@pytest.mark.parametrize("heads", [1, 16])
+def test_later_tokens_change_no_bit_of_earlier_results(heads):
+    rng = np.random.default_rng(0)
+    q, cache = normal(rng, (40, heads, 9)), normal(rng, (1, 300, 1, 9))
+    paging, options = ([[0]], [300]), {"scale": 0.2, "q_lens": [40], "implementation": "native"}
+
+    @jax.jit
+    def branches(q, tokens, entries):
+        compressed, _ = nsa_branches(q, entries, entries, *paging, select_block=30, **options)
+        blocks = {"blocks": compressed[1], "select_block": 30}
+        selected = mj.nsa_selected_attention(q, tokens, tokens, *paging, **blocks, **options)
+        window = mj.paged_attention(q, tokens, tokens, *paging, window=150, **options)
+        return *compressed, selected, window
+
+    def changed_from_token_281(value):
+        arrays = q.copy(), cache.copy(), cache.copy()
+        arrays[0][21:], arrays[1][0, 281:], arrays[2][0, 138:] = value, value, value
+        return list(harness.on_each_instruction_set(branches, *arrays))
+
+    before = jax.tree.leaves(changed_from_token_281(0))
+    for value in (50, np.inf, np.nan):
+        for old, new in zip(before, jax.tree.leaves(changed_from_token_281(value)), strict=True):
+            assert np.isfinite(np.asarray(new)[:21]).all()
+            assert np.asarray(new)[:21].tobytes() == np.asarray(old)[:21].tobytes()
+
+
 def test_write_cache_is_in_place_and_skips_wild_slots():
     rng = np.random.default_rng(0)
     cache, rows = normal(rng, (3, 4, 2, 5), jnp.bfloat16), normal(rng, (9, 2, 5), jnp.bfloat16)

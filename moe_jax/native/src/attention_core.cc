@@ -6,7 +6,10 @@ namespace moe {
 namespace {
 
 constexpr int64_t kTasksPerThread = 4;
+// A split packs the queries again and starts with nothing prefetched. Short ones are worth that
+// to occupy every thread, but only long ones to even out the threads' loads.
 constexpr int64_t kFewestKeysPerSplit = 64;
+constexpr int64_t kKeysPerSpareSplit = 512;
 // More tasks than this are handed out in runs, each of which allocates once.
 constexpr int64_t kRunsPerThread = 64;
 // Few query rows are limited by memory: short blocks keep every head's share of them in L1.
@@ -37,9 +40,9 @@ struct Attention::Partial {
   Task task;
   std::vector<Softmax> softmax;
   Reused<float> sums;
-  // For an observer: every block's unnormalized probabilities, [block][row][key], and the maxima
-  // that they are relative to, [block][row]. So the keys are multiplied only once.
-  Reused<float> probabilities, peaks;
+  // For an observer, [block][row][key], so that the keys are multiplied only once. Probabilities
+  // would save an exponential, but each block's have their own scale, which breaks ties.
+  Reused<float> logits;
 };
 
 struct Attention::Workspace {
@@ -118,6 +121,7 @@ void Attention::run(const std::vector<QueryTile>& tiles, Splitting splitting,
     const double keys = splitting == Splitting::kEvenly ? 1 : task.key_end - task.key_begin;
     return keys * tile.tokens * tile.heads;
   };
+  const int64_t threads = pool_.threads();
   double total = 0;
   int64_t used_tokens = 0;
   for (const QueryTile& tile : tiles) {
@@ -135,9 +139,9 @@ void Attention::run(const std::vector<QueryTile>& tiles, Splitting splitting,
   tasks.reserve(tiles.size());
   for (const QueryTile& tile : tiles) {
     const auto [_, begin, end] = whole(tile);
-    const int64_t shares =
-        std::ceil(work(tile) * kTasksPerThread * pool_.threads() / std::max(total, 1.0));
-    const int64_t splits = std::min(shares, (end - begin) / kFewestKeysPerSplit);
+    const int64_t shares = std::ceil(work(tile) * kTasksPerThread * threads / std::max(total, 1.0));
+    const int64_t each = std::max<int64_t>((end - begin) / kKeysPerSpareSplit / threads, 1);
+    const int64_t splits = std::min({shares, each * threads, (end - begin) / kFewestKeysPerSplit});
     if (splits <= 1) {
       tasks.push_back({{&tile, begin, end}, -1});
       continue;
@@ -154,7 +158,7 @@ void Attention::run(const std::vector<QueryTile>& tiles, Splitting splitting,
     }
   }
 
-  const int64_t count = tasks.size(), runs = std::min(count, kRunsPerThread * pool_.threads());
+  const int64_t count = tasks.size(), runs = std::min(count, kRunsPerThread * threads);
   pool_.for_each(runs, [&](int64_t run) {
     Workspace space;
     Partial unsplit;
@@ -219,27 +223,25 @@ void Attention::load_queries(const QueryTile& tile, Workspace& space) const {
   }
 }
 
-void Attention::attend(const Task& task, bool keeps_weights, Workspace& space,
+void Attention::attend(const Task& task, bool keeps_logits, Workspace& space,
                        Partial& partial) const {
   load_queries(*task.tile, space);
-  sweep(task, keeps_weights, /*is_apart=*/false, space, partial);
+  sweep(task, keeps_logits, /*is_apart=*/false, space, partial);
   if (task.tile->tokens > 1 && has_nan(*task.tile, partial)) {
-    sweep(task, keeps_weights, /*is_apart=*/true, space, partial);
+    sweep(task, keeps_logits, /*is_apart=*/true, space, partial);
   }
 }
 
 // One pass over a task's keys. With `is_apart` each query reads only the values that it may see.
 // The sums keep their order, so a query that sees no NaN gets the same bits either way.
-void Attention::sweep(const Task& task, bool keeps_weights, bool is_apart, Workspace& space,
+void Attention::sweep(const Task& task, bool keeps_logits, bool is_apart, Workspace& space,
                       Partial& partial) const {
   const QueryTile& tile = *task.tile;
   const int64_t rows = tile.tokens * sharing_, all_rows = tile.heads * rows;
-  const int64_t block = keys_per_block(tile), stride = block + kPanel;
-  const int64_t kept = keeps_weights ? ceil_div(task.key_end - task.key_begin, block) : 0;
-  Rows scores{keeps_weights ? partial.probabilities.resize(kept * all_rows * stride)
-                            : space.scores.resize(rows * stride),
-              rows, stride};
-  float* peaks = partial.peaks.resize(kept * all_rows);
+  const int64_t block = keys_per_block(tile);
+  const int64_t blocks = ceil_div(task.key_end - task.key_begin, block);
+  float* kept = keeps_logits ? partial.logits.resize(blocks * all_rows * block) : nullptr;
+  const Rows scores{space.scores.resize(rows * block), rows, block};
   float* panels = space.panels.resize(attention_scratch(rows, block, key_width_));
   int64_t* slots = space.slots.resize(2 * block);
   int64_t* upcoming = space.upcoming.resize(block * tile.heads);
@@ -271,27 +273,26 @@ void Attention::sweep(const Task& task, bool keeps_weights, bool is_apart, Works
         simd_.score_keys(queries, cached(part.cache, part.width, 0, count), panels, scores);
         queries += packed_rows(rows) * round_up(part.width, kPanel);
       }
+      if (kept) kept = std::copy(scores[0], scores[rows], kept);
       const Rows sums{partial.sums.get() + head * rows * sum_stride(), rows, sum_stride()};
       for (int64_t token = 0; token < tile.tokens; ++token) {
         const int64_t begin = std::clamp<int64_t>(mask_.begin(tile, token) - first, 0, count);
         const int64_t end = std::clamp<int64_t>(mask_.end(tile, token) - first, 0, count);
         const int64_t top = token * sharing_;
         for (int64_t row = top; row < top + sharing_; ++row) {
-          Softmax& softmax = partial.softmax[head * rows + row];
           std::fill(scores[row], scores[row] + begin, -kInfinity);
           std::fill(scores[row] + end, scores[row] + padded, -kInfinity);
-          simd_.update_softmax(scores[row], padded, softmax, sums[row], value_width_);
-          if (keeps_weights) *peaks++ = softmax.max;
+          simd_.update_softmax(scores[row], padded, partial.softmax[head * rows + row], sums[row],
+                               value_width_);
         }
         if (is_apart && begin < end) {
-          simd_.sum_values({scores[top] + begin, sharing_, stride},
+          simd_.sum_values({scores[top] + begin, sharing_, block},
                            cached(values_, value_width_, begin, end), panels,
                            {sums[top], sharing_, sums.stride});
         }
       }
-      if (!is_apart)
-        simd_.sum_values(scores, cached(values_, value_width_, 0, count), panels, sums);
-      if (keeps_weights) scores.data = scores[rows];
+      if (is_apart) continue;
+      simd_.sum_values(scores, cached(values_, value_width_, 0, count), panels, sums);
     }
   }
 }
@@ -335,7 +336,7 @@ void Attention::finish(int64_t head, const Partial* partials, int64_t splits,
       ++row, ++target;
     }
     if (!observe) continue;
-    const int64_t keys = partials[splits - 1].task.key_end;
+    const int64_t keys = round_up(partials[splits - 1].task.key_end, kPanel);
     std::fill_n(space.weights.resize(keys), keys, 0.0f);
     for (int64_t s = 0; s < splits; ++s) add_weights(partials[s], head, token, space);
     observe({tile.first_token + token, tile.first_head + head, tile.first_position + token,
@@ -343,16 +344,16 @@ void Attention::finish(int64_t head, const Partial* partials, int64_t splits,
   }
 }
 
-// Normalizes what a task kept of one query's probabilities, and sums it over the query heads.
+// Turns the logits that a task kept for one query into probabilities, summed over its heads.
 void Attention::add_weights(const Partial& partial, int64_t head, int64_t token,
                             Workspace& space) const {
   const Task& task = partial.task;
-  const int64_t block = keys_per_block(*task.tile), stride = block + kPanel;
+  const int64_t block = keys_per_block(*task.tile);
   int64_t row = (head * task.tile->tokens + token) * sharing_;
   for (int64_t first = task.key_begin; first < task.key_end; first += block) {
-    simd_.sum_probabilities({partial.probabilities.get() + row * stride, sharing_, stride},
-                            partial.peaks.get() + row, space.totals.data(),
-                            std::min(block, task.key_end - first), space.weights.get() + first);
+    simd_.sum_probabilities({partial.logits.get() + row * block, sharing_, block},
+                            space.totals.data(), std::min(block, task.key_end - first),
+                            space.weights.get() + first);
     row += partial.softmax.size();
   }
 }

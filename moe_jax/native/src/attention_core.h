@@ -62,7 +62,8 @@ class Attention {
   // Takes the operands block_table, kv_lens and q_lens, and cuts the sequences into tiles.
   std::vector<QueryTile> tile_sequences(Call& call) const;
 
-  // The tiles cover the first tokens; the rest are padding. `observe` is called from any thread.
+  // The tiles cover the first tokens; the rest are padding. `observe` is called from any thread,
+  // and needs a mask without a window.
   void run(const std::vector<QueryTile>& tiles, Splitting splitting,
            const Observer& observe = nullptr) const;
 
@@ -83,8 +84,8 @@ class Attention {
   int64_t global_row(const QueryTile& tile, int64_t head, int64_t token) const;
   void find_slots(const QueryTile& tile, int64_t first, int64_t count, int64_t* slots) const;
   void load_queries(const QueryTile& tile, Workspace& space) const;
-  void attend(const Task& task, bool keeps_weights, Workspace& space, Partial& partial) const;
-  void sweep(const Task& task, bool keeps_weights, bool is_apart, Workspace& space,
+  void attend(const Task& task, bool keeps_logits, Workspace& space, Partial& partial) const;
+  void sweep(const Task& task, bool keeps_logits, bool is_apart, Workspace& space,
              Partial& partial) const;
   bool has_nan(const QueryTile& tile, const Partial& partial) const;
   void finish(int64_t head, const Partial* partials, int64_t splits, const Observer& observe,

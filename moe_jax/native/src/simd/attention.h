@@ -43,17 +43,19 @@ void pack_queries(const CacheRows& queries, float scale, float* packed) {
   });
 }
 
-// out[kKeys][kVectors] = keys x a panel of queries, where `keys` is [steps][kKeys][kLanes].
-template <int kKeys, int kVectors>
-MOE_INLINE void score_tile(const float* keys, int64_t steps, const float* panel, float* out,
-                           int64_t out_stride) {
+// out[kKeys][kVectors] = keys[kKeys][depth] x a panel of queries, for a depth of whole panels.
+// Calls `meanwhile` once for each.
+template <int kKeys, int kVectors, class Meanwhile>
+MOE_INLINE void score_tile(const float* keys, int64_t depth, const float* panel, float* out,
+                           int64_t out_stride, Meanwhile meanwhile) {
   Floats sums[kKeys][kVectors] = {};
-  for (; steps > 0; --steps, keys += kKeys * kLanes) {
-    MOE_UNROLL for (int d = 0; d < kLanes; ++d, panel += kPanel) {
+  for (; depth > 0; depth -= kPanel, keys += (kKeys - 1) * kPanel) {
+    meanwhile();
+    MOE_UNROLL_TWICE for (int d = 0; d < kPanel; ++d, ++keys, panel += kPanel) {
       Floats queries[kVectors];
       MOE_UNROLL for (int v = 0; v < kVectors; ++v) queries[v] = load<Floats>(panel + v * kLanes);
       MOE_UNROLL for (int key = 0; key < kKeys; ++key) {
-        const Floats x = splat(keys[key * kLanes + d]);
+        const Floats x = splat(keys[key * kPanel]);
         MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
           sums[key][v] = multiply_add(x, queries[v], sums[key][v]);
         }
@@ -85,31 +87,41 @@ MOE_INLINE void add_transposed(Rows by_key, Rows scores) {
   }
 }
 
+// Widens a few keys at a time. Their successors are prefetched a little at a time between the
+// products, because a burst of prefetches stalls the arithmetic.
 template <class Format>
 void score_many(const float* packed, const CacheRows& keys, float* scratch, Rows scores) {
-  const int64_t width = round_up(keys.width, kPanel), steps = ceil_div(keys.width, kLanes);
-  float* widened = scratch;
+  const int64_t width = round_up(keys.width, kPanel), bytes = keys.width * Format::kBytes;
+  float* widened = scratch;  // [width / kPanel][kKeys][kPanel]
   const Rows by_key{scratch + kPanel * width, keys.count, packed_rows(scores.count)};
   for_tiles<kTileRows>(keys.count, [&](int64_t first, auto height) {
     constexpr int kKeys = decltype(height)::value;
-    const byte* rows[kKeys];
-    MOE_UNROLL for (int i = 0; i < kKeys; ++i) rows[i] = cache_row<Format>(keys, first + i);
-    for_vectors(keys.width, [&](int64_t d, auto left) __attribute__((always_inline)) {
-      MOE_UNROLL for (int i = 0; i < kKeys; ++i) {
-        store(widened + d * kKeys + i * kLanes,
-              read_some<Format>(rows[i] + d * Format::kBytes, left));
+    for (int i = 0; i < kKeys; ++i) {
+      spread_row<Format>(cache_row<Format>(keys, first + i), keys.width, kKeys,
+                         widened + i * kPanel);
+    }
+    const int64_t *upcoming = keys.upcoming + first, *const last = upcoming + kKeys;
+    int64_t offset = 0;
+    const auto prefetch_some = [&, data = uintptr_t(keys.data)]() __attribute__((always_inline)) {
+      if (upcoming == last) return;
+      const uintptr_t vector = data + *upcoming * bytes;
+      constexpr int64_t kLines = ceil_div(kKeys * kPanel * Format::kBytes, kCacheLine);
+      MOE_UNROLL for (int64_t i = 0; i < kLines; ++i, offset += kCacheLine) {
+        prefetch(vector + std::min(offset, bytes - 1));
       }
-    });
-    for (int i = 0; i < kKeys; ++i) prefetch_ahead<Format>(keys, first + i);
+      if (offset >= bytes) offset = 0, ++upcoming;
+    };
     for (int64_t row = 0; row < scores.count; row += kPanel) {
       const float* panel = packed + row * width;
       float* out = by_key[first] + row;
       if (scores.count - row > kPanel / 2) {
-        score_tile<kKeys, kPanelVectors>(widened, steps, panel, out, by_key.stride);
+        score_tile<kKeys, kPanelVectors>(widened, width, panel, out, by_key.stride, prefetch_some);
       } else {
-        score_tile<kKeys, kPanelVectors / 2>(widened, steps, panel, out, by_key.stride);
+        score_tile<kKeys, kPanelVectors / 2>(widened, width, panel, out, by_key.stride,
+                                             prefetch_some);
       }
     }
+    while (upcoming != last) prefetch_some();
   });
   add_transposed(by_key, scores);
 }
@@ -264,23 +276,13 @@ void update_softmax(float* scores, int64_t count, Softmax& state, float* out, in
   state.sum += reduce(sum, Add{});
 }
 
-void sum_probabilities(Rows probabilities, const float* peaks, const Softmax* totals, int64_t count,
-                       float* weights) {
-  for (int64_t first = 0; first < probabilities.count; first += kLanes) {
-    const int rows = std::min<int64_t>(kLanes, probabilities.count - first);
-    Floats gaps{}, sums = splat(1.0f);
-    for (int i = 0; i < rows; ++i) {
-      gaps[i] = peaks[first + i] - totals[first + i].max;
-      sums[i] = totals[first + i].sum;
+void sum_probabilities(Rows logits, const Softmax* totals, int64_t count, float* weights) {
+  for (int64_t row = 0; row < logits.count; ++row) {
+    const float* from = logits[row];
+    const Floats max = splat(totals[row].max), factor = splat(1 / totals[row].sum);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats numerator = exponential(load<Floats>(from + i) - max);
+      store(weights + i, multiply_add(numerator, factor, load<Floats>(weights + i)));
     }
-    float factors[kLanes];
-    store(factors, exponential(gaps) / sums);
-    for_vectors(count, [&](int64_t key, auto left) {
-      Floats sum = read_some(weights + key, left);
-      for (int i = 0; i < rows; ++i) {
-        sum = multiply_add(load<Floats>(probabilities[first + i] + key), splat(factors[i]), sum);
-      }
-      write_some(weights + key, sum, left);
-    });
   }
 }

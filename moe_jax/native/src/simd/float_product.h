@@ -66,7 +66,13 @@ void multiply_panels(RowAt row_at, int64_t depth, const float* panels, int64_t c
 // Writes one row of the panels that multiply_panels reads.
 template <class Format>
 MOE_INLINE void spread_row(const byte* row, int64_t columns, int64_t depth, float* panels) {
-  for (int64_t column = 0; column < columns; column += kPanel) {
+  int64_t column = 0;
+  for (; column + kPanel <= columns; column += kPanel) {
+    MOE_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+      store(panels + column * depth + lane, Format::read(row + (column + lane) * Format::kBytes));
+    }
+  }
+  if (column < columns) {
     MOE_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
       const int64_t i = std::min(column + lane, columns);
       store(panels + column * depth + lane,
