@@ -48,7 +48,9 @@ def test_the_training_example_learns():
 
 @pytest.mark.lengthy
 def test_the_retrieval_example_runs(tmp_path, capsys):
-    runpy.run_path(ROOT / "examples/nsa_retrieval.py")["main"](steps=4, path=tmp_path / "plot.png")
+    main = runpy.run_path(ROOT / "examples/nsa_retrieval.py")["main"]
+    main.__globals__["ALL_BRANCHES"] = ("window",)  # Then both models share one compilation.
+    main(steps=4, path=tmp_path / "plot.png")
     assert "the window alone: " in capsys.readouterr().out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 

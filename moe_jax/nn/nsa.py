@@ -39,7 +39,8 @@ class NSA(nnx.Module):
     """Causal attention over compressed blocks, over the best few blocks, and over a window.
 
     >>> layer = NSA(32, 4, num_kv_heads=1, num_selected=4, rngs=nnx.Rngs(0))
-    >>> y, blocks = layer(jnp.ones((1, 70, 32)), return_blocks=True)
+    >>> run = jax.jit(lambda layer, x: layer(x, return_blocks=True))
+    >>> y, blocks = run(layer, jnp.ones((1, 70, 32)))
     >>> y.shape, blocks[0, -1].tolist()
     ((1, 70, 32), [[0, 1, -1, -1]])
 
@@ -146,8 +147,7 @@ class NSA(nnx.Module):
             return (x.astype(self.dtype), no_blocks) if return_blocks else x.astype(self.dtype)
         q, keys, values, gates = self._project(x.reshape(-1, self.hidden), positions.ravel())
         if segment_ids is None:
-            # Given constants, XLA would work out every token's place while it compiles, slowly.
-            lens = jax.lax.optimization_barrier(jnp.full(batch, length, jnp.int32))
+            lens = jnp.full(batch, length, jnp.int32)
         else:
             ids = per_token("segment_ids", segment_ids, positions, x)
             check_segment_count(segment_ids, self.max_segments)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax import ops
+from moe_jax.ops.xla.tiles import query_positions
 
 # The accelerators' kernels read keys in pieces of this many.
 _PAGE_SIZE = 64
@@ -49,10 +50,9 @@ class Pages:
         """For an array of `size` items, where each of `batch` rows has an equal share at most."""
         width = max(-(-(size // batch) // _PAGE_SIZE), 1)
         own_pages = -(-lens // _PAGE_SIZE)
-        first_page, ends = jnp.cumsum(own_pages) - own_pages, jnp.cumsum(lens)
-        item = jnp.arange(size)
-        shifts = jnp.repeat(first_page * _PAGE_SIZE - (ends - lens), lens, total_repeat_length=size)
-        slots = jnp.where(item < ends[-1], item + shifts, -1)
+        first_page = jnp.cumsum(own_pages) - own_pages
+        segment, position = query_positions(size, lens, lens)
+        slots = jnp.where(position >= 0, first_page[segment] * _PAGE_SIZE + position, -1)
         # Each segment after a row's first costs one more page at most.
         return cls(first_page[:, None] + jnp.arange(width), slots, batch * (width - 1) + len(lens))
 

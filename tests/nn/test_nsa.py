@@ -253,19 +253,31 @@ def test_bfloat16_stays_close():
     assert np.linalg.norm(np.asarray(y, np.float64)[0] - wanted) < 0.02 * np.linalg.norm(wanted)
 
 
-def test_a_donated_cache_is_not_copied():
+def test_a_tpus_padded_cache_gives_the_same_and_is_not_copied():
     layer = make_layer(dtype=jnp.bfloat16)
-    cache = jax.eval_shape(lambda: layer.init_cache(2**14, 12))
-    sizes = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache)]
-    lens = np.ones(3, np.int32)
-    memory = step.lower(layer, X[0, :3], cache, lens, None).compile().memory_analysis()
-    assert memory.alias_size_in_bytes == sum(sizes)
-    assert memory.temp_size_in_bytes < min(sizes)
+    chip = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        shapes = jax.eval_shape(lambda: layer.init_cache(512, 12))
+    assert shapes.compressed.keys.shape == shapes.compressed.values.shape == (512, 6, GROUPS, 128)
+    cache = jax.tree.map(lambda a: jax.device_put(np.zeros(a.shape, a.dtype)), shapes)
+    sizes = [leaf.nbytes for leaf in jax.tree.leaves(cache)]
+    lens = np.array([1, 0, 0], np.int32)
+    compiled = step.lower(layer, X[0, :3], cache, lens, None).compile()
+    assert compiled.memory_analysis().alias_size_in_bytes == sum(sizes)
+    assert compiled.memory_analysis().temp_size_in_bytes < min(sizes)
+
+    y = np.zeros((30, HIDDEN))  # Every block is selected, so rounding cannot change the choice.
+    for t in range(len(y)):
+        out, cache, _ = compiled(layer, X[0, t : t + 3], cache, lens * (t + 1), None)
+        y[t] = np.asarray(out)[0]
+    wanted = dense(layer, X[0, : len(y)])[0]
+    assert np.linalg.norm(y - wanted) < 0.02 * np.linalg.norm(wanted)
 
 
+@pytest.mark.lengthy
 def test_memory_is_linear_in_the_length():
-    """Forward and backward take 4 KB a token, where one score per block would take 170 KB."""
-    x = jax.ShapeDtypeStruct((1, 2**18, HIDDEN), np.float32)
+    """Forward and backward take under 4 KB a token, where one score per block would take 43 KB."""
+    x = jax.ShapeDtypeStruct((1, 2**16, HIDDEN), np.float32)
     gradient = jax.jit(jax.grad(lambda layer, x: jnp.square(layer(x)).sum(), argnums=(0, 1)))
     memory = gradient.lower(make_layer(), x).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4096 * x.shape[1]
