@@ -49,7 +49,7 @@ def _attend(worker: Worker, index: Array, step: Array, *refs: Ref, scale: float)
         return mask.end(piece.tile, lax.div(row, plan.group))
 
     ends = end_of(softmax.row_numbers() + (first_row + rows.top - rows.first))
-    common_start, common_end = mask.start(end_of(first_row + rows.count - 1)), end_of(first_row)
+    common_start, common_end = mask.start(end_of(first_row + rows.size - 1)), end_of(first_row)
     own_copy = worker.stages + worker.team
 
     def visit(key: Array, stage: Array, carry: tuple[State, Array]) -> tuple[State, Array]:

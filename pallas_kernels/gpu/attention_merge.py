@@ -27,7 +27,7 @@ class Rows(NamedTuple):
     """The part of a tile that one warpgroup holds in its 64 rows."""
 
     first: Array  # in the queries and the results
-    count: Array
+    size: Array
     top: Array  # the start of 64 in-bounds rows around ours
 
     @classmethod
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
 
     def write(self, target: Ref, value: Array, row: Array, *left: Scalar) -> None:
         """Stores our rows of `value`, the first of them at `row`."""
-        origin, rows = (row + self.top - self.first, *left), (row, row + self.count)
+        origin, rows = (row + self.top - self.first, *left), (row, row + self.size)
         store_rows(target, value.astype(target.dtype), origin=origin, rows=rows)
 
 

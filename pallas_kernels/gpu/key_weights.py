@@ -46,7 +46,7 @@ def _weigh(
         weights = jnp.exp2(scores - wg.along_columns(logs, SQUARE))
         for column in range(0, BLOCK, group):
             row = rows.top + column
-            is_ours = (row >= rows.first) & (row < rows.first + rows.count)
+            is_ours = (row >= rows.first) & (row < rows.first + rows.size)
             at = lax.div(row, group) * capacity + key
             sums = weights[:, column : column + group].sum(axis=1)
             store_rows(out, sums, origin=(at,), rows=(at, jnp.where(is_ours, at + BLOCK, at)))
