@@ -1,19 +1,24 @@
 """Grouped-query attention."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax import ops
 from moe_jax.nn.basic import DEFAULT_INIT, Linear, check_input, check_sizes
 from moe_jax.nn.causal import causal_attention, per_token
 from moe_jax.nn.paging import place
 from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops.target import Target
+
+_TPU_LANES = 128
 
 
 @jax.tree_util.register_dataclass
@@ -21,6 +26,49 @@ from moe_jax.nn.rotary import Rotary, Yarn
 class KeyValueCache:
     keys: Float[Array, "P S G D"]
     values: Float[Array, "P S G D"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _CacheRows:
+    """A token's key heads as `count` rows of `width`. A query is zero outside its own head."""
+
+    heads: int
+    head_dim: int
+    count: int
+    width: int
+
+    def __post_init__(self) -> None:
+        if self.heads % self.count or self.abreast * self.head_dim > self.width:
+            raise ValueError(
+                f"a cache of shape [pages, page size, {self.count}, {self.width}] does not hold "
+                f"{self.heads} key heads of {self.head_dim}"
+            )
+
+    @property
+    def abreast(self) -> int:
+        return self.heads // self.count
+
+    def of_keys(self, x: Float[Array, "T G D"]) -> Float[Array, "T count width"]:
+        return self._padded(x.reshape(len(x), self.count, -1))
+
+    def of_queries(self, q: Float[Array, "T N D"]) -> Float[Array, "T N width"]:
+        if self.abreast > 1:
+            q = jnp.where(self._is_own(q.shape[1]), q[:, :, None], 0).reshape(*q.shape[:2], -1)
+        return self._padded(q)
+
+    def own_heads(self, x: Float[Array, "T N width"]) -> Float[Array, "T N D"]:
+        x = x[..., : self.abreast * self.head_dim]
+        if self.abreast == 1:
+            return x
+        x = x.reshape(*x.shape[:2], self.abreast, -1)
+        return jnp.where(self._is_own(x.shape[1]), x, 0).sum(axis=2)
+
+    def _is_own(self, query_heads: int) -> Bool[np.ndarray, "N abreast 1"]:
+        key_heads = np.arange(query_heads) // (query_heads // self.heads)
+        return np.eye(self.abreast, dtype=bool)[key_heads % self.abreast, :, None]
+
+    def _padded(self, x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, 0), (0, self.width - x.shape[2])])
 
 
 class Attention(nnx.Module):
@@ -84,9 +132,20 @@ class Attention(nnx.Module):
         return self.out(causal_attention(q, k, v, segment_ids, self.scale))
 
     def init_cache(self, num_pages: int, page_size: int) -> KeyValueCache:
-        """An empty paged cache for `step`."""
+        """An empty paged cache for `step`.
+
+        On a TPU its rows are a multiple of 128 wide: narrow heads lie side by side, then zeros.
+        """
         check_sizes(num_pages=num_pages, page_size=page_size)
-        shape = (num_pages, page_size, self.num_kv_heads, self.head_dim)
+        rows, width = self.num_kv_heads, self.head_dim
+        if Target.expected_for(()).platform == "tpu":
+            # XLA would transpose a narrower array, copying all of it, in every step. It does the
+            # same to most counts of rows but powers of two.
+            if rows.bit_count() == 1:
+                abreast = math.gcd(rows, max(_TPU_LANES // width, 1))
+                rows, width = rows // abreast, width * abreast
+            width += -width % _TPU_LANES
+        shape = (num_pages, page_size, rows, width)
         return KeyValueCache(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype))
 
     def step(
@@ -106,10 +165,11 @@ class Attention(nnx.Module):
         placement = place(len(x), block_table, kv_lens, q_lens)
         q, k, v = self._project(x, placement.position)
         slots = placement.slots(block_table, *cache.keys.shape[:2])
-        keys = ops.write_cache(cache.keys, k, slots)
-        values = ops.write_cache(cache.values, v, slots)
+        rows = _CacheRows(self.num_kv_heads, self.head_dim, *cache.keys.shape[2:])
+        keys = ops.write_cache(cache.keys, rows.of_keys(k), slots)
+        values = ops.write_cache(cache.values, rows.of_keys(v), slots)
         attended = ops.paged_attention(
-            q,
+            rows.of_queries(q),
             keys,
             values,
             block_table,
@@ -118,7 +178,7 @@ class Attention(nnx.Module):
             q_lens=q_lens,
             max_q_len=max_q_len,
         )
-        return self.out(attended.reshape(len(x), -1)), KeyValueCache(keys, values)
+        return self.out(rows.own_heads(attended).reshape(len(x), -1)), KeyValueCache(keys, values)
 
     def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
         heads = self.qkv(x.astype(self.dtype)).reshape(*x.shape[:-1], -1, self.head_dim)

@@ -33,7 +33,8 @@ def refusal(q: Array, k_cache: Array, v_cache: Array) -> str | None:
             f"at most {_MOST_SHARED} query heads for each key head, of width {_WIDEST_HEAD}, "
             f"fit VMEM, got {shared} and {width}"
         )
-    return head_layout.refusal(k_cache, v_cache) or page_refusal(k_cache.shape[1])
+    reason = head_layout.refusal(k_cache, len(q)) or head_layout.refusal(v_cache, len(q))
+    return reason or page_refusal(k_cache.shape[1])
 
 
 def key_bytes(k_cache: Array, v_cache: Array) -> int:
@@ -105,7 +106,7 @@ class Sight(NamedTuple):
     start: Any  # None for all from the first
     stop: Array
 
-    def sees(self, first: Array, shape: tuple[int, int], axis: int) -> Bool[Array, "..."]:
+    def sees(self, first: Array, shape: tuple[int, ...], axis: int) -> Bool[Array, "..."]:
         """Of the keys from `first` on, which lie along `axis`."""
 
         def edge(position: Array) -> Array:

@@ -88,11 +88,11 @@ def _sum_probabilities(rows: Rows, scratch: Scratch, softmax: Softmax, entries: 
     scratch.shares[...] = jnp.zeros(scratch.shares.shape, jnp.float32)
 
     @pl.loop(0, heads)
-    def _(head: Array) -> None:
+    def sum_head(head: Array) -> None:
         shift = widen(finite_shift(softmax.at(head).results()[1]), keys)
 
         @pl.loop(0, divide(entries + keys - 1, keys))
-        def _(block: Array) -> None:
+        def sum_block(block: Array) -> None:
             weights = jnp.exp(scratch.logits[head, block] - shift)
             weights = weights.reshape(rows.tokens, rows.per_token, keys)
             if rows.shared < rows.per_token:

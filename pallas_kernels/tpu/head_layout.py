@@ -15,20 +15,31 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, UInt32
 
-from pallas_kernels.tpu.common import LANES, SUBLANES, divide, round_up
+from pallas_kernels.tpu.common import LANES, MIB, SUBLANES, divide, round_up
+
+# Padding a cache is worth its copy if it is small, or has few slots for each query.
+_SMALL_CACHE = 16 * MIB
+_SLOTS_PER_QUERY = 64
 
 
-def refusal(k_cache: Array, v_cache: Array) -> str | None:
-    (*_, kv_heads, key), value = k_cache.shape, v_cache.shape[3]
+def refusal(cache: Array, tokens: int) -> str | None:
+    pages, page_size, kv_heads, width = cache.shape
     if kv_heads % SUBLANES and SUBLANES % kv_heads:
         return f"there must be 1, 2, 4 or a multiple of 8 key heads, got {kv_heads}"
-    if key % (LANES // 2) or value % (LANES // 2):
-        return f"keys and values must be a multiple of {LANES // 2} wide, got {key} and {value}"
+    if width % (LANES // 2):
+        return f"the width of a head must be a multiple of {LANES // 2}, got {width}"
+    if kv_heads == 1 and cache.dtype == jnp.float32 and width > LANES:
+        return f"XLA would rearrange a lone float32 key head wider than {LANES}, got {width}"
+    is_large = cache.size * cache.dtype.itemsize > _SMALL_CACHE
+    if width % LANES and is_large and pages * page_size > _SLOTS_PER_QUERY * tokens:
+        return (
+            f"all of a cache of shape {cache.shape} would be copied for {tokens} queries; "
+            f"pad it and the queries with zeros to a width of {round_up(width, LANES)}"
+        )
     return None
 
 
 def pad_lanes(x: Array) -> Array:
-    """XLA stores a cache that needs this transposed, and copies it for its own gathers too."""
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % LANES)])
 
 

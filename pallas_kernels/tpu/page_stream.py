@@ -31,8 +31,9 @@ def page_refusal(page_size: int) -> str | None:
     return None
 
 
-def table_refusal(table: Array, tokens: int) -> str | None:
-    if 4 * (table.size + table.shape[0]) + 16 * tokens > common.SMEM_BUDGET:
+def table_refusal(table: Array, tokens: int, tile_tokens: int = 1) -> str | None:
+    visits = min(tokens // tile_tokens + len(table), tokens)
+    if 4 * (table.size + len(table)) + 16 * visits > common.SMEM_BUDGET:
         return f"a block table of shape {table.shape}, with {tokens} tokens, does not fit SMEM"
     return None
 

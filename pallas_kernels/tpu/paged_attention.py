@@ -64,15 +64,12 @@ def default_tiles(q: Array, k_cache: Array, v_cache: Array, rule: Rule, cores: i
 
 
 def refusal(q: Array, k_cache: Array, v_cache: Array, table: Array, rule: Rule) -> str | None:
-    reason = core.refusal(q, k_cache, v_cache) or table_refusal(table, len(q))
-    if reason or rule.selection is None:
+    if reason := core.refusal(q, k_cache, v_cache) or (rule.selection and rule.selection.refusal()):
         return reason
-    if reason := rule.selection.refusal():
-        return reason
-    tiles = default_tiles(q, k_cache, v_cache, rule, 1)
-    if Plan.of(q, k_cache, v_cache, table, rule, tiles).nbytes > common.VMEM_BUDGET:
+    plan = Plan.of(q, k_cache, v_cache, table, rule, default_tiles(q, k_cache, v_cache, rule, 1))
+    if plan.nbytes > common.VMEM_BUDGET:
         return f"one token's logits for {table.shape[1] * k_cache.shape[1]} entries do not fit VMEM"
-    return None
+    return table_refusal(table, len(q), plan.rows.tokens)
 
 
 class Plan(NamedTuple):
@@ -97,9 +94,10 @@ class Plan(NamedTuple):
         while True:
             whole = _window_rows(per_token) // per_token
             rows = Rows(tokens // whole * whole or tokens, shared, per_token)
-            selection = rule.selection and block_selection.Scratch.of(
-                rule.selection, rows, layout.heads, capacity, keys
-            )
+            selection = None
+            if rule.selection:
+                sizes = (layout.heads, capacity, keys)
+                selection = block_selection.Scratch.of(rule.selection, rows, *sizes)
             head_bytes = rows.count * row_bytes + 2 * keys * core.key_bytes(k_cache, v_cache)
             nbytes = layout.heads * head_bytes + (selection.nbytes if selection else 0)
             narrower = HeadLayout.of(k_cache, layout.heads // 2)

@@ -26,6 +26,23 @@ def mla(latent=128, page_size=64, pages=4, heads=8):
     return fn, *queries, *caches, Spec((2, pages), I32), Spec((2,), I32)
 
 
+def attention(op, kv_heads=2, width=128, page_size=64, pages=4, shared=8, dtype=BF16, **options):
+    """Two sequences decode."""
+    cache = Spec((2 * pages, page_size, kv_heads, width), dtype)
+    q = Spec((2, kv_heads * shared, width), BF16)
+    args = [q, cache, cache, Spec((2, pages), I32), Spec((2,), I32)]
+    if op is mj.nsa_selected_attention:
+        args.append(Spec((2, kv_heads, options.pop("count", 4)), I32))
+    return functools.partial(op, scale=0.1, **options), *args
+
+
+paged = functools.partial(attention, mj.paged_attention)
+selected = functools.partial(attention, mj.nsa_selected_attention, select_block=64)
+compressed = functools.partial(
+    attention, mj.nsa_compressed_attention, block=32, stride=16, select_block=64, num_selected=16
+)
+
+
 def matmul(w, dtype=BF16, **options):
     return functools.partial(mj.matmul, **options), Spec((4, w.shape[0]), dtype), w
 
@@ -60,6 +77,16 @@ REFUSED = {
     "page size .*, got 24": lambda: mla(page_size=24),
     "at most 512 heads": lambda: mla(heads=1024),
     r"\(2, 131072\), .* does not fit SMEM": lambda: mla(pages=2**17),
+    "multiple of 8 key heads, got 6": lambda: paged(kv_heads=6),
+    "multiple of 64, got 80": lambda: paged(width=80),
+    "pad it .* to a width of 256": lambda: paged(width=192, pages=1024),
+    "lone float32 key head": lambda: paged(kv_heads=1, width=256, dtype=F32),
+    "got 512 and 128": lambda: paged(shared=512),
+    "page size .*, got 8": lambda: selected(select_block=8),
+    "65536 pages that one query selects": lambda: selected(count=2**16),
+    "at most 128 blocks": lambda: compressed(num_selected=129),
+    "at most 64 strides": lambda: compressed(select_block=2048),
+    "logits for 1048576 entries": lambda: compressed(pages=2**14),
     "w_uv must be a float array": lambda: post_projection(quantized(16, 128, 128)),
     "would save no pass": lambda: dispatch(4, 128),
     "multiples of 128, got 72": lambda: dispatch(4, 72, quantize="int8"),
@@ -110,13 +137,15 @@ def test_moe_ffn_leaves_only_the_moves_to_xla_when_tokens_outgrow_vmem():
     "make",
     [
         mla,
+        paged,
+        selected,
         lambda: moe_ffn(4, quantized(2, 128, 128)),
         lambda: matmul(quantized(128, 128)),
         lambda: post_projection(Spec((16, 128, 128), BF16)),
         lambda: dispatch(4, 128, quantize="int8"),
         lambda: combine(4),
     ],
-    ids=["mla", "moe_ffn", "matmul", "post_projection", "dispatch", "combine"],
+    ids=["mla", "paged", "selected", "moe_ffn", "matmul", "post_projection", "dispatch", "combine"],
 )
 @pytest.mark.pallas
 def test_every_candidate_tiling_is_accepted(make):

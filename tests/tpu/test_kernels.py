@@ -151,6 +151,16 @@ def test_mla_across_blocks(rng, heads, page_size, q_lens, kv_lens, causal, dtype
     np.testing.assert_allclose(lse, expected_lse, atol=1e-5)
 
 
+def test_mla_keeps_nan_from_earlier_queries(rng):
+    latent, rope, table, kv_lens = paged(rng, [131], 64, F32)
+    latent[table[0, 2], 1, 7] = np.nan
+    queries = (normal(rng, 5, 8, n) for n in (128, 64))
+    options = {"tiles": {"step_keys": 128}, "scale": 0.1, "q_lens": np.int32([5])}
+    out, expected = both(mj.mla_attention, *queries, latent, rope, table, kv_lens, **options)
+    assert_close(out[:3], expected[:3], 1e-5)
+    assert np.isnan(out[3:]).all()
+
+
 @pytest.mark.parametrize(
     ("tokens", "kind", "group", "activation_group"),
     [

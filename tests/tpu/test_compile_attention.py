@@ -1,0 +1,88 @@
+"""Compiles grouped-query attention after `write_cache`. See test_compile.py for how to run it."""
+
+import functools
+
+import jax
+import pytest
+from flax import nnx
+from jax import ShapeDtypeStruct as Spec
+
+import moe_jax as mj
+from tests.tpu.test_compile import BF16, F32, I32, TOPOLOGIES, compile_for, kernels_in, mesh_of
+
+pytestmark = pytest.mark.compile_tpu
+PAPER = (64, 4, 256, 128)  # keys of 192, padded
+SIZES = {"block": 32, "stride": 16, "select_block": 64, "num_selected": 16}
+LENGTH, SEQUENCES = 65536, 8
+PAGED, COMPRESSED, SELECTED = OPS = [
+    "paged_attention",
+    "nsa_compressed_attention",
+    "nsa_selected_attention",
+]
+
+
+def step_of(op, heads=PAPER, page_size=64, tokens=SEQUENCES, dtype=BF16, **options):
+    def step(cache, rows, q, slots, table, lens, blocks):
+        cache = [mj.write_cache(c, new, slots) for c, new in zip(cache, rows, strict=True)]
+        attend = functools.partial(getattr(mj, op), q, *cache, table, lens, scale=0.1, **options)
+        q_lens = None if tokens == SEQUENCES else lens
+        if op == SELECTED:
+            return cache, attend(blocks, q_lens=q_lens, select_block=64)
+        return cache, attend(q_lens=q_lens, **SIZES if op == COMPRESSED else {})
+
+    num_heads, kv_heads, *widths = heads
+    pages = LENGTH // page_size
+    return (
+        step,
+        [Spec((SEQUENCES * pages, page_size, kv_heads, n), dtype) for n in widths],
+        [Spec((tokens, kv_heads, n), dtype) for n in widths],
+        Spec((tokens, num_heads, widths[0]), dtype),
+        Spec((tokens,), I32),
+        Spec((SEQUENCES, pages // SIZES["stride"] if op == COMPRESSED else pages), I32),
+        Spec((SEQUENCES,), I32),
+        Spec((tokens, kv_heads, 16), I32),
+    )
+
+
+def assert_in_place(chip, op, step, cache, *args):
+    """A copy of the keys or of the values would need more memory than this allows."""
+    compiled = compile_for(chip, step, cache, *args, donate_argnums=0)
+    sizes = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache)]
+    assert op in kernels_in(compiled)
+    assert compiled.memory_analysis().alias_size_in_bytes == sum(sizes)
+    assert compiled.memory_analysis().temp_size_in_bytes < min(sizes) / 4
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("chip", TOPOLOGIES)
+def test_decode_copies_no_cache(chip, op):
+    assert_in_place(chip, op, *step_of(op))
+
+
+@pytest.mark.parametrize(
+    ("chip", "op", "options"),
+    [
+        ("v5p", COMPRESSED, {"tokens": 1024}),
+        ("7x", PAGED, {"tokens": 1024, "page_size": 4096, "window": 512}),
+        ("v6e", SELECTED, {"tokens": 1024, "page_size": 16}),
+        ("v5e", PAGED, {"heads": (7, 1, 256, 256), "tokens": 20}),
+        ("v5e", SELECTED, {"heads": (48, 16, 128, 128), "dtype": F32}),
+    ],
+)
+def test_prefill_and_other_layouts_copy_no_cache(chip, op, options):
+    assert_in_place(chip, op, *step_of(op, **options))
+
+
+def test_granites_narrow_heads_are_neither_copied_nor_padded():
+    with jax.sharding.use_abstract_mesh(mesh_of("v6e").abstract_mesh):
+        layer = jax.eval_shape(
+            lambda: mj.nn.Attention(1024, 16, num_kv_heads=8, param_dtype=BF16, rngs=nnx.Rngs(0))
+        )
+        cache = jax.eval_shape(lambda: layer.init_cache(4096, 64))
+    assert cache.keys.shape == (4096, 64, 4, 128)
+
+    def step(cache, layer, x, *sequences):
+        return layer.step(x, cache, *sequences)
+
+    args = Spec((8, 1024), BF16), Spec((8, 64), I32), Spec((8,), I32)
+    assert_in_place("v6e", PAGED, step, cache, layer, *args)
