@@ -83,10 +83,8 @@ def _from_shares(
     """Joins the devices' arrays along their first axis. It asks only for this process's."""
     target = jax.NamedSharding(sharding.mesh, sharding.spec(spread))
     count = 1 if spread is Spread.WHOLE else sharding.num_devices
-    numbers = {
-        device: index.start or 0
-        for device, (index,) in target.addressable_devices_indices_map((count,)).items()
-    }
+    indices: Any = target.addressable_devices_indices_map((count,))
+    numbers = {device: index.start or 0 for device, (index,) in indices.items()}
     shares = {number: share_of(number) for number in set(numbers.values())}
     arrays = [jax.device_put(shares[number], device) for device, number in numbers.items()]
     rows, *rest = arrays[0].shape

@@ -127,6 +127,8 @@ class Reading:
         dtype = jnp.dtype(dtype if dtype is not None else config.dtype or stored)
         self.recipe = Recipe(dtype, quantize, group_size)
         self.model = _skeleton(config, self.recipe, folder, mesh)
+        if mesh is not None and not mesh.local_devices:
+            raise ValueError(f"process {jax.process_index()} has none of the mesh's devices")
         self._weights = list(weights(self.model, self.source, quantized=quantize is not None))
         self._sizes = [_stored_bytes(weight, self.source) for weight in self._weights]
 
@@ -192,7 +194,7 @@ def _with_generation_config(config: Config, path: Path) -> Config:
 def _skeleton(config: Config, recipe: Recipe, folder: Path | None, mesh: Mesh | None) -> Decoder:
     """The decoder with shapes for weights."""
     sharding = None if mesh is None else Sharding.of(config, mesh, recipe.dense_group)
-    options = {"dtype": recipe.dtype, "folder": folder, "sharding": sharding}
+    options: dict[str, Any] = {"dtype": recipe.dtype, "folder": folder, "sharding": sharding}
     zeros = jax.nn.initializers.zeros
     return jax.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), kernel_init=zeros, **options))
 
@@ -237,5 +239,5 @@ def checked_placements(
 def assign(weight: Weight, value: Any, sharding: Sharding | None) -> None:
     previous = getattr(weight.owner, weight.attribute)
     kind = Frozen if isinstance(value, QArray) or isinstance(previous, Frozen) else nnx.Param
-    metadata = {"spread": weight.spread} if sharding else {}
+    metadata: dict[str, Any] = {"spread": weight.spread} if sharding else {}
     setattr(weight.owner, weight.attribute, kind(value, **metadata))

@@ -19,8 +19,8 @@ class NarrowMoE(MoE):
     Attention leaves every token on every device, so none has to be sent to its experts.
     """
 
-    def __init__(self, hidden: int, sharding: Sharding, **options: Any):
-        super().__init__(hidden, **options | {"num_shared": 0})
+    def __init__(self, hidden: int, sharding: Sharding, *, num_shared: int, **options: Any):
+        super().__init__(hidden, **options)  # The shared expert follows, narrower.
         self.axes = sharding.axes
         self.placement: nnx.Variable = Frozen(())  # Set on loading, like the weights.
         if width := sharding.share.shared_width:

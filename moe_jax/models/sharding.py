@@ -113,7 +113,7 @@ class Sharding:
                 jax.tree.map(lambda leaf: leaf[0], v) if spread is Spread.STACKED else v
                 for v, spread in zip(variables, spreads, strict=True)
             )
-            return method(tree.unflatten(narrow), cache, *args)
+            return method(jax.tree.unflatten(tree, narrow), cache, *args)
 
         return jax.shard_map(
             on_device,

@@ -47,7 +47,7 @@ class Placement:
         table = table.astype(np.int32)
         spare, *counts = np.bincount(table.ravel() + 1, minlength=num_experts + 1)
         if 0 in counts:
-            raise ValueError(f"table gives expert {counts.index(0)} to no worker")
+            raise ValueError(f"table gives expert {np.argmin(counts)} to no worker")
         first = spare + np.cumsum(counts) - counts
         fields = (table, counts, first, np.argsort(table, axis=None, kind="stable"))
         with jax.ensure_compile_time_eval():

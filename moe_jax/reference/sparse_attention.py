@@ -1,11 +1,17 @@
 """Native Sparse Attention's compressed and selected branches, one query at a time."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.reference.attention import paged_attention
+
+_over_all_keys = functools.partial(
+    paged_attention, q_lens=None, max_q_len=1, causal=False, window=None
+)
 
 
 def nsa_compressed_attention(
@@ -33,10 +39,7 @@ def nsa_compressed_attention(
     positions = jnp.where(tokens < q_ends[-1], (kv_lens - q_ends)[sequences] + tokens, -1)
     tables = block_table[sequences].clip(0, num_pages - 1)
     is_seen = entries * stride + block - 1 <= positions[:, None]
-    whole = {"max_q_len": 1, "causal": False, "window": None}
-    out, lse = paged_attention(
-        q, k_cache, v_cache, tables, is_seen.sum(axis=1), None, scale=scale, **whole
-    )
+    out, lse = _over_all_keys(q, k_cache, v_cache, tables, is_seen.sum(axis=1), scale=scale)
 
     # An entry counts towards a block once for each stride of tokens that they have in common.
     blocks = jnp.arange(max(-(-most_tokens // select_block), num_selected))
@@ -71,9 +74,7 @@ def nsa_selected_attention(
     """For each key head, every token is a sequence with pages of its own."""
 
     def one_head(q: Array, k: Array, v: Array, table: Array, lens: Array) -> tuple[Array, Array]:
-        whole = {"max_q_len": 1, "causal": False, "window": None}
-        k, v = k[:, :, None], v[:, :, None]
-        return paged_attention(q, k, v, table, lens, None, scale=scale, **whole)
+        return _over_all_keys(q, k[:, :, None], v[:, :, None], table, lens, scale=scale)
 
     by_head = q.reshape(len(q), k_cache.shape[2], -1, q.shape[-1])
     out, lse = jax.vmap(one_head, (1, 2, 2, 1, 1), 1)(by_head, k_cache, v_cache, pages, lens)

@@ -25,7 +25,7 @@ def average(request, every):
         if request.param == "mla":
             op, operands = mj.mla_attention, (q, q[..., :ROPE], cache, cache[..., :ROPE])
         else:
-            op, operands = mj.paged_attention, (q, cache[:, :, None], cache[:, :, None])
+            op, operands = mj.paged_attention, (q[..., :128], *[cache[:, :, None, :128]] * 2)
         table = np.array([[1 if length else -1, 2**30] for length in kv_lens])
         q_lens = None if q_lens is None else np.array(q_lens)
         options |= {"scale": 1.0, "q_lens": q_lens, "return_lse": True}

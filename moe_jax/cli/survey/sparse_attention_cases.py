@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 from jaxtyping import Array
+from numpy.typing import ArrayLike
 
 import moe_jax as mj
 from moe_jax.cli.survey.attention_cases import PagedAttention
@@ -63,9 +63,9 @@ class NsaSelectedAttention(PagedAttention):
         return blocks, *super().operands(key, device_kind)
 
     def call(self, *operands: Any, implementation: Implementation) -> Any:
-        blocks, *arguments, q_lens = operands
+        blocks, q, k_cache, v_cache, table, kv_lens, q_lens = operands
         return mj.nsa_selected_attention(
-            *arguments,
+            *(q, k_cache, v_cache, table, kv_lens),
             blocks,
             scale=self.head_size**-0.5,
             select_block=_SELECT_BLOCK,

@@ -64,8 +64,8 @@ def nsa_selected_attention_backward(
 
 
 def _compressed(operands: Any, block: int, stride: int, options: dict[str, Any]) -> Attention:
-    masking = {"causal": True, "window": None, "compression": Compression(block, stride)}
-    return Attention(operands[:1], operands[1:3], 1, operands[3:], **masking, **options)
+    options = options | {"causal": True, "window": None, "compression": Compression(block, stride)}
+    return Attention(operands[:1], operands[1:3], 1, operands[3:], **options)
 
 
 def _selected(
