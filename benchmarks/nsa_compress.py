@@ -9,6 +9,7 @@ import ctypes
 import functools
 import itertools
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -95,17 +96,19 @@ def measure(dtype: str, width: int, read: Callable[..., None], rounds: int) -> d
     calls |= {pattern: functools.partial(read, pattern=pattern) for pattern in READ_PATTERNS}
 
     seconds: dict[Any, list[float]] = {name: [] for name in calls}
-    for _, (name, call) in itertools.product(range(rounds), calls.items()):
+    turns = list(calls) * rounds
+    random.Random(0).shuffle(turns)  # A call's time depends on which one came before it.
+    for name in turns:
         copy = next(copies)
         start = time.perf_counter()
-        jax.block_until_ready(call(copy))
+        jax.block_until_ready(calls[name](copy))
         seconds[name].append(time.perf_counter() - start)
     return {name: x.nbytes / statistics.median(times) / 1e9 for name, times in seconds.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15, help="timed calls of each")
+    parser.add_argument("--rounds", type=int, default=21, help="timed calls of each")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")

@@ -25,7 +25,9 @@ Sums = tuple[Array, ...]
 
 @dataclasses.dataclass(frozen=True)
 class CompressTiles:
-    rows: int = 8  # windows per block; only its first window's overlap is loaded a second time
+    # Windows per block. Only the first one's overlap is loaded twice. By default, as many up to
+    # eight as leave enough blocks to fill the card.
+    rows: int | None = None
 
 
 def compress(
@@ -44,7 +46,7 @@ def compress(
     spread = Spread((max(threads // LANES, 1), 1), (min(threads, LANES), 1), vector)
     shape, open_windows = (threads, vector), pl.cdiv(block, stride)
     column_tiles = vectors // threads
-    run = min(tiles.rows, pl.cdiv(rows * column_tiles, FEW_BLOCKS))
+    run = tiles.rows or min(pl.cdiv(rows * column_tiles, FEW_BLOCKS), 8)
 
     def body(x_ref: Any, weight_ref: Any, starts_ref: Any, out_ref: Any) -> None:
         index = lax.axis_index("block")

@@ -7,7 +7,7 @@ import pytest
 from jax import ShapeDtypeStruct as Spec
 
 import moe_jax as mj
-from tests.ops.harness import as_float32, assert_close, normal, paged
+from tests.ops.harness import Runner, as_float32, assert_close, normal, paged
 
 INT32_MAX = 2**31 - 1
 
@@ -67,9 +67,40 @@ def test_a_nan_reaches_only_its_own_windows(every):
     [("bfloat16", 4, 192, 32, 16), ("float32", 2, 256, 3, 3), ("float16", 3, 5, 7, 1)],
 )
 def test_blocks_strides_and_dtypes(run, dtype, heads, width, block, stride):
-    x = normal(0, 2 * block + 2 * stride + 1, heads, width, dtype=dtype)
-    weight = normal(1, block, heads, dtype="bfloat16")
-    check(run, x, weight, [block + stride + 1, block], stride)
+    x = normal(0, block + stride + 3, heads, width, dtype=dtype)
+    check(run, x, normal(1, block, heads, dtype="bfloat16"), [1, block + stride + 1], stride)
+
+
+@pytest.mark.pallas
+def test_hopper_carries_open_windows_within_a_sequence_only():
+    x, weight = normal(0, 27, 3, 2), normal(1, 5, 3)
+    with mj.tuning.override(mj.tuning.Entry("*", "nsa_compress", "*", "pallas", {"rows": 4})):
+        check(Runner("pallas", "hopper"), x, weight, [9, 1, 5, 12], stride=2)
+
+
+@pytest.mark.pallas
+@pytest.mark.parametrize(("heads", "width"), [(4, 64), (2, 128)], ids=["transposed", "plain"])
+def test_tpu_windows_span_tiles_of_tokens_and_of_rows(heads, width):
+    x, weight = normal(0, 600, heads, width, dtype="bfloat16"), normal(1, 9, heads)
+    with mj.tuning.override(mj.tuning.Entry("*", "nsa_compress", "*", "pallas", {"tokens": 128})):
+        # The second tile of tokens ends no window, and the last tile of rows holds none.
+        check(Runner("pallas", "tpu"), x, weight, [20, *[8] * 29, 5, 300], stride=2)
+
+
+@pytest.mark.pallas
+@pytest.mark.parametrize(
+    ("backend", "width", "block", "message"),
+    [
+        ("hopper", 128, 17, "at most 64 tokens and 8 strides, got block 17 and stride 2"),
+        ("tpu", 96, 4, "a multiple of 128 up to 4096, got 1 x 96"),
+        ("tpu", 128, 129, "at most 128, got 129"),
+    ],
+    ids=["hopper overlap", "tpu width", "tpu block"],
+)
+def test_kernels_say_what_they_refuse(backend, width, block, message):
+    with Runner("pallas", backend).context(), pytest.raises(ValueError, match=message):
+        x, weight = np.ones((200, 1, width)), np.ones((block, 1))
+        mj.nsa_compress(x, weight, [200], stride=2, implementation="pallas")
 
 
 def test_several_tiles_forward_and_backward():
@@ -133,17 +164,16 @@ def grow(runner, x, weight, chunks, stride):
 
 
 @pytest.mark.optimized  # LLVM's optimizations are what could round two calls differently.
-@pytest.mark.parametrize("chunks", [None, (3, 9, 0, 1, 2, 9)], ids=["tokens", "chunks"])
-def test_a_growing_cache_equals_one_call_bit_for_bit(quick, chunks):
+def test_token_by_token_equals_one_call_bit_for_bit(quick):
     x, weight = small()
     whole = quick(mj.nsa_compress, x, weight, np.int32([24]), stride=2)[0]
-    np.testing.assert_array_equal(grow(quick, x, weight, chunks, 2), whole)
+    np.testing.assert_array_equal(grow(quick, x, weight, None, 2), whole)
 
 
-def test_a_growing_cache_in_every_implementation(every):
+def test_chunk_by_chunk_equals_one_call_bit_for_bit(every):
     x, weight = small("bfloat16")
     whole = every(mj.nsa_compress, x, weight, np.int32([24, 0, 0, 0]), stride=2)[0]
-    np.testing.assert_array_equal(grow(every, x, weight, (7, 8, 9), 2), whole)
+    np.testing.assert_array_equal(grow(every, x, weight, (3, 9, 0, 4, 8), 2), whole)
 
 
 def test_only_new_entries_with_valid_pages_are_written():

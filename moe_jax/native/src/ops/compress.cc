@@ -44,8 +44,8 @@ void compress(Call& call) {
   const int64_t used = starts.size();
   call.pool().for_rows(used, stride * values / kValuesPerElement, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      const Window window{x.at(starts[row] * values), x.dtype, block, stride, heads, width, weights};
-      simd.sum_window(window, out.at(row * values));
+      const byte* first = x.at(starts[row] * values);
+      simd.sum_window({first, x.dtype, block, stride, heads, width, weights}, out.at(row * values));
     }
   });
   call.pool().for_rows(rows - used, values / kValuesPerElement, [&](int64_t begin, int64_t end) {

@@ -39,9 +39,16 @@ void sum_window_as(const Window& window, byte* out) {
   const int64_t block = window.block, heads = window.heads, width = window.width;
   const int64_t token_bytes = heads * width * Format::kBytes;
   // Strips cut across tokens, which no hardware prefetcher follows. So while this window is summed,
-  // the tokens that the next one adds are fetched in order, at an even pace.
+  // the tokens that the next one adds are fetched at an even pace, both halves side by side.
+  constexpr int64_t kFetches = ceil_div(kStrip * Format::kBytes, 2 * kCacheLine);
+  const int64_t half = window.stride * token_bytes / 2;
   uintptr_t ahead = uintptr_t(window.tokens) + block * token_bytes;
-  const int64_t pace = ceil_div(kCacheLine * window.stride, block);
+  const int64_t pace = ceil_div(kStrip * Format::kBytes * window.stride, 2 * kFetches * block);
+  const auto fetch_ahead = [&](int64_t step) {
+    prefetch(ahead);
+    prefetch(ahead + half);
+    ahead += step;
+  };
 
   for (int64_t head = 0; head < heads; ++head) {
     const float* weights = window.weights + head;
@@ -52,10 +59,7 @@ void sum_window_as(const Window& window, byte* out) {
       for (int64_t j = 0; j < block; ++j) {
         const byte* from = window.tokens + j * token_bytes + offset;
         const Floats weight = splat(weights[j * heads]);
-        MOE_UNROLL for (int64_t line = 0; line < kStrip * Format::kBytes; line += kCacheLine) {
-          prefetch(ahead);
-          ahead += pace;
-        }
+        MOE_UNROLL for (int i = 0; i < kFetches; ++i) fetch_ahead(pace);
         MOE_UNROLL for (int i = 0; i < kStripVectors / 2; ++i) {
           sums[i].add(from + i * kPairBytes, weight);
         }
@@ -70,8 +74,7 @@ void sum_window_as(const Window& window, byte* out) {
       for (int64_t j = 0; j < block; ++j) {
         const Floats values = read_some<Format>(window.tokens + j * token_bytes + offset, left);
         sum = multiply_add(values, splat(weights[j * heads]), sum);
-        prefetch(ahead);
-        ahead += pace * kLanes * Format::kBytes / kCacheLine;
+        fetch_ahead(pace * kFetches / kStripVectors);
       }
       write_some<Format>(out + offset, sum, left);
     });

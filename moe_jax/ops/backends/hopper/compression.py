@@ -29,8 +29,8 @@ def _regime(x: Any, *_: Any, stride: int) -> str:
     return "decode" if len(x) // stride <= _DECODE_ROWS else "prefill"
 
 
-KERNELS = {
-    "nsa_compress": Kernel(
-        _compress, _refusal, _regime, lambda *_, **__: [{"rows": rows} for rows in (4, 16, 32)]
-    ),
-}
+def _candidates(*_: Any, **__: Any) -> list[Tiles]:
+    return [{"rows": rows} for rows in (2, 4, 16)]
+
+
+KERNELS = {"nsa_compress": Kernel(_compress, _refusal, _regime, _candidates)}
