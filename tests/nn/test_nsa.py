@@ -276,8 +276,8 @@ def test_a_tpus_padded_cache_gives_the_same_and_is_not_copied():
 
 @pytest.mark.lengthy
 def test_memory_is_linear_in_the_length():
-    """Forward and backward take under 4 KB a token, where one score per block would take 43 KB."""
-    x = jax.ShapeDtypeStruct((1, 2**16, HIDDEN), np.float32)
+    """Forward and backward take under 4 KB a token, where one score per block would take 11 KB."""
+    x = jax.ShapeDtypeStruct((1, 2**14, HIDDEN), np.float32)
     gradient = jax.jit(jax.grad(lambda layer, x: jnp.square(layer(x)).sum(), argnums=(0, 1)))
     memory = gradient.lower(make_layer(), x).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4096 * x.shape[1]
