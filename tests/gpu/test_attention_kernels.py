@@ -1,5 +1,8 @@
 """Paths of the Hopper attention kernels that the shared suites' sizes do not reach."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 
@@ -58,6 +61,29 @@ def test_selection_in_chunks():
     q, k, v, table, _ = operands((6, 2, 64, 64), 32, [74, 0, 29], 23)
     options = {"scale": 0.3, "q_lens": [13, 2, 7], "tiles": {"chunk": 12, "blocks": 2}}
     check(mj.nsa_compressed_attention, q, k, v, table, [150, 3, 61], **sizes, **options)
+
+
+def trace_selection(tokens, kv_heads, pages, tiles):
+    q = jax.ShapeDtypeStruct((tokens, kv_heads, 64), "bfloat16")
+    cache = jax.ShapeDtypeStruct((1, 64, kv_heads, 64), "bfloat16")
+    table, lens = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((1, pages), (1,)))
+    sizes = {"block": 2, "stride": 1, "select_block": 64, "num_selected": 4}
+    op = functools.partial(mj.nsa_compressed_attention, **sizes, scale=1.0, implementation="pallas")
+    with run.context(), mj.tuning.override(mj.tuning.Entry("*", "*", "*", "pallas", tiles)):
+        jax.jit(op).lower(q, cache, cache, table, lens, q_lens=lens)
+
+
+def test_selection_stays_within_32_bit_indices(monkeypatch):
+    def report(q, lse, cache, table, *_, **__):
+        raise ValueError(f"{q.shape[0] * cache.shape[2] * table.shape[1] * 64} weights")
+
+    selection = "moe_jax.ops.backends.hopper.selection"
+    monkeypatch.setattr(f"{selection}.attention", lambda plan, q, *_, **__: (q, q[..., 0]))
+    monkeypatch.setattr(f"{selection}.key_weights", report)
+    with pytest.raises(ValueError, match=f"{2**25} weights"):
+        trace_selection(2**16, 4, 2**8, {"chunk": 2**16})
+    with pytest.raises(ValueError, match="32-bit"):
+        trace_selection(9, 64, 2**20, {})
 
 
 @pytest.mark.parametrize(

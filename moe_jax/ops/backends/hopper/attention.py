@@ -84,7 +84,8 @@ def _grouped_refusal(
         return f"the page size must be a multiple of 8, got {page_size}"
     sequences, keys = math.prod(table.shape[:-1]), table.shape[-1] * page_size
     tiles = sequences if is_selected else most_tiles(tokens, group, sequences, BLOCK, packed=True)
-    counts = (tokens * heads, keys + BLOCK, 0 if is_selected else tokens * (sequences + 1))
+    weights = key_heads * (keys + BLOCK)  # of one query, in selection
+    counts = (tokens * heads, weights, 0 if is_selected else tokens * (sequences + 1))
     return None if fits_32_bits(tiles, keys // BLOCK + 1, *counts) else _too_much_work(q, table)
 
 

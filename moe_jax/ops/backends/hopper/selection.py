@@ -15,7 +15,7 @@ from pallas_kernels.gpu.key_stream import Plan
 from pallas_kernels.gpu.key_weights import key_weights
 
 SPECULATIVE_QUERIES = 8  # Up to this many for each sequence count as decode.
-_MOST_WEIGHTS = 2**25  # That prefill holds at a time.
+_MOST_WEIGHTS = 2**25  # That prefill holds at a time. The kernel indexes them in 32 bits.
 
 
 def compressed_attention(
@@ -32,7 +32,8 @@ def compressed_attention(
     q, k_cache, v_cache, block_table, kv_lens, q_lens = operands
     tokens, key_heads, entries = len(q), k_cache.shape[2], block_table.shape[1] * k_cache.shape[1]
     settings = dict(tiles)
-    chunk = settings.pop("chunk", max(_MOST_WEIGHTS // (key_heads * entries), 1))
+    longest_chunk = max(_MOST_WEIGHTS // (key_heads * entries), 1)
+    chunk = min(settings.pop("chunk", longest_chunk), longest_chunk)
     if chunk < 1:
         raise ValueError(f"tile settings must be positive: {tiles}")
     mask, tiling = Mask(causal=True, block=block, stride=stride), Tiling(**settings)
