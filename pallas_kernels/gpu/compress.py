@@ -19,6 +19,7 @@ from pallas_kernels.gpu.lanes import FEW_BLOCKS, LANES, THREADS, Spread, plgpu
 
 MAX_BLOCK = 64  # Each weight takes a register,
 MAX_OPEN_WINDOWS = 8  # and each open window up to eight.
+_MOST_BYTES_IN_FLIGHT = 256  # A thread loads a whole stride of tokens into registers.
 
 Sums = tuple[Array, ...]
 
@@ -28,6 +29,10 @@ class CompressTiles:
     # Windows per block. Only the first one's overlap is loaded twice. By default, as many up to
     # eight as leave enough blocks to fill the card.
     rows: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.rows is not None and self.rows < 1:
+            raise ValueError(f"tile settings must be positive: {self}")
 
 
 def compress(
@@ -40,7 +45,7 @@ def compress(
 ) -> Float[Array, "R G D"]:
     """Row r sums the window at token `starts[r]`. It is zero if that is T."""
     (tokens, heads, width), block, rows = x.shape, len(weight), len(starts)
-    vector = _vector_length(x)
+    vector = _vector_length(x, stride)
     vectors = heads * width // vector
     threads = min(THREADS, lanes.floor_power_of_two(vectors))
     spread = Spread((max(threads // LANES, 1), 1), (min(threads, LANES), 1), vector)
@@ -99,9 +104,11 @@ def compress(
     return out.reshape(rows, heads, width)
 
 
-def _vector_length(x: Array) -> int:
+def _vector_length(x: Array, stride: int) -> int:
     """The longest load with which whole warpgroups cover a token, but no less than a word."""
     vector = lanes.vector_length(x.dtype, x.shape[2])
-    while vector * x.dtype.itemsize > 4 and x.shape[1] * x.shape[2] % (THREADS * vector):
+    while (size := vector * x.dtype.itemsize) > 4 and (
+        x.shape[1] * x.shape[2] % (THREADS * vector) or stride * size > _MOST_BYTES_IN_FLIGHT
+    ):
         vector //= 2
     return vector

@@ -78,6 +78,13 @@ def test_kernel(name, spills):
     assert not spills()
 
 
+def test_compression_with_a_long_stride(spills):
+    shapes = [((4096, 8, 128), "bfloat16"), ((64, 8), "float32"), ((1,), "int32")]
+    compress = functools.partial(mj.nsa_compress, stride=32, implementation="pallas")
+    compile_for_h100(compress, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    assert not spills()
+
+
 def test_routing_compares_keys_as_signed(capfd, monkeypatch):
     """The interpreter cannot see this. Unsigned, an expert already taken would be the best."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
