@@ -34,7 +34,8 @@ def refusal(q: Array, k_cache: Array, v_cache: Array) -> str | None:
             f"fit VMEM, got {shared} and {width}"
         )
     reason = head_layout.refusal(k_cache, len(q)) or head_layout.refusal(v_cache, len(q))
-    return reason or page_refusal(k_cache.shape[1])
+    # Only a lone head's keys lie along the rows of a tile, where a copy must be aligned.
+    return reason or (page_refusal(k_cache.shape[1]) if k_cache.shape[2] == 1 else None)
 
 
 def key_bytes(k_cache: Array, v_cache: Array) -> int:

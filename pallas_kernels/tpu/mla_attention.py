@@ -17,7 +17,14 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.tpu import common
 from pallas_kernels.tpu.common import LANES, SUBLANES, Visits, count_of, float_dot, iota, widen
-from pallas_kernels.tpu.page_stream import Keys, PageStream, Progress, page_refusal, table_refusal
+from pallas_kernels.tpu.page_stream import (
+    Keys,
+    PageStream,
+    Progress,
+    kept_in_hbm,
+    page_refusal,
+    table_refusal,
+)
 from pallas_kernels.tpu.softmax import Softmax, merge
 
 _WIDEST_KEY = 1152
@@ -152,7 +159,7 @@ def mla_attention(
         # Pages and lengths were clipped above, so each DMA can do without its own check.
         compiler_params=common.compiler_params(parallel=2, serial=1, disable_bounds_checks=True),
         name="mla_attention",
-    )(visits, kv_lens, table, queries, cache)
+    )(visits, kv_lens, table, queries, kept_in_hbm(cache))
 
     out, lse = merge(out, lse.reshape(parts))
     return out[:, :heads].astype(q_latent.dtype), lse[:, :heads]

@@ -38,6 +38,11 @@ def table_refusal(table: Array, tokens: int, tile_tokens: int = 1) -> str | None
     return None
 
 
+def kept_in_hbm(caches: Any) -> Any:
+    """Or XLA may move all of a cache that fits into VMEM, and back, in every step."""
+    return jax.tree.map(lambda x: pltpu.with_memory_space_constraint(x, pltpu.HBM), caches)
+
+
 class Keys(NamedTuple):
     """The keys start <= position < stop of the sequence whose pages begin at `table_row`."""
 

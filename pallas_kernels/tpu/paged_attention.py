@@ -21,7 +21,7 @@ from pallas_kernels.tpu.attention_core import Rows, Sight
 from pallas_kernels.tpu.block_selection import Selection
 from pallas_kernels.tpu.common import LANES, SUBLANES, Visits, divide, iota, round_up
 from pallas_kernels.tpu.head_layout import HeadLayout
-from pallas_kernels.tpu.page_stream import Keys, table_refusal
+from pallas_kernels.tpu.page_stream import Keys, kept_in_hbm, table_refusal
 from pallas_kernels.tpu.softmax import merge
 
 
@@ -163,6 +163,7 @@ def paged_attention(
         (None, heads, *queries.shape[2:]), lambda _, h, i, v, *__: (v.tile[i], h, 0, 0)
     )
     caches = (k_cache, v_cache)
+    views = kept_in_hbm(tuple(map(layout.view, caches)))
     out, lse, blocks = pl.pallas_call(
         functools.partial(_kernel, rule=rule, rows=rows, layout=layout, splits=tiles.key_splits),
         out_shape=[_Results(*shapes)],
@@ -176,7 +177,7 @@ def paged_attention(
         # Pages and lengths are clipped, so each DMA can do without its own check.
         compiler_params=common.compiler_params(parallel=2, serial=1, disable_bounds_checks=True),
         name="nsa_compressed_attention" if selection else "paged_attention",
-    )(visits, jnp.clip(kv_lens, 0, longest), table, queries, tuple(map(layout.view, caches)))[0]
+    )(visits, jnp.clip(kv_lens, 0, longest), table, queries, views)[0]
 
     out, lse = merge(out[..., :width], lse[..., :heads].swapaxes(3, 4))
     out, lse = (rows.unpack(lax.collapse(x, 1, 3), tokens) for x in (out.astype(q.dtype), lse))

@@ -20,7 +20,7 @@ from pallas_kernels.tpu import common
 from pallas_kernels.tpu.attention_core import Rows, Sight
 from pallas_kernels.tpu.common import LANES, round_up
 from pallas_kernels.tpu.head_layout import HeadLayout
-from pallas_kernels.tpu.page_stream import Keys
+from pallas_kernels.tpu.page_stream import Keys, kept_in_hbm
 
 _MOST_PAGES = 32768  # in a grid step, which has two such tables in SMEM
 _MOST_ROWS = 2048  # in a grid step
@@ -98,7 +98,7 @@ def selected_attention(
         scratch_shapes=[core.Scratch.of(layout, caches, keys, (1, rows.count))],
         compiler_params=common.compiler_params(parallel=1, serial=0, disable_bounds_checks=True),
         name="nsa_selected_attention",
-    )(*tables, queries, tuple(map(layout.view, caches)))
+    )(*tables, queries, kept_in_hbm(tuple(map(layout.view, caches))))
     return by_token(out[..., :width]), by_token(lse[..., :items].swapaxes(1, 2))
 
 

@@ -61,7 +61,7 @@ def test_nan_reaches_only_the_queries_whose_window_holds_it():
 def test_compressed_attention_selects_among_several_blocks_of_keys():
     kv_lens, q_lens = [1130, 7, 600], [11, 9, 1]
     entries = [(n - 6) // 2 + 1 for n in kv_lens]
-    args = *operands((6, 2, 128, 128), 64, entries, q_lens, F32), np.int32(kv_lens)
+    args = *operands((6, 2, 128, 128), 12, entries, q_lens, F32), np.int32(kv_lens)
     sizes = {"block": 6, "stride": 2, "select_block": 4, "num_selected": 40}
     tiles = {"keys": 256, "rows": 64, "heads": 1}
     compare(mj.nsa_compressed_attention, *args, q_lens=q_lens, tiles=tiles, **sizes)

@@ -1,6 +1,7 @@
 """Compiles grouped-query attention after `write_cache`. See test_compile.py for how to run it."""
 
 import functools
+import re
 
 import jax
 import pytest
@@ -51,6 +52,7 @@ def assert_in_place(chip, op, step, cache, *args):
     assert op in kernels_in(compiled)
     assert compiled.memory_analysis().alias_size_in_bytes == sum(sizes)
     assert compiled.memory_analysis().temp_size_in_bytes < min(sizes) / 4
+    return compiled
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -86,3 +88,20 @@ def test_granites_narrow_heads_are_neither_copied_nor_padded():
 
     args = Spec((8, 1024), BF16), Spec((8, 64), I32), Spec((8,), I32)
     assert_in_place("v6e", PAGED, step, cache, layer, *args)
+
+
+@pytest.mark.lengthy
+def test_nsa_decodes_with_its_kernels_and_moves_no_cache():
+    """A page of 64 tokens has only 4 entries, and all the entries would fit VMEM."""
+    sizes = {"num_kv_heads": 4, "head_dim": 192, "v_dim": 128, "param_dtype": BF16}
+    with jax.sharding.use_abstract_mesh(mesh_of("v6e").abstract_mesh):
+        layer = jax.eval_shape(lambda: mj.nn.NSA(2560, 64, **sizes, rngs=nnx.Rngs(0)))
+        cache = jax.eval_shape(lambda: layer.init_cache(8192, 64))
+
+    def step(cache, layer, x, *sequences):
+        return layer.step(x, cache, *sequences)
+
+    args = Spec((8, 2560), BF16), Spec((8, 1024), I32), Spec((8,), I32)
+    compiled = assert_in_place("v6e", COMPRESSED, step, cache, layer, *args)
+    assert {"nsa_compress", *OPS} <= set(kernels_in(compiled))
+    assert not re.search(r"bf16\[8192,4,\S*S\(1\)", compiled.as_text())  # S(1) is VMEM
