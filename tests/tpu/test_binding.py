@@ -8,6 +8,7 @@ import pytest
 from jax import ShapeDtypeStruct as Spec
 
 import moe_jax as mj
+from moe_jax.cli.survey import workloads
 from moe_jax.ops.backends import tpu
 from moe_jax.ops.explain import trace_calls
 
@@ -82,7 +83,7 @@ REFUSED = {
     "pad it .* to a width of 256": lambda: paged(width=192, pages=1024),
     "lone float32 key head": lambda: paged(kv_heads=1, width=256, dtype=F32),
     "got 512 and 128": lambda: paged(shared=512),
-    "page size .*, got 8": lambda: selected(select_block=8),
+    "page size .*, got 8": lambda: selected(kv_heads=1, select_block=8),
     "65536 pages that one query selects": lambda: selected(count=2**16),
     "at most 128 blocks": lambda: compressed(num_selected=129),
     "at most 64 strides": lambda: compressed(select_block=2048),
@@ -111,6 +112,15 @@ def test_a_chip_with_too_little_vmem_is_refused():
         [choice] = mj.explain(*mla())
     assert choice.implementation == "xla"
     assert "TPU v4 has 16" in choice.reason
+
+
+@pytest.mark.parametrize("name", [name for name in workloads.ACCELERATOR if "attention/" in name])
+def test_the_kernels_take_the_surveys_attention(name):
+    case, chip = workloads.ACCELERATOR[name], "TPU v6 lite"
+    operands = jax.eval_shape(lambda: case.operands(jax.random.key(0), chip))
+    call = functools.partial(case.call, implementation=None)
+    [choice] = mj.explain(call, *operands, device_kind=chip)
+    assert choice.implementation == "pallas", choice.reason
 
 
 def trace_kernel(tiles, fn, *args):

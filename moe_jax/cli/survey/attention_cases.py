@@ -12,6 +12,9 @@ from numpy.typing import ArrayLike
 import moe_jax as mj
 from moe_jax.cli.survey.cases import Case, Operands, total_bytes
 from moe_jax.ops.call import Implementation
+from moe_jax.ops.target import Target
+
+_TPU_LANES = 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,12 +131,16 @@ class PagedAttention(_Attention):
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         keys = jax.random.split(key, 3)
-        return (
+        arrays = [
             self.normal(keys[0], self.tokens, self.heads, self.head_size),
             self.cache(keys[1], self.kv_heads, self.head_size),
             self.cache(keys[2], self.kv_heads, self.value_width),
-            *self.paging(),
-        )
+        ]
+        target = Target.of_kind(device_kind) if device_kind else Target.expected_for(())
+        # As the layers pad their caches. The edge cases leave it to the kernels.
+        if target.platform == "tpu" and not self.edge:
+            arrays = [_in_whole_lanes(x) for x in arrays]
+        return *arrays, *self.paging()
 
     def call(self, *operands: Any, implementation: Implementation) -> Any:
         scale, options = self.head_size**-0.5, self.options(operands[-1])
@@ -150,3 +157,7 @@ class PagedAttention(_Attention):
 
     def operations(self) -> int:
         return 2 * self.visible_pairs * self.heads * (self.head_size + self.value_width)
+
+
+def _in_whole_lanes(x: Array) -> Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % _TPU_LANES)])
