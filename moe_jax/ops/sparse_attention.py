@@ -59,6 +59,9 @@ def nsa_compressed_attention(
     operands, sizes = grouped_operands(q, k_cache, v_cache)
     sequences, options = paging(sizes, block_table, kv_lens, q_lens, max_q_len, scale)
     options |= checked_blocks(block, stride, select_block, num_selected)
+    table, lens, counts = sequences
+    if table.shape[1] == 0:  # Sequences shorter than `block` have no entries, but do have blocks.
+        sequences = (jnp.pad(table, [(0, 0), (0, 1)]), lens.clip(max=block - 1), counts)
     entries = sequences[0].shape[1] * sizes["S"]
     checks.indexable("the tokens that block_table covers", entries * stride + block + select_block)
     out, lse, blocks = apply(
@@ -96,7 +99,9 @@ def nsa_selected_attention(
     sequences, options = paging(sizes, block_table, kv_lens, q_lens, None, scale)
     blocks = checks.integers("blocks", blocks)
     checks.shapes(q=(q, "T N D"), k_cache=(k_cache, "P S G D"), blocks=(blocks, "T G n"))
-    select_block = checks.positive("select_block", select_block)
+    # A longer block holds no more keys, and would only lengthen each query's list of pages.
+    capacity = max(sequences[0].shape[1], 1) * sizes["S"]
+    select_block = min(checks.positive("select_block", select_block), capacity)
     checks.indexable("selected blocks x select_block", blocks.shape[2] * select_block)
     span = math.gcd(sizes["S"], select_block)
     pages, lens = _selected_spans(blocks, *sequences, *k_cache.shape[:2], select_block)

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import pytest
 from jax import ShapeDtypeStruct as Spec
 
 import moe_jax as mj
+from moe_jax.ops.xla.compression import window_starts
 from tests.ops.harness import Runner, as_float32, assert_close, normal, paged
 
 INT32_MAX = 2**31 - 1
@@ -141,6 +143,12 @@ def test_windows_are_never_materialized():
 
     args = (x, weight, Spec((4096,), jnp.int32), Spec((4096, 4, 192), jnp.bfloat16))
     assert jax.jit(both).lower(*args).compile().memory_analysis().temp_size_in_bytes < 25e6
+
+
+def test_constant_lengths_are_not_folded_into_an_array_of_rows():
+    """Folding the running sum took XLA ten seconds at 131,072 tokens."""
+    starts = jax.jit(lambda: window_starts(jnp.array([999]), 999, 4, 1)).lower().compile()
+    assert not re.search(r"\[999\]\S* constant", starts.as_text())
 
 
 def grow(runner, x, weight, chunks, stride):

@@ -8,7 +8,7 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 import moe_jax as mj
-from tests.ops.harness import FLOATS, as_float32, assert_close, normal, paged
+from tests.ops.harness import FLOATS, Runner, as_float32, assert_close, normal, paged
 
 PAPER = {"block": 32, "stride": 16, "select_block": 64, "num_selected": 16}
 SCALE = 0.1
@@ -168,6 +168,20 @@ def test_the_lower_block_wins_a_tie(quick):
         mj.nsa_compressed_attention, cache[0, :1], cache, cache, [[0]], [32], scale=1.0, **sizes
     )
     assert blocks.ravel().tolist() == [0, 1, 2, 6, 7]
+
+
+def test_sequences_with_no_page_of_entries_still_select_their_blocks():
+    cache, table = np.full((1, 4, 1, 8), np.nan, np.float32), np.zeros((2, 0), np.int32)
+    sizes = {"block": 8, "stride": 2, "select_block": 4, "num_selected": 3}
+    out, blocks, lse = mj.nsa_compressed_attention(
+        normal(0, 2, 1, 8), cache, cache, table, [7, 0], scale=1.0, return_lse=True, **sizes
+    )
+    assert blocks[:, 0].tolist() == [[0, 1, -1], [-1, -1, -1]]
+    assert not np.any(out) and np.isneginf(lse).all()
+
+
+def test_a_block_may_be_far_longer_than_the_cache():
+    check_selected(Runner("native"), (2, 1, 4, 4), 4, [9, 2], None, 2**31 - 1, 2)
 
 
 def test_all_blocks_selected_is_full_attention(quick):

@@ -79,3 +79,25 @@ def test_accelerator_schedule_for_attention():
     assert_close(
         actual, jax.jit(functools.partial(reference.paged_attention, **options))(*operands)
     )
+
+
+def test_accelerator_schedules_for_sparse_attention():
+    """Two batches of sorted tiles, two chunks of entries, and a key head of its own per tile."""
+    rng = np.random.default_rng(0)
+    entries, q_lens = np.array([1100, *rng.integers(0, 40, 69)]), rng.integers(0, 3, 70, np.int32)
+    *caches, table, _ = paged(2, entries, 32, (2, 4), (2, 4))
+    q_lens[0] = 2
+    q, kv_lens = normal(1, int(q_lens.sum()) + 1, 4, 4), np.int32(2 * entries + 3)
+    sizes = {"block": 4, "stride": 2, "select_block": 4, "num_selected": 5, "max_q_len": 2}
+    pages = rng.choice(table[0, :34], (len(q), 2, 3))
+    lens = rng.integers(0, 97, (len(q), 2), np.int32)
+
+    def branches(module, **options):
+        compressed = functools.partial(module.nsa_compressed_attention, **sizes, **options)
+        selected = functools.partial(module.nsa_selected_attention, **options)
+        return (
+            jax.jit(compressed)(q, *caches, table, kv_lens, q_lens),
+            jax.jit(selected)(q, *caches, pages, lens),
+        )
+
+    assert_close(branches(xla, scale=0.5, target=GPU), branches(reference, scale=0.5))

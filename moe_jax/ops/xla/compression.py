@@ -29,6 +29,7 @@ def count_windows(lens: Int[Array, " B"], block: int, stride: int) -> Int[Array,
 
 def count_before(ends: Int[Array, " B"], size: int, amounts: Any = 1) -> Int[Array, " size"]:
     """For each index below `size`, the sum of the amounts whose end is at or before it."""
+    ends = lax.optimization_barrier(ends)  # XLA would take seconds to fold constant ones.
     steps = jnp.zeros_like(ends, shape=size).at[ends].add(amounts, mode="drop")
     return jnp.cumsum(steps, dtype=jnp.int32)
 
