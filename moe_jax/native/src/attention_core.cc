@@ -9,13 +9,13 @@ constexpr int64_t kTasksPerThread = 4;
 // A split packs the queries again and starts with nothing prefetched. Short ones are worth that
 // to occupy every thread, but only long ones to even out the threads' loads.
 constexpr int64_t kFewestKeysPerSplit = 64;
-constexpr int64_t kKeysPerSpareSplit = 512;
+constexpr int64_t kKeysPerSpareSplit = 256;
 // More tasks than this are handed out in runs, each of which allocates once.
 constexpr int64_t kRunsPerThread = 64;
 // Few query rows are limited by memory: short blocks keep every head's share of them in L1.
 constexpr int64_t kStreamedKeys = 32;
-// With many rows of several heads, a block and the next must fit in L2.
-constexpr int64_t kKeysOfAllHeads = 64;
+// One token's many rows also wait for memory: a block of every head, and the next, must fit in L2.
+constexpr int64_t kDecodedKeys = 64;
 
 // Scratch memory that serves one task after another.
 template <class T>
@@ -182,7 +182,7 @@ void Attention::run(const std::vector<QueryTile>& tiles, Splitting splitting,
 
 int64_t Attention::keys_per_block(const QueryTile& tile) const {
   if (tile.tokens * sharing_ < kManyRows) return kStreamedKeys;
-  return tile.heads > 1 ? std::min(tile_keys_, kKeysOfAllHeads) : tile_keys_;
+  return tile.tokens == 1 && kv_heads_ > 1 ? std::min(tile_keys_, kDecodedKeys) : tile_keys_;
 }
 
 // Where the first query head of one of a tile's heads and tokens is in the queries and the results.
@@ -202,6 +202,15 @@ void Attention::find_slots(const QueryTile& tile, int64_t first, int64_t count,
     i += run;
   }
   std::fill(slots + real, slots + count, slots[real - 1]);
+}
+
+// One head's vectors are spread thinly over pages of memory. Asking for the start of each at once
+// overlaps the address translations, which would otherwise stall the products one by one.
+void Attention::translate(const int64_t* vectors, int64_t count) const {
+  for (int64_t i = 0; i < count; ++i) {
+    for (const Part& part : parts_) __builtin_prefetch(part.cache.at(vectors[i] * part.width));
+    __builtin_prefetch(values_.at(vectors[i] * value_width_));
+  }
 }
 
 // Scaled and packed, by head and then part.
@@ -256,6 +265,7 @@ void Attention::sweep(const Task& task, bool keeps_logits, bool is_apart, Worksp
     for (int64_t key = 0, *next = upcoming; key < count; ++key, next += tile.heads) {
       std::iota(next, next + tile.heads, slots[count + key] * kv_heads_ + tile.first_head);
     }
+    if (tile.heads < kv_heads_) translate(upcoming, count);
     const float* queries = space.queries.get();
     for (int64_t head = 0; head < tile.heads; ++head) {
       const auto cached = [&](const Array& cache, int64_t width, int64_t begin, int64_t end) {
@@ -349,12 +359,12 @@ void Attention::add_weights(const Partial& partial, int64_t head, int64_t token,
                             Workspace& space) const {
   const Task& task = partial.task;
   const int64_t block = keys_per_block(*task.tile);
-  int64_t row = (head * task.tile->tokens + token) * sharing_;
-  for (int64_t first = task.key_begin; first < task.key_end; first += block) {
-    simd_.sum_probabilities({partial.logits.get() + row * block, sharing_, block},
+  const int64_t step = partial.softmax.size() * block;
+  int64_t offset = (head * task.tile->tokens + token) * sharing_ * block;
+  for (int64_t first = task.key_begin; first < task.key_end; first += block, offset += step) {
+    simd_.sum_probabilities({partial.logits.get() + offset, sharing_, block}, step,
                             space.totals.data(), std::min(block, task.key_end - first),
                             space.weights.get() + first);
-    row += partial.softmax.size();
   }
 }
 

@@ -83,6 +83,7 @@ class Attention {
   int64_t keys_per_block(const QueryTile& tile) const;
   int64_t global_row(const QueryTile& tile, int64_t head, int64_t token) const;
   void find_slots(const QueryTile& tile, int64_t first, int64_t count, int64_t* slots) const;
+  void translate(const int64_t* vectors, int64_t count) const;
   void load_queries(const QueryTile& tile, Workspace& space) const;
   void attend(const Task& task, bool keeps_logits, Workspace& space, Partial& partial) const;
   void sweep(const Task& task, bool keeps_logits, bool is_apart, Workspace& space,

@@ -107,8 +107,10 @@ struct Kernels {
   // Folds a block of scores, padded with -inf to whole panels, into an online softmax. Leaves
   // unnormalized probabilities in their place and rescales `out` to match.
   void (*update_softmax)(float* scores, int64_t count, Softmax& state, float* out, int64_t width);
-  // weights += each row's probabilities under its finished softmax, in whole panels.
-  void (*sum_probabilities)(Rows logits, const Softmax* totals, int64_t count, float* weights);
+  // weights += each row's probabilities under its finished softmax, in whole panels. Prefetches the
+  // logits that lie `ahead` values further on.
+  void (*sum_probabilities)(Rows logits, int64_t ahead, const Softmax* totals, int64_t count,
+                            float* weights);
 
   void (*sigmoid)(float* x, int64_t count);
   // Integers that order as x + bias does, with NaN as -inf. All are above INT32_MIN.

@@ -86,10 +86,6 @@ def _attention_candidates(*operands: Any, **options: Any) -> list[Tiles]:
     return _grid(rows=(48, 192), keys=(64, 256))
 
 
-def _selected_candidates(*operands: Any, **options: Any) -> list[Tiles]:
-    return _grid(keys=(32, 64, 256))
-
-
 _KERNELS = {
     "route": Kernel(calls.route, _refusal),
     "choose_experts": Kernel(calls.choose_experts, _refusal),
@@ -110,7 +106,5 @@ _KERNELS = {
     "nsa_compressed_attention": Kernel(
         calls.nsa_compressed_attention, _refusal, _attention_regime, _attention_candidates
     ),
-    "nsa_selected_attention": Kernel(
-        calls.nsa_selected_attention, _refusal, candidates=_selected_candidates
-    ),
+    "nsa_selected_attention": Kernel(calls.nsa_selected_attention, _refusal),
 }

@@ -276,11 +276,13 @@ void update_softmax(float* scores, int64_t count, Softmax& state, float* out, in
   state.sum += reduce(sum, Add{});
 }
 
-void sum_probabilities(Rows logits, const Softmax* totals, int64_t count, float* weights) {
+void sum_probabilities(Rows logits, int64_t ahead, const Softmax* totals, int64_t count,
+                       float* weights) {
   for (int64_t row = 0; row < logits.count; ++row) {
     const float* from = logits[row];
     const Floats max = splat(totals[row].max), factor = splat(1 / totals[row].sum);
     for (int64_t i = 0; i < count; i += kLanes) {
+      prefetch(uintptr_t(from + i) + ahead * sizeof(float));
       const Floats numerator = exponential(load<Floats>(from + i) - max);
       store(weights + i, multiply_add(numerator, factor, load<Floats>(weights + i)));
     }
