@@ -16,7 +16,7 @@ from moe_jax import ops
 from moe_jax.nn.attention import KeyValueCache
 from moe_jax.nn.basic import DEFAULT_INIT, Linear, check_input, check_sizes
 from moe_jax.nn.causal import per_token
-from moe_jax.nn.nsa_segments import Pages, check_segment_count, segment_lens
+from moe_jax.nn.nsa_segments import Pages, check_segment_count, on_own_rows, segment_lens
 from moe_jax.nn.paging import place
 from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops.sparse_attention import checked_blocks
@@ -145,13 +145,22 @@ class NSA(nnx.Module):
         if x.size == 0:
             no_blocks = jnp.zeros((batch, length, self.num_kv_heads, self.num_selected), jnp.int32)
             return (x.astype(self.dtype), no_blocks) if return_blocks else x.astype(self.dtype)
+        if segment_ids is not None:
+            ids = per_token("segment_ids", segment_ids, positions, x)
+            check_segment_count(segment_ids, self.max_segments)
+            segment_ids = ids
+        y, blocks = on_own_rows(NSA._whole_rows, self, x, positions, segment_ids)
+        return (y, blocks) if return_blocks else y
+
+    def _whole_rows(
+        self, x: Float[Array, "B T H"], positions: Array, segment_ids: Array | None
+    ) -> tuple[Float[Array, "B T H"], Int[Array, "B T G n"]]:
+        batch, length = x.shape[:2]
         q, keys, values, gates = self._project(x.reshape(-1, self.hidden), positions.ravel())
         if segment_ids is None:
             lens = jnp.full(batch, length, jnp.int32)
         else:
-            ids = per_token("segment_ids", segment_ids, positions, x)
-            check_segment_count(segment_ids, self.max_segments)
-            lens, fits = segment_lens(ids, self.max_segments)
+            lens, fits = segment_lens(segment_ids, self.max_segments)
             # As a factor, NaN reaches the gradients too.
             gates *= jnp.where(fits, 1, jnp.nan).repeat(length)[:, None, None]
 
@@ -169,8 +178,7 @@ class NSA(nnx.Module):
             q_lens=lens,
             max_q_len=length,
         )
-        y, blocks = y.reshape(x.shape), blocks.reshape(batch, length, *blocks.shape[1:])
-        return (y, blocks) if return_blocks else y
+        return y.reshape(x.shape), blocks.reshape(batch, length, *blocks.shape[1:])
 
     def init_cache(self, num_pages: int, page_size: int) -> SparseCache:
         """An empty paged cache for `step`. A page also has `ceil(page_size / stride)` entries."""
@@ -251,7 +259,7 @@ class NSA(nnx.Module):
         kv_heads = branches * self.num_kv_heads
         ends = np.cumsum([(self.num_heads + kv_heads) * self.head_dim, kv_heads * self.v_dim])
         qk, values, gates = jnp.split(self.qkv_gates(x.astype(self.dtype)), ends, axis=-1)
-        qk = self.rotary(qk.reshape(len(x), -1, self.head_dim), positions)
+        qk = self.rotary(qk.reshape(len(x), self.num_heads + kv_heads, self.head_dim), positions)
         return (
             qk[:, : self.num_heads],
             jnp.split(qk[:, self.num_heads :], branches, axis=1),
@@ -293,7 +301,7 @@ class NSA(nnx.Module):
             for i, attended in enumerate((coarse, fine, local))
             if _BRANCHES[i] in self.branches
         )
-        return self.out(jnp.reshape(mixed, (len(q), -1)).astype(self.dtype)), blocks
+        return self.out(jax.lax.collapse(jnp.asarray(mixed, self.dtype), 1)), blocks
 
 
 def _as_wide_as(cache: Array, heads: Float[Array, "T G D"]) -> Array:

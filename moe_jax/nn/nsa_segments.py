@@ -1,6 +1,8 @@
 """Lays whole sequences out in pages, so that NSA's plain call can use the paged ops."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,23 @@ from moe_jax.ops.xla.tiles import query_positions
 
 # The accelerators' kernels read keys in pieces of this many.
 _PAGE_SIZE = 64
+
+
+def on_own_rows(call: Callable[..., Any], layer: Any, x: Array, *per_token: Array | None) -> Any:
+    """`call(layer, x, *per_token)`. Under explicit mesh axes, each device packs its own rows."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return call(layer, x, *per_token)
+    mesh, rows = sharding.mesh, jax.P(sharding.spec[0])
+    specs = (jax.P(), rows, *(rows for _ in per_token))
+    operands = [
+        jax.reshard(operand, jax.NamedSharding(mesh, spec))
+        for operand, spec in zip((layer, x, *per_token), specs, strict=True)
+    ]
+    axes = frozenset(mesh.explicit_axes)
+    return jax.shard_map(call, mesh=mesh, in_specs=specs, out_specs=rows, axis_names=axes)(
+        *operands
+    )
 
 
 def segment_lens(

@@ -1,6 +1,5 @@
 """Native Sparse Attention's compression of keys and values, at once or as a cache grows."""
 
-import functools
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from moe_jax.ops import checks, xla
 from moe_jax.ops.apply import apply
 from moe_jax.ops.attention import write_cache
 from moe_jax.ops.call import Implementation, Op
+from moe_jax.ops.indexing import on_any_sharding
 from moe_jax.ops.xla.compression import count_before, count_windows, cut_lengths
 
 
@@ -51,7 +51,7 @@ def nsa_compress(
     sequences = seq_lens if sizes["T"] >= sizes["block"] else seq_lens[:0]
     operands = (x, weight.astype(jnp.float32), sequences)
     entries = apply(_COMPRESS, *operands, implementation=implementation, stride=stride)
-    return entries, _entry_counts(seq_lens, sizes["T"], sizes["block"], stride)
+    return entries, _entry_counts(seq_lens, tokens=sizes["T"], block=sizes["block"], stride=stride)
 
 
 def nsa_compress_cache(
@@ -103,10 +103,14 @@ def nsa_compress_cache(
     checks.indexable("new tokens + sequences x block", num_tokens + (sizes["B"] + 1) * block)
     if block_table.size == 0 or num_tokens == 0:
         return compressed_cache
-    tables = (compressed_table, block_table)
-    windows, lens, slots = _completed_windows(
-        cache, *tables, kv_lens, q_lens, compressed_cache.shape[:2], block, stride, num_tokens
-    )
+    operands = (cache, compressed_table, block_table, kv_lens)
+    options = {"compressed_pages": compressed_cache.shape[:2], "block": block, "stride": stride}
+    if q_lens is None:
+        windows, lens, slots = _last_windows(*operands, **options)
+    else:
+        windows, lens, slots = _completed_windows(
+            *operands, q_lens, num_tokens=num_tokens, **options
+        )
     entries = apply(
         _COMPRESS,
         windows,
@@ -138,18 +142,45 @@ def _checked_num_tokens(num_tokens: int | None, q_lens: Array | None, sequences:
     return num_tokens
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _entry_counts(seq_lens: Array, tokens: int, block: int, stride: int) -> Array:
+@on_any_sharding
+def _entry_counts(seq_lens: Array, *, tokens: int, block: int, stride: int) -> Array:
     return count_windows(cut_lengths(seq_lens, tokens), block, stride)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8))
+@on_any_sharding
+def _last_windows(
+    cache: Array,
+    compressed_table: Array,
+    block_table: Array,
+    kv_lens: Array,
+    *,
+    compressed_pages: tuple[int, int],
+    block: int,
+    stride: int,
+) -> tuple[Float[Array, "B*block G D"], Int[Array, " B"], Int[Array, " B"]]:
+    """`_completed_windows` for decoding. With a window for every sequence, nothing is packed."""
+    sequences, page_size = jnp.arange(len(kv_lens)), compressed_pages[1]
+    starts = jnp.maximum(kv_lens, block) - block
+    tokens = starts[:, None] + jnp.arange(block)
+    pages, has_tokens = _look_up(block_table, sequences[:, None], tokens, *cache.shape[:2])
+    windows = cache.at[pages, tokens % cache.shape[1]].get(mode="clip")
+
+    entries = starts // stride
+    pages, has_page = _look_up(compressed_table, sequences, entries, *compressed_pages)
+    is_written = (kv_lens >= block) & (starts % stride == 0) & has_tokens.all(axis=1) & has_page
+    windows = jnp.where(is_written[:, None, None, None], windows, 0)
+    slots = jnp.where(is_written, pages * page_size + entries % page_size, -1)
+    return windows.reshape(-1, *cache.shape[2:]), jnp.full_like(kv_lens, block), slots
+
+
+@on_any_sharding
 def _completed_windows(
     cache: Array,
     compressed_table: Array,
     block_table: Array,
     kv_lens: Array,
-    q_lens: Array | None,
+    q_lens: Array,
+    *,
     compressed_pages: tuple[int, int],
     block: int,
     stride: int,
@@ -157,7 +188,7 @@ def _completed_windows(
 ) -> tuple[Float[Array, "T G D"], Int[Array, " B"], Int[Array, " entries"]]:
     """The new entries' tokens as packed sequences, their lengths, and the entries' slots."""
     kv_lens = kv_lens.clip(0)
-    q_lens = jnp.minimum(1 if q_lens is None else q_lens.clip(0), kv_lens)
+    q_lens = jnp.minimum(q_lens.clip(0), kv_lens)
     old_lens = kv_lens - q_lens
     done = count_windows(old_lens, block, stride)
     counts = count_windows(old_lens + cut_lengths(q_lens, num_tokens), block, stride) - done

@@ -1,6 +1,5 @@
 """Native Sparse Attention's compressed and selected branches (arXiv 2502.11089)."""
 
-import functools
 import math
 from typing import Any
 
@@ -13,6 +12,7 @@ from moe_jax.ops import checks, xla
 from moe_jax.ops.apply import apply
 from moe_jax.ops.attention import attention_results, grouped_operands, lse_without_keys, paging
 from moe_jax.ops.call import Implementation, Op
+from moe_jax.ops.indexing import on_any_sharding
 from moe_jax.ops.xla.selection import FORCED_BLOCKS
 from moe_jax.ops.xla.tiles import query_positions
 
@@ -104,8 +104,10 @@ def nsa_selected_attention(
     select_block = min(checks.positive("select_block", select_block), capacity)
     checks.indexable("selected blocks x select_block", blocks.shape[2] * select_block)
     span = math.gcd(sizes["S"], select_block)
-    pages, lens = _selected_spans(blocks, *sequences, *k_cache.shape[:2], select_block)
-    caches = (cache.reshape(-1, span, *cache.shape[2:]) for cache in (k_cache, v_cache))
+    pages, lens = _selected_spans(
+        blocks, *sequences, num_pages=sizes["P"], page_size=sizes["S"], select_block=select_block
+    )
+    caches = (_in_spans(cache, span) for cache in (k_cache, v_cache))
     out, lse = apply(
         _SELECTED, q, *caches, pages, lens, implementation=implementation, scale=options["scale"]
     )
@@ -127,12 +129,20 @@ def checked_blocks(block: int, stride: int, select_block: int, num_selected: int
     return sizes
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _in_spans(cache: Float[Array, "P S G D"], span: int) -> Float[Array, "spans span G D"]:
+    sharding = jax.typeof(cache).sharding
+    pages, _, *row = sharding.spec
+    kept = sharding.update(spec=jax.P(pages, None, *row)) if any(sharding.spec) else None
+    return cache.reshape(-1, span, *cache.shape[2:], out_sharding=kept)
+
+
+@on_any_sharding
 def _selected_spans(
     blocks: Int[Array, "T G n"],
     block_table: Array,
     kv_lens: Array,
     q_lens: Array | None,
+    *,
     num_pages: int,
     page_size: int,
     select_block: int,

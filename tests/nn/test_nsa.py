@@ -283,6 +283,25 @@ def test_memory_is_linear_in_the_length():
     assert memory.temp_size_in_bytes < 4096 * x.shape[1]
 
 
+def test_rows_may_be_split_along_explicit_axes():
+    layer, ids = make_layer(), np.arange(LENGTH) // np.array([[50], [200]])
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu"))
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
+    y, blocks = call(layer, x, segment_ids=ids)
+    assert y.sharding.spec[0] == blocks.sharding.spec[0] == "data"
+    np.testing.assert_allclose(np.asarray(y)[0, :50], dense(layer, X[0, :50])[0], **CLOSE)
+    np.testing.assert_allclose(np.asarray(y)[1], dense(layer, X[1])[0], **CLOSE)
+
+    decode = jax.jit(lambda x: layer.step(x[:, 0], layer.init_cache(50, PAGE), TABLE[:2], [3, 9]))
+    assert decode.trace(x).out_info[0].shape == (2, HIDDEN)
+
+
+def test_a_step_may_have_no_tokens():
+    layer, lens = make_layer(), np.zeros(3, np.int32)
+    y, _, blocks = jax.eval_shape(step, layer, X[0, :0], layer.init_cache(50, PAGE), lens, lens)
+    assert (y.shape, blocks.shape) == ((0, HIDDEN), (0, GROUPS, 5))
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (0, 3), (2, 0)])
 def test_inputs_too_short_to_compress(shape):
     x = normal(*shape, HIDDEN)

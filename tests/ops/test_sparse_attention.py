@@ -184,6 +184,16 @@ def test_a_block_may_be_far_longer_than_the_cache():
     check_selected(Runner("native"), (2, 1, 4, 4), 4, [9, 2], None, 2**31 - 1, 2)
 
 
+def test_selected_attention_takes_explicitly_sharded_arrays():
+    q, (*caches, table, kv_lens) = normal(0, 2, 4, 8), paged(1, [9, 5], 4, (2, 8), (2, 6))
+    operands = (q, *caches, table, kv_lens, np.int32([[[0, 4], [1, 3]], [[2, 0], [1, -1]]]))
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))
+    specs = [jax.P("x"), jax.P(None, None, "x"), *[jax.P("x")] * 4]
+    split = jax.device_put(operands, tuple(jax.NamedSharding(mesh, spec) for spec in specs))
+    attend = jax.jit(lambda *xs: mj.nsa_selected_attention(*xs, scale=SCALE, select_block=2))
+    assert_close(np.asarray(attend(*split)), np.asarray(attend(*operands)))
+
+
 def test_all_blocks_selected_is_full_attention(quick):
     q, operands = normal(0, 9, 4, 8), paged(1, [37, 5], 8, (2, 8), (2, 6))
     options = {"scale": SCALE, "q_lens": np.array([6, 3])}
