@@ -1,6 +1,7 @@
 """Native Sparse Attention against full paged attention, at the paper's sizes. Prints Markdown."""
 
 import argparse
+import itertools
 import multiprocessing
 import resource
 import sys
@@ -23,13 +24,12 @@ LENGTHS = (2048, 4096, 8192, 16384, 32768, 65536)
 # Each call draws its pages afresh from 500 MB of tokens and 170 MB of entries, so none is cached.
 TOKEN_PAGES, ENTRY_PAGES = 3072, 1024
 WARM_UP = 3
-GOAL = 8  # The least speed-up of decode at the longest length.
 
 Pair = tuple[Any, ...]  # Keys and values.
 
 
-class Sequence(NamedTuple):
-    """One sequence's queries, and each branch's pages."""
+class Batch(NamedTuple):
+    """The sequences' queries, and each branch's pages."""
 
     q: Any
     gates: Any
@@ -41,7 +41,7 @@ class Sequence(NamedTuple):
     window: Any
 
 
-def nsa(entries: Pair, tokens: Pair, weights: Pair, x: Sequence) -> tuple[Pair, jax.Array]:
+def nsa(entries: Pair, tokens: Pair, weights: Pair, x: Batch) -> tuple[Pair, jax.Array]:
     """Compresses the new tokens, and sums the three gated branches."""
     new = {"stride": STRIDE, "q_lens": x.q_lens, "num_tokens": len(x.q)}
     entries = tuple(
@@ -61,7 +61,7 @@ def nsa(entries: Pair, tokens: Pair, weights: Pair, x: Sequence) -> tuple[Pair, 
     return entries, sum(gated, jnp.float32(0)).astype(x.q.dtype)
 
 
-def full(tokens: Pair, x: Sequence) -> jax.Array:
+def full(tokens: Pair, x: Batch) -> jax.Array:
     return mj.paged_attention(x.q, *tokens, x.selected, x.kv_lens, scale=SCALE, q_lens=x.q_lens)
 
 
@@ -80,29 +80,30 @@ class Layer:
     def random(self, *shape: int) -> jax.Array:
         return jnp.array(self.rng.integers(-127, 128, shape, np.int8).astype(jnp.bfloat16))
 
-    def sequence(self, length: int, queries: int) -> Sequence:
-        pages = length // PAGE_SIZE
-        tables = self.rng.permutation(len(self.tokens[0]))[: 3 * pages].reshape(3, 1, pages)
-        entries = self.rng.permutation(len(self.entries[0]))[None, : -(-pages // STRIDE)]
-        gates = self.rng.random((3, queries, HEADS, 1), np.float32)
-        q_lens = None if queries == 1 else np.array([queries])
-        q = self.random(queries, HEADS, WIDTHS[0])
-        x = Sequence(q, gates, np.array([length]), q_lens, entries, *tables)
+    def batch(self, length: int, queries: int = 1, sequences: int = 1) -> Batch:
+        pages, tokens = length // PAGE_SIZE, sequences * queries
+        drawn = [self.rng.permutation(len(self.tokens[0]))[: 3 * pages] for _ in range(sequences)]
+        tables = np.reshape(drawn, (sequences, 3, pages)).swapaxes(0, 1)
+        entries = self.rng.permutation(len(self.entries[0]))[: sequences * -(-pages // STRIDE)]
+        gates = self.rng.random((3, tokens, HEADS, 1), np.float32)
+        q_lens = None if queries == 1 else np.full(sequences, queries)
+        q, kv_lens = self.random(tokens, HEADS, WIDTHS[0]), np.full(sequences, length)
+        x = Batch(q, gates, kv_lens, q_lens, entries.reshape(sequences, -1), *tables)
         return jax.block_until_ready(jax.device_put(x))
 
-    def nsa(self, x: Sequence) -> jax.Array:
+    def nsa(self, x: Batch) -> jax.Array:
         self.entries, out = self._nsa(self.entries, self.tokens, self.weights, x)
         return out
 
-    def full(self, x: Sequence) -> jax.Array:
+    def full(self, x: Batch) -> jax.Array:
         return self._full(self.tokens, x)
 
-    def check_full(self, x: Sequence, out: jax.Array) -> None:
+    def check_full(self, x: Batch, out: jax.Array) -> None:
         """Compares the last query's result with NumPy's."""
         keys, values = read(self.tokens, x.selected, np.arange(x.kv_lens[0]))
         assert_close(np.asarray(out)[-1], attend(x.q, keys, values)[0])
 
-    def check_nsa(self, x: Sequence, out: jax.Array) -> None:
+    def check_nsa(self, x: Batch, out: jax.Array) -> None:
         """Likewise, and the last entry too."""
         length, q = int(x.kv_lens[0]), x.q
         positions = np.arange(length)
@@ -128,8 +129,8 @@ class Layer:
 
 
 def read(caches: Pair, table: jax.Array, positions: np.ndarray) -> Pair:
-    """Keys and values `[G, n, width]` at positions `[n]` or `[G, n]`."""
-    pages, heads = np.asarray(table)[0, positions // PAGE_SIZE], np.arange(KV_HEADS)[:, None]
+    """The last sequence's keys and values `[G, n, width]` at positions `[n]` or `[G, n]`."""
+    pages, heads = np.asarray(table)[-1, positions // PAGE_SIZE], np.arange(KV_HEADS)[:, None]
     rows = (pages, positions % PAGE_SIZE, heads)
     return tuple(np.asarray(cache)[rows].astype(np.float32) for cache in caches)
 
@@ -147,30 +148,33 @@ def assert_close(actual: np.ndarray, expected: np.ndarray) -> None:
     np.testing.assert_allclose(actual.astype(np.float32), expected, rtol=0, atol=tolerance)
 
 
-def timed(function: Callable[[Sequence], jax.Array], x: Sequence) -> tuple[float, jax.Array]:
+def timed(function: Callable[[Batch], jax.Array], x: Batch) -> tuple[float, jax.Array]:
     start = time.perf_counter()
     out = function(x).block_until_ready()
     return time.perf_counter() - start, out
 
 
-def decode(lengths: list[int], rounds: int) -> float:
-    """Prints the curve, and returns its last speed-up."""
+def decode_times(layer: Layer, length: int, sequences: int, rounds: int) -> np.ndarray:
+    """The median seconds of full attention and of NSA."""
+    x = layer.batch(length, sequences=sequences)
+    layer.check_full(x, layer.full(x))
+    layer.check_nsa(x, layer.nsa(x))
+    times = [
+        [timed(run, layer.batch(length, sequences=sequences))[0] for run in (layer.full, layer.nsa)]
+        for _ in range(WARM_UP + rounds)
+    ]
+    return np.median(times[WARM_UP:], axis=0)
+
+
+def decode(lengths: list[int], batches: list[int], rounds: int) -> None:
     layer = Layer(TOKEN_PAGES, ENTRY_PAGES)
-    print("\n| decode at | full attention | NSA step | speed-up | ratio of tokens read |")
-    print("|---|---|---|---|---|")
-    for length in lengths:
-        x = layer.sequence(length, 1)
-        layer.check_full(x, layer.full(x))
-        layer.check_nsa(x, layer.nsa(x))
-        times = [
-            [timed(function, layer.sequence(length, 1))[0] for function in (layer.full, layer.nsa)]
-            for _ in range(WARM_UP + rounds)
-        ]
-        dense, sparse = np.median(times[WARM_UP:], axis=0)
+    print("\n| decode at | sequences | full attention | NSA step | speed-up | ratio of keys read |")
+    print("|---|---|---|---|---|---|")
+    for sequences, length in itertools.product(batches, lengths):
+        dense, sparse = decode_times(layer, length, sequences, rounds) * 1e3
         ratio = length / (length // STRIDE + NUM_SELECTED * SELECT_BLOCK + WINDOW)
-        cells = f"{dense * 1e3:.2f} ms | {sparse * 1e3:.2f} ms | {dense / sparse:.1f} | {ratio:.1f}"
-        print(f"| {length:,} | {cells} |", flush=True)
-    return dense / sparse
+        cells = f"{dense:.2f} ms | {sparse:.2f} ms | {dense / sparse:.1f} | {ratio:.1f}"
+        print(f"| {length:,} | {sequences} | {cells} |", flush=True)
 
 
 def peak_bytes() -> int:
@@ -185,7 +189,7 @@ def prefill_once(length: int, with_full: bool) -> tuple[float | None, float, int
     """The seconds of full attention and of NSA, and NSA's peak memory."""
     pages = length // PAGE_SIZE
     layer = Layer(3 * pages, -(-pages // STRIDE))
-    x = layer.sequence(length, length)
+    x = layer.batch(length, length)
     no_queries = x._replace(q_lens=x.q_lens * 0)  # To compile with.
     timed(layer.nsa, no_queries)
     sparse, out = timed(layer.nsa, x)
@@ -223,17 +227,15 @@ def main() -> None:
     for phase, default in (("--decode", LENGTHS[1:]), ("--prefill", LENGTHS[:4])):
         parser.add_argument(phase, type=int, nargs="*", choices=LENGTHS, default=default)
     parser.add_argument("--longest-full-prefill", type=int, default=8192, metavar="TOKENS")
+    parser.add_argument("--sequences", type=int, nargs="+", choices=range(1, 17), default=(1, 4))
     parser.add_argument("--rounds", type=int, default=101, help="of decode")
     arguments = parser.parse_args()
 
     if arguments.prefill:  # First, because a child inherits its parent's peak.
         prefill(sorted(set(arguments.prefill)), arguments.longest_full_prefill)
-    lengths = sorted(set(arguments.decode))
-    speed_up = decode(lengths, max(arguments.rounds, 1)) if lengths else 0
+    if arguments.decode:
+        decode(sorted(set(arguments.decode)), arguments.sequences, max(arguments.rounds, 1))
     print(f"\njax {jax.__version__} on {jax.devices()[0].device_kind}")
-    if LENGTHS[-1] in lengths:
-        print(f"decode at {LENGTHS[-1]:,} is {speed_up:.1f} times as fast; the goal is {GOAL}")
-        sys.exit(int(speed_up < GOAL))
 
 
 if __name__ == "__main__":

@@ -210,6 +210,7 @@ void Attention::translate(const int64_t* vectors, int64_t count) const {
   for (int64_t i = 0; i < count; ++i) {
     for (const Part& part : parts_) __builtin_prefetch(part.cache.at(vectors[i] * part.width));
     __builtin_prefetch(values_.at(vectors[i] * value_width_));
+    asm volatile("");  // GCC drops a call that does nothing but prefetch.
   }
 }
 
