@@ -108,7 +108,7 @@ def measure(dtype: str, width: int, read: Callable[..., None], rounds: int) -> d
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21, help="timed calls of each")
+    parser.add_argument("--rounds", type=int, default=101, help="timed calls of each")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")

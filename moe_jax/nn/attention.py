@@ -163,6 +163,8 @@ class Attention(nnx.Module):
         block_table, kv_lens = jnp.asarray(block_table), jnp.asarray(kv_lens)
         q_lens = None if q_lens is None else jnp.asarray(q_lens)
         placement = place(len(x), block_table, kv_lens, q_lens)
+        if len(x) == 0:
+            return x.astype(self.dtype), cache
         q, k, v = self._project(x, placement.position)
         slots = placement.slots(block_table, *cache.keys.shape[:2])
         rows = _CacheRows(self.num_kv_heads, self.head_dim, *cache.keys.shape[2:])

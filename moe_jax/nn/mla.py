@@ -153,6 +153,8 @@ class MLA(nnx.Module):
         block_table, kv_lens = jnp.asarray(block_table), jnp.asarray(kv_lens)
         q_lens = None if q_lens is None else jnp.asarray(q_lens)
         placement = place(len(x), block_table, kv_lens, q_lens)
+        if len(x) == 0:
+            return x.astype(self.dtype), cache
         q_nope, q_rope, latent, k_rope = self._project(x, placement.position)
         if padding := cache.rope.shape[-1] - self.rotary.width:
             q_rope, k_rope = (jnp.pad(a, [(0, 0), (0, 0), (0, padding)]) for a in (q_rope, k_rope))

@@ -173,3 +173,12 @@ def test_dtype_sets_the_computation_and_param_dtype_the_weights():
 def test_mistakes_are_named(make, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         make(nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("kind", ["Attention", "MLA"])
+def test_a_step_may_have_no_tokens(kind):
+    layer, lens = attention_layer(kind), np.zeros(1, np.int32)
+    cache = layer.init_cache(2, 4)
+    y, after = layer.step(normal(0, HIDDEN), cache, lens[:, None], lens, q_lens=lens)
+    assert y.shape == (0, HIDDEN)
+    chex.assert_trees_all_equal(after, cache)
