@@ -1,0 +1,57 @@
+"""The flags that say which model a command works on."""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from moe_jax.models import Decoder
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a hub id or a folder; with --random-weights also a shipped config's name or a "
+        "config.json (default: %(default)s)",
+    )
+    group.add_argument(
+        "--quantize",
+        choices=["int8", "int4", "none"],
+        help="int4 is for the routed experts, with the rest in int8; none keeps the weights as "
+        "they are stored (default: int8, but stored integer weights are kept)",
+    )
+    group.add_argument(
+        "--group-size", type=int, metavar="N", help="weights that share a scale, with --quantize"
+    )
+    group.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        help="of activations and unquantized weights (default: the checkpoint's)",
+    )
+    group.add_argument("--layers", type=int, metavar="N", help="keep only the first N layers")
+    group.add_argument(
+        "--random-weights",
+        action="store_true",
+        help="read only the config; a prompt's bytes are its tokens, and ids are printed",
+    )
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `load`."""
+    return {
+        "quantize": None if args.quantize == "none" else args.quantize or "int8",
+        "group_size": args.group_size,
+        "dtype": args.dtype,
+        "num_layers": args.layers,
+        "random_weights": args.random_weights,
+    }
+
+
+def load_model(args: argparse.Namespace) -> "Decoder":
+    # Imported here so that the other commands, and --help, do not wait for Flax.
+    from moe_jax.models import load
+
+    return load(args.model, **load_options(args))

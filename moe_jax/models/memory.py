@@ -1,0 +1,98 @@
+"""What a model's weights and cache take on each device, and whether there is room for them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from moe_jax.models.decoder import Decoder
+
+SMALLEST_CACHE_TOKENS = 2048  # What an engine starts with.
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def weight_bytes(model: Any) -> int:
+    """On one device. The model may hold shapes in place of arrays."""
+    return sum(map(_bytes_on_one_device, jax.tree.leaves(model)))
+
+
+def cache_bytes(model: Decoder, tokens: int, quantize: str | None = None) -> int:
+    """On one device."""
+    options = {} if quantize is None else {"quantize": quantize}
+    # On a mesh, a layer is one device's share already.
+    one_token = functools.partial(model.blocks[0].attention.init_cache, 1, 1, **options)
+    return weight_bytes(jax.eval_shape(one_token)) * len(model.blocks) * tokens
+
+
+def devices_of(model: Decoder) -> Sequence[Any]:
+    """This process's devices that hold the model, or will."""
+    if model.sharding:
+        return model.sharding.mesh.local_devices
+    chosen = jax.default_device.value
+    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[:1]
+
+
+def free_bytes(devices: Sequence[Any]) -> int | None:
+    """What each of these devices can still take; None if they do not say."""
+    if devices[0].platform == "cpu":
+        return _free_host_bytes() // len(devices)
+    reports = [device.memory_stats() or {} for device in devices]
+    if not all("bytes_limit" in report for report in reports):
+        return None
+    return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
+
+
+def require_room(model: Decoder, what: object) -> None:
+    """Refuses a model, given as shapes, whose weights and smallest cache cannot fit."""
+    devices, tokens = devices_of(model), smallest_cache_tokens(model)
+    weights, cache, free = weight_bytes(model), cache_bytes(model, tokens), free_bytes(devices)
+    if free is not None and weights + cache > free:
+        raise ValueError(
+            f"{what} does not fit in memory: it needs {in_units(weights)} for weights and "
+            f"{in_units(cache)} for a cache of {tokens:,} tokens, but {_free_on(devices, free)}. "
+            "Quantize it further, keep fewer layers, or split it over more devices"
+        )
+
+
+def require_room_for_cache(
+    model: Decoder, num_pages: int, page_size: int, quantize: str | None = None
+) -> None:
+    devices, needed = devices_of(model), cache_bytes(model, num_pages * page_size, quantize)
+    free = free_bytes(devices)
+    if free is not None and needed > free:
+        raise ValueError(
+            f"a cache of {num_pages:,} pages of {page_size} tokens does not fit in memory: "
+            f"it needs {in_units(needed)}, but {_free_on(devices, free)}"
+        )
+
+
+def smallest_cache_tokens(model: Decoder) -> int:
+    return min(SMALLEST_CACHE_TOKENS, model.config.max_length or SMALLEST_CACHE_TOKENS)
+
+
+def in_units(count: int) -> str:
+    power = min(max(len(str(count)) - 1, 3) // 3, 4)
+    return f"{count / 1000**power:,.1f} {'kMGT'[power - 1]}B"
+
+
+def _bytes_on_one_device(leaf: Any) -> int:
+    shape = leaf.shape if leaf.sharding is None else leaf.sharding.shard_shape(leaf.shape)
+    return math.prod(shape) * leaf.dtype.itemsize
+
+
+def _free_host_bytes() -> int:
+    memory = psutil.virtual_memory().available
+    # A container sees its host's memory, and is killed at its own limit.
+    if _CONTAINER_LIMIT.is_file() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
+        memory = min(memory, max(int(limit) - psutil.Process().memory_info().rss, 0))
+    return memory + psutil.swap_memory().free
+
+
+def _free_on(devices: Sequence[Any], free: int) -> str:
+    kind = devices[0].device_kind
+    where = f"the {kind}" if len(devices) == 1 else f"each of {len(devices)} devices ({kind})"
+    return f"{in_units(free)} is free on {where}"
