@@ -1,9 +1,20 @@
 """Flax NNX layers: the parameters around moe-jax's operations."""
 
+from moe_jax.nn.adapters import add_adapters, load_adapters, save_adapters
 from moe_jax.nn.attention import Attention
 from moe_jax.nn.mla import MLA
 from moe_jax.nn.moe import MoE, Router
 from moe_jax.nn.nsa import NSA
 from moe_jax.nn.rotary import Yarn
 
-__all__ = ["MLA", "NSA", "Attention", "MoE", "Router", "Yarn"]
+__all__ = [
+    "MLA",
+    "NSA",
+    "Attention",
+    "MoE",
+    "Router",
+    "Yarn",
+    "add_adapters",
+    "load_adapters",
+    "save_adapters",
+]

@@ -53,8 +53,24 @@ def activation_group(weight: Array | QArray) -> int | None:
     return weight.group_size if isinstance(weight, QArray) else None
 
 
+class Adapter(nnx.Module):
+    """The change `scale * a @ b` to a matrix, or to each matrix of a stack."""
+
+    def __init__(self, a: Float[Array, "... I R"], b: Float[Array, "... R O"], scale: float):
+        self.a = nnx.LoRAParam(a)
+        self.b = nnx.LoRAParam(b)
+        self.scale = scale
+
+    def __call__(self, x: Array, product: Callable[..., Array] = ops.matmul) -> Array:
+        """What it adds to `product(x, matrix)`, in float32."""
+        narrow = product(x, operand(self.a, x.dtype))
+        return self.scale * product(narrow, operand(self.b, x.dtype), out_dtype=jnp.float32)
+
+
 class Linear(nnx.Module):
     """A product with a float or quantized matrix, in the dtype of its input."""
+
+    adapter: Adapter | None = None
 
     def __init__(
         self, inputs: int, outputs: int, init: Initializer, param_dtype: DTypeLike, rngs: nnx.Rngs
@@ -65,7 +81,11 @@ class Linear(nnx.Module):
         self, x: Float[Array, "... I"], out_dtype: DTypeLike | None = None
     ) -> Float[Array, "... O"]:
         kernel = operand(self.kernel, x.dtype)
-        return ops.matmul(x, kernel, activation_group=activation_group(kernel), out_dtype=out_dtype)
+        group = activation_group(kernel)
+        if self.adapter is None:
+            return ops.matmul(x, kernel, activation_group=group, out_dtype=out_dtype)
+        y = ops.matmul(x, kernel, activation_group=group, out_dtype=jnp.float32) + self.adapter(x)
+        return y.astype(x.dtype if out_dtype is None else out_dtype)
 
 
 class RMSNorm(nnx.Module):

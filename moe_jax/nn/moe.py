@@ -2,19 +2,23 @@
 
 import dataclasses
 import functools
+import math
+import numbers
+from collections.abc import Hashable
 from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.nn.initializers import Initializer
-from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax import ops
 from moe_jax.nn.basic import (
     DEFAULT_INIT,
     MLP,
+    Adapter,
     Frozen,
     activation_group,
     check_input,
@@ -23,6 +27,7 @@ from moe_jax.nn.basic import (
     stacked_param,
 )
 from moe_jax.ops import Routing
+from moe_jax.quant import Weight, is_integer
 
 
 class Router(nnx.Module):
@@ -33,7 +38,7 @@ class Router(nnx.Module):
 
     `scoring`, `num_groups`, `top_groups`, `group_score`, `normalize` and `scale` are `route`'s.
     With `use_bias`, the variable `bias` steers the choice but not the weights; it starts at zero
-    and is not an `nnx.Param`.
+    and is not an `nnx.Param`. `update_bias` trains it.
     """
 
     def __init__(
@@ -68,6 +73,48 @@ class Router(nnx.Module):
         bias = None if self.bias is None else self.bias[...]
         return _with_leading_axes(ops.route(logits, bias=bias, **vars(self.rule)), x.shape[:-1])
 
+    def update_bias(
+        self, routing: Routing, *, rate: ArrayLike = 1e-3, axis_name: Hashable | None = None
+    ) -> None:
+        """Balances the experts without a loss: `bias += rate * sign(mean load - load)`.
+
+        >>> router = Router(32, 3, 1, rngs=nnx.Rngs(0))
+        >>> router.update_bias(Routing(jnp.array([[0], [0], [1], [-1]]), jnp.ones((4, 1))), rate=1)
+        >>> router.bias[...].tolist()
+        [-1.0, 0.0, 1.0]
+
+        This is DeepSeek-V3's rule (arXiv 2412.19437). Call it once for each optimizer step.
+
+        Args:
+            routing: of the step's tokens, with any leading axes. Padding, an id of -1, is no load.
+            rate: may be an array, so that a schedule needs no new compilation.
+            axis_name: the axis or axes of a `shard_map` or `pmap` that split the batch. A batch
+                that is sharded under `jit` needs none.
+        """
+        if self.bias is None:
+            raise ValueError(
+                "this router has no bias to update: it was made with use_bias=False, or loaded "
+                "from a model that has none; balance it with a loss on Routing.scores"
+            )
+        if not isinstance(routing, Routing):
+            raise ValueError(f"routing must be a Routing, got {type(routing).__name__}")
+        if jnp.ndim(rate) or (isinstance(rate, numbers.Real) and not 0 <= float(rate) < math.inf):
+            raise ValueError(f"rate must be one finite number, at least 0, got {rate!r}")
+        bias = self.bias[...].astype(jnp.float32)
+        loads = count_loads(routing, len(bias))
+        if axis_name is not None:
+            loads = jax.lax.psum(loads, axis_name)
+        # In integers, since float32 cannot tell a large load from a mean that is near it.
+        mean, remainder = jnp.divmod(loads.sum(), len(bias))
+        direction = jnp.sign(jnp.where(loads == mean, remainder, mean - loads))
+        self.bias.set_value(bias + jnp.asarray(rate, jnp.float32) * direction)
+
+
+def count_loads(routing: Routing, num_experts: int) -> Int[Array, " E"]:
+    # Unlike a scatter, a sum skips -1 and takes ids that are sharded along explicit axes.
+    picks = jax.nn.one_hot(routing.experts, num_experts, dtype=jnp.int32)
+    return picks.sum(axis=range(picks.ndim - 1), dtype=jnp.int32)
+
 
 class MoE(nnx.Module):
     """Routed SiLU-gated experts, plus shared experts that see every token.
@@ -82,6 +129,10 @@ class MoE(nnx.Module):
         dtype: of the computation; by default `param_dtype`. The router stays float32.
         **router_options: keywords of `Router`.
     """
+
+    gate_adapter: Adapter | None = None
+    up_adapter: Adapter | None = None
+    down_adapter: Adapter | None = None
 
     def __init__(
         self,
@@ -152,7 +203,24 @@ class MoE(nnx.Module):
 
     def _experts(self, rows: Array, routing: Routing) -> Array:
         gate, up, down = (operand(w, self.dtype) for w in (self.gate, self.up, self.down))
-        return ops.moe_ffn(rows, routing, gate, up, down, activation_group=activation_group(gate))
+        group = activation_group(gate)
+        if self.gate_adapter is None and self.up_adapter is None and self.down_adapter is None:
+            return ops.moe_ffn(rows, routing, gate, up, down, activation_group=group)
+
+        # Adapters act before the activation, so these are moe_ffn's steps, one at a time.
+        moved = ops.dispatch(rows, routing.experts, gate.shape[0])
+        product = functools.partial(ops.grouped_matmul, group_sizes=moved.group_sizes)
+
+        def project(x: Any, weight: Weight, adapter: Adapter | None) -> Array:
+            narrow = x.astype(self.dtype)
+            source = x if is_integer(weight) else narrow  # Quantizing is rounding enough.
+            y = product(source, weight, activation_group=group, out_dtype=jnp.float32)
+            return y if adapter is None else y + adapter(narrow, product)
+
+        h = jax.nn.silu(project(moved.rows, gate, self.gate_adapter))
+        h *= project(moved.rows, up, self.up_adapter)
+        y = project(h, down, self.down_adapter)
+        return ops.combine(y, moved, routing.weights).astype(self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
