@@ -1,73 +1,79 @@
-"""Sources of tensors: a folder of safetensors files, or random numbers in its place."""
+"""A folder of safetensors files, read a tensor at a time."""
 
 import contextlib
-import functools
 import json
-import math
-import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from moe_jax.models import host_memory
 from moe_jax.models.config import Fields, read_json
 
-_DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+_DTYPES = {
+    "BF16": jnp.bfloat16,
+    "F16": jnp.float16,
+    "F32": jnp.float32,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E8M0": jnp.float8_e8m0fnu,
+    "I8": jnp.int8,
+    "I32": jnp.int32,
+}
+DTYPES = {name: np.dtype(dtype) for name, dtype in _DTYPES.items()}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
+class Entry(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
 class Checkpoint:
-    """Hugging Face safetensors, in one file or sharded, read a tensor at a time."""
+    """Hugging Face safetensors, in one file or sharded. Threads may read at the same time."""
 
     def __init__(self, folder: Path):
         self.folder = folder
-        self._header = functools.cache(_header)
-        self._files: dict[str, tuple[Path, Any]] = {}
+        self._entries: dict[str, Entry] = {}
         for path in _weight_files(folder):
             try:
-                # Mapped pages would stay resident, and count against the process, until the end.
-                file = safetensors.safe_open(path, "numpy", backend="pread")
+                with safetensors.safe_open(path, "numpy", backend="pread") as file:
+                    names = file.keys()
             except safetensors.SafetensorError as error:
                 cause = _truncated_tensor(path) or error
                 raise ValueError(f"{path} is truncated or damaged: {cause}") from None
-            self._files.update(dict.fromkeys(file.keys(), (path, file)))
+            entries, data_start = _header(path)
+            for name in names:
+                entry = entries[name]
+                offset = data_start + entry["data_offsets"][0]
+                self._entries[name] = Entry(path, entry["dtype"], tuple(entry["shape"]), offset)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._files
+        return name in self._entries
 
-    def check(self, name: str, shape: tuple[int, ...]) -> np.dtype:
-        """Requires a float tensor of this shape, without reading it. Returns its dtype."""
-        if name not in self:
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self._entries:
             raise ValueError(f"tensor {name} is missing from {self.folder}")
-        path, file = self._files[name]
-        header = file.get_slice(name)
-        if header.get_dtype() not in _DTYPES:
-            raise ValueError(
-                f"tensor {name} in {path} has dtype {header.get_dtype()}; "
-                f"only {', '.join(_DTYPES)} checkpoints can be read"
-            )
-        if tuple(header.get_shape()) != shape:
-            raise ValueError(
-                f"tensor {name} in {path} has shape {header.get_shape()}, "
-                f"but config.json implies {list(shape)}"
-            )
-        return np.dtype(_DTYPES[header.get_dtype()])
+        return self._entries[name]
 
     def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> np.ndarray:
-        """The tensor, or only these rows, counted over all its axes but the last."""
-        dtype, path = self.check(name, shape), self._files[name][0]
-        entries, data_start = self._header(path)
-        shape, skipped = _extent(shape, rows)
-        offset = data_start + entries[name]["data_offsets"][0] + skipped * dtype.itemsize
-        values = np.fromfile(path, dtype, math.prod(shape), offset=offset)
-        if values.size < math.prod(shape):
-            raise ValueError(f"tensor {name} in {path} cannot be read: the file ends early")
-        return values.reshape(shape)
+        """The tensor in this shape, or only these rows, counted over all axes but the last."""
+        entry = self[name]
+        shape, skipped = extent(shape, rows)
+        values = host_memory.empty(shape, DTYPES[entry.dtype])
+        # Mapped pages would stay resident, and count against the process, until the end.
+        with open(entry.path, "rb") as file:
+            file.seek(entry.offset + skipped * values.itemsize)
+            count = file.readinto(values.reshape(-1).view(np.uint8).data)
+        if count < values.nbytes:
+            raise ValueError(f"tensor {name} in {entry.path} cannot be read: the file ends early")
+        return values
 
 
-def _extent(shape: tuple[int, ...], rows: range | None) -> tuple[tuple[int, ...], int]:
+def extent(shape: tuple[int, ...], rows: range | None) -> tuple[tuple[int, ...], int]:
     """The shape of what is read, and how many values come before it."""
     return (shape, 0) if rows is None else ((len(rows), shape[-1]), rows.start * shape[-1])
 
@@ -106,30 +112,3 @@ def _weight_files(folder: Path) -> list[Path]:
         if not path.is_file():
             raise ValueError(f"{path}, which holds tensor {tensor}, is missing")
     return list(shards)
-
-
-class RandomTensors:
-    """Stands in for a checkpoint. A tensor depends only on its name and shape."""
-
-    # Drawing billions of values takes minutes, so tensors repeat a pool of prime length.
-    _POOL_SIZE = 1_000_003
-
-    def __init__(self) -> None:
-        pool = np.random.default_rng(0).standard_normal(self._POOL_SIZE, np.float32)
-        self._pool = (0.02 * pool).astype(jnp.bfloat16)
-
-    def __contains__(self, name: object) -> bool:
-        return False
-
-    def check(self, name: str, shape: tuple[int, ...]) -> np.dtype:
-        return self._pool.dtype
-
-    def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> np.ndarray:
-        if name.endswith("norm.weight"):
-            return np.ones(shape, self._pool.dtype)
-        shape, skipped = _extent(shape, rows)
-        values = np.roll(self._pool, zlib.crc32(name.encode()) - skipped)
-        return np.resize(values[: math.prod(shape)], shape)
-
-
-Source = Checkpoint | RandomTensors

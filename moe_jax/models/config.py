@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,8 @@ class Config:
     embedding_multiplier: float
     residual_multiplier: float
     logits_divisor: float
+    # The checkpoint's small files, for saving.
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def first_layers(self, count: int) -> "Config":
         if not isinstance(count, int) or not 1 <= count <= len(self.is_dense):
@@ -93,6 +96,9 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is missing")
     try:
         value = json.loads(path.read_bytes())
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}, is not valid {error.encoding}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -11,13 +11,16 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax import ops, quant
-from moe_jax.models.checkpoint import Source
-from moe_jax.models.names import Role, Weight
+from moe_jax.models import host_packing
+from moe_jax.models.names import Part, Role, Weight
+from moe_jax.models.schemes import INT8_GROUP
 from moe_jax.models.sharding import Sharding, Spread
+from moe_jax.models.sources import Source, host_rows, row_widths
 from moe_jax.quant import QArray
-from moe_jax.quant.layouts import Kind
+from moe_jax.quant.layouts import Format
+from moe_jax.quant.qarray import CODE_DTYPES
 
-_INT8_GROUP, _INT4_GROUP = 128, 32
+_INT4_GROUP = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,65 +33,71 @@ class Recipe:
     @property
     def dense_group(self) -> int:
         """How many inputs share a scale outside the routed experts."""
-        return (self.group_size or _INT8_GROUP) if self.quantize else 1
+        return (self.group_size or INT8_GROUP) if self.quantize else 1
+
+    def format_of(self, weight: Weight) -> Format | None:
+        """What the weight's rows become; None for floats."""
+        stored = weight.stored
+        if self.quantize is None or not weight.role.is_product:
+            return stored
+        wanted = Format("int8", -1, self.group_size or INT8_GROUP)
+        if self.quantize == "int4" and weight.role is Role.EXPERTS:
+            wanted = Format("int4", -1, self.group_size or _INT4_GROUP)
+        # Widening int4 would gain nothing.
+        if stored is None or stored.kind not in (wanted.kind, "int4"):
+            return wanted
+        return stored if self.group_size in (None, stored.group_size) else wanted
+
+    def dtype_of(self, weight: Weight) -> np.dtype:
+        return np.dtype(np.float32) if weight.role is Role.ROUTER else self.dtype
 
 
 def on_one_device(weight: Weight, source: Source, recipe: Recipe) -> Array | QArray:
+    wanted = recipe.format_of(weight)
+    if wanted and (shapes := abstract(weight, recipe, None)).layout == "cpu":
+        return host_packing.packed(weight, source, wanted, shapes)
+    tensors = (_read(part, weight, source, recipe) for part in weight.parts)
     if weight.role is Role.EXPERTS:
-        return _join(
-            [_convert(part.read(source)[None], weight.role, recipe) for part in weight.parts]
-        )
-    return _convert(_joined([part.read(source) for part in weight.parts]), weight.role, recipe)
+        return _join([_convert(_stacked(tensor), wanted, recipe) for tensor in tensors])
+    tensor = _joined(list(tensors))
+    return _convert(tensor, wanted, recipe) if weight.role.is_product else jax.device_put(tensor)
 
 
 def on_mesh(weight: Weight, source: Source, recipe: Recipe, sharding: Sharding) -> Array | QArray:
     """Each device converts its own share. Only the experts of this process's devices are read."""
-    spread = weight.spread
+    spread, wanted = weight.spread, recipe.format_of(weight)
 
-    def converted(share_of: Callable[[int], np.ndarray]) -> Array | QArray:
+    def converted(share_of: Callable[[int], Any]) -> Array | QArray:
         shares = _from_shares(share_of, sharding, spread)
-        return _on_each_device(_convert, sharding, spread, weight.role, recipe)(shares)
+        if not weight.role.is_product:
+            return shares
+        return _on_each_device(_convert, sharding, spread, wanted, recipe)(shares)
 
     if weight.role is Role.EXPERTS:
         table = np.asarray(weight.owner.placement.get_value().table.addressable_data(0))
-        dtype = jnp.result_type(*{source.check(part.name, part.shape) for part in weight.parts})
+        dtype = jnp.result_type(*{source.check(p.name, p.shape).dtype for p in weight.parts})
 
-        def expert(held: np.ndarray, device: int) -> np.ndarray:
+        def expert(held: np.ndarray, device: int) -> Any:
             if held[device] < 0:
-                return np.zeros((1, *weight.parts[0].share_shape), dtype)
-            return weight.parts[held[device]].read(source)[None].astype(dtype, copy=False)
+                return _stacked(_zeros(weight.parts[0].share_shape, weight.stored, dtype))
+            tensor = _read(weight.parts[held[device]], weight, source, recipe)
+            return _stacked(tensor if weight.stored else tensor.astype(dtype, copy=False))
 
         experts = [converted(functools.partial(expert, held)) for held in table.T]
         return _on_each_device(_join, sharding, spread)(experts)
 
-    tensors = [part.read(source) for part in weight.parts]
+    tensors = [_read(part, weight, source, recipe) for part in weight.parts]
 
-    def share_of(device: int) -> np.ndarray:
-        share = _joined([p.share(t, device) for p, t in zip(weight.parts, tensors, strict=True)])
-        return share[None] if spread is Spread.STACKED else share
+    def share_of(device: int) -> Any:
+        share = _joined([_share(p, t, device) for p, t in zip(weight.parts, tensors, strict=True)])
+        return _stacked(share) if spread is Spread.STACKED else share
 
     return converted(share_of)
 
 
 def whole(tree: Any, sharding: Sharding) -> Any:
     """A copy on every device."""
-    return jax.tree.map(
-        lambda leaf: _from_shares(lambda _: np.asarray(leaf), sharding, Spread.WHOLE), tree
-    )
-
-
-def _from_shares(
-    share_of: Callable[[int], np.ndarray], sharding: Sharding, spread: Spread
-) -> jax.Array:
-    """Joins the devices' arrays along their first axis. It asks only for this process's."""
-    target = jax.NamedSharding(sharding.mesh, sharding.spec(spread))
-    count = 1 if spread is Spread.WHOLE else sharding.num_devices
-    indices: Any = target.addressable_devices_indices_map((count,))
-    numbers = {device: index.start or 0 for device, (index,) in indices.items()}
-    shares = {number: share_of(number) for number in set(numbers.values())}
-    arrays = [jax.device_put(shares[number], device) for device, number in numbers.items()]
-    rows, *rest = arrays[0].shape
-    return jax.make_array_from_single_device_arrays((count * rows, *rest), target, arrays)
+    return _from_shares(lambda _: jax.tree.map(np.asarray, tree), sharding, Spread.WHOLE)
 
 
 def abstract(weight: Weight, recipe: Recipe, sharding: Sharding | None) -> Any:
@@ -101,7 +110,11 @@ def abstract(weight: Weight, recipe: Recipe, sharding: Sharding | None) -> Any:
         shape = (sum(part.share_shape[0] for part in weight.parts), *rest)
     if sharding and weight.spread is Spread.STACKED:
         shape = (1, *shape)
-    share = _convert.eval_shape(jax.ShapeDtypeStruct(shape, recipe.dtype), weight.role, recipe)
+    if weight.role.is_product:
+        shape = (*shape[:-2], shape[-1], shape[-2])
+    share: Any = jax.ShapeDtypeStruct(shape, recipe.dtype_of(weight))
+    if wanted := recipe.format_of(weight):
+        share = _packed_zeros.eval_shape(shape, wanted, recipe.device_kind)
     return share if sharding is None else abstract_from_shares(share, sharding, weight.spread)
 
 
@@ -116,8 +129,62 @@ def abstract_from_shares(share: Any, sharding: Sharding, spread: Spread) -> Any:
     return jax.tree.map(joined, share)
 
 
-def _joined(pieces: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+def _read(part: Part, weight: Weight, source: Source, recipe: Recipe) -> Any:
+    """On the host: a product's codes or floats as they are stored, or any other weight finished."""
+    tensor = part.read(source, as_codes=weight.stored is not None)
+    if weight.role.is_product:
+        return tensor
+    return tensor.astype(recipe.dtype_of(weight), order="C", copy=False)
+
+
+def _share(part: Part, tensor: np.ndarray | QArray, device: int) -> Any:
+    """The device's stretch of a tensor, filled up with zeros."""
+    if part.split is None:
+        return tensor
+    axis, size = part.split
+
+    def stretch(array: Any, size: int) -> np.ndarray:
+        held = array[(*[slice(None)] * axis, slice(device * size, (device + 1) * size))]
+        widths = [(0, size - n if i == axis else 0) for i, n in enumerate(held.shape)]
+        return np.pad(held, widths)
+
+    if not isinstance(tensor, QArray) or axis == 0:
+        return jax.tree.map(lambda leaf: stretch(leaf, size), tensor)
+    width, groups = row_widths(tensor.format, size)
+    scales = stretch(tensor.stored_scales, groups) if tensor.group_size else tensor.stored_scales
+    return host_rows(stretch(tensor.stored_codes, width), scales, tensor.format, size)
+
+
+def _zeros(shape: tuple[int, ...], stored: Format | None, dtype: np.dtype) -> np.ndarray | QArray:
+    if stored is None:
+        return np.zeros(shape, dtype)
+    rows, inputs = shape
+    width, groups = row_widths(stored, inputs)
+    codes = np.zeros((rows, width), CODE_DTYPES[stored.kind])
+    return host_rows(codes, np.zeros((rows, groups), np.float32), stored, inputs)
+
+
+def _stacked(tensor: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[None], tensor)
+
+
+def _joined(tensors: list[Any]) -> Any:
+    return jax.tree.map(lambda *a: np.concatenate(a), *tensors) if len(tensors) > 1 else tensors[0]
+
+
+def _from_shares(share_of: Callable[[int], Any], sharding: Sharding, spread: Spread) -> Any:
+    """Joins the devices' arrays along their first axis. It asks only for this process's."""
+    target = jax.NamedSharding(sharding.mesh, sharding.spec(spread))
+    count = 1 if spread is Spread.WHOLE else sharding.num_devices
+    indices: Any = target.addressable_devices_indices_map((count,))
+    numbers = {device: index.start or 0 for device, (index,) in indices.items()}
+    shares = {number: share_of(number) for number in set(numbers.values())}
+
+    def joined(*arrays: Array) -> Array:
+        rows, *rest = arrays[0].shape
+        return jax.make_array_from_single_device_arrays((count * rows, *rest), target, list(arrays))
+
+    return jax.tree.map(joined, *(jax.device_put(shares[n], d) for d, n in numbers.items()))
 
 
 @functools.lru_cache(maxsize=32)
@@ -134,20 +201,29 @@ def _join(experts: list[Array | QArray]) -> Array | QArray:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *experts)
 
 
-@functools.partial(jax.jit, static_argnames=("role", "recipe"))
-def _convert(tensor: Array, role: Role, recipe: Recipe) -> Array | QArray:
-    """From the checkpoint's orientation and precision to the decoder's."""
-    if role is Role.ROUTER:
-        return tensor.astype(jnp.float32)
-    if role is Role.PLAIN:
-        return tensor.astype(recipe.dtype)
-    if recipe.quantize is None:
-        return tensor.swapaxes(-1, -2).astype(recipe.dtype)
-    is_int4 = recipe.quantize == "int4" and role is Role.EXPERTS
-    kind: Kind = "int4" if is_int4 else "int8"
-    group = recipe.group_size or (_INT4_GROUP if is_int4 else _INT8_GROUP)
-    # Quantizing rows as they are stored, then transposing the codes, takes half the time.
-    rows = jax.lax.optimization_barrier(quant.quantize(tensor, kind, axis=-1, group_size=group))
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _convert(rows: Array | QArray, wanted: Format | None, recipe: Recipe) -> Array | QArray:
+    """A product's weight, from the checkpoint's orientation and precision to the decoder's."""
+    if isinstance(rows, QArray) and rows.format != wanted:
+        rows = quant.dequantize(rows)
+    if not isinstance(rows, QArray):
+        if wanted is None:
+            return rows.swapaxes(-1, -2).astype(recipe.dtype)
+        # Quantizing rows as they are stored, then transposing the codes, takes half the time.
+        quantized = quant.quantize(rows, wanted.kind, axis=-1, group_size=wanted.group_size)
+        rows = jax.lax.optimization_barrier(quantized)
+    assert isinstance(rows, QArray)
     codes, scales = rows.codes.swapaxes(-1, -2), rows.scales.swapaxes(-1, -2)
-    matrix = QArray.from_codes(codes, scales, kind, axis=-2, group_size=group)
-    return ops.pack(matrix, device_kind=recipe.device_kind)
+    return _packed(codes, scales, rows.format, recipe.device_kind)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _packed_zeros(shape: tuple[int, ...], format: Format, device_kind: str | None) -> QArray:
+    *leading, inputs, outputs = shape
+    scales = jnp.zeros((*leading, row_widths(format, inputs)[1], outputs), jnp.float32)
+    return _packed(jnp.zeros(shape, CODE_DTYPES[format.kind]), scales, format, device_kind)
+
+
+def _packed(codes: Array, scales: Array, format: Format, device_kind: str | None) -> QArray:
+    matrix = QArray.from_codes(codes, scales, format.kind, axis=-2, group_size=format.group_size)
+    return ops.pack(matrix, device_kind=device_kind)

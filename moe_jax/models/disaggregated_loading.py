@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from moe_jax.models import conversion, loading
-from moe_jax.models.checkpoint import Source
 from moe_jax.models.conversion import Recipe
 from moe_jax.models.disaggregated import DisaggregatedDecoder
 from moe_jax.models.names import Role, Weight
+from moe_jax.models.sources import Source
 from moe_jax.nn import MoE
-from moe_jax.nn.basic import activation_group
 from moe_jax.parallel import Placement
 from moe_jax.parallel.sides import Side, Sides
+from moe_jax.quant import is_integer
 
 
 def load_disaggregated(
@@ -31,13 +31,14 @@ def load_disaggregated(
     placements = loading.checked_placements(placements, model.config, len(sides.ffn))
     layers = [block.ffn for block in model.blocks if isinstance(block.ffn, MoE)]
     experts: list[dict[str, Any]] = [{} for _ in layers]
-    group = None
+    # Tokens travel as int8 to integer experts. One form of message serves every layer.
+    gates = (layer.gate.get_value() for layer in layers)
+    group = min((w.group_size for w in gates if is_integer(w) and w.group_size), default=None)
     for weight in reading:
         if weight.role is Role.EXPERTS:
             layer = layers.index(weight.owner)
             dealt = _dealt(weight, source, recipe, sides.ffn, placements[layer])
             experts[layer][weight.attribute] = jax.block_until_ready(dealt)
-            group = activation_group(conversion.abstract(weight, recipe, None))
             setattr(weight.owner, weight.attribute, None)
         elif sides.attention.ranks:
             copies = sides.attention.replicate(_convert(weight, source, recipe, sides.attention))

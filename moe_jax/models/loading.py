@@ -16,19 +16,25 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from moe_jax.models import conversion
-from moe_jax.models.checkpoint import Checkpoint, RandomTensors, Source
+from moe_jax.models.checkpoint import Checkpoint
+from moe_jax.models.companions import read_companions
 from moe_jax.models.config import FLOAT_DTYPES, Config, Fields, read_config, read_json
 from moe_jax.models.conversion import Recipe
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.locate import find_config, find_weights
+from moe_jax.models.memory import require_room
 from moe_jax.models.names import Weight, weights
 from moe_jax.models.narrow_layers import NarrowMoE
+from moe_jax.models.schemes import Schemes, read_schemes
 from moe_jax.models.sharding import Sharding, Spread
+from moe_jax.models.sources import DeclaredTensors, RandomTensors, Source, StoredTensors
 from moe_jax.nn.basic import Frozen, check_sizes
 from moe_jax.parallel import Placement
 from moe_jax.quant import QArray
 
 QUANTIZATIONS = ("int8", "int4")
+
+_Tensors = Source | DeclaredTensors
 
 
 def load(
@@ -42,8 +48,11 @@ def load(
     num_layers: int | None = None,
     random_weights: bool = False,
     progress: bool | None = None,
+    check_memory: bool = True,
 ) -> Decoder:
     """Loads a Hugging Face checkpoint onto the default device, or across a mesh.
+
+    It may hold floats, DeepSeek's FP8, compressed-tensors' int8, int4 or FP8, or what `save` wrote.
 
     >>> model = load("tiny", random_weights=True, quantize="int8")
     >>> model(jnp.array([[1, 2, 3]])).shape
@@ -52,6 +61,7 @@ def load(
     Args:
         quantize: "int8" puts the large matrices, and the activations that meet them, in groups of
             128. "int4" is the same but for the routed experts, which go in groups of 32.
+            Matrices stored as integers of no more bits stay as they are. None keeps all as stored.
         group_size: replaces those group sizes.
         dtype: of activations, the cache and unquantized weights; by default the checkpoint's.
         mesh: splits experts, heads, MLPs and vocabulary over its axis "expert", or over all its
@@ -60,10 +70,11 @@ def load(
         num_layers: keep only the first layers.
         random_weights: read only the config, which may then be a shipped name or a JSON file.
         progress: show progress bars; by default, when standard error is a terminal.
+        check_memory: refuse a model whose weights and smallest cache exceed the free memory.
 
     Raises:
-        ValueError: for an unsupported config, or a tensor that is missing, damaged or misshapen.
-            All of that is checked before any weight is read.
+        ValueError: for an unsupported config, a tensor that is missing, damaged or misshapen, or
+            too little memory. All of that is checked before any weight is read.
     """
     if placements is not None and mesh is None:
         raise ValueError("placements mean nothing without mesh")
@@ -73,14 +84,14 @@ def load(
         group_size=group_size,
         dtype=dtype,
         mesh=mesh,
+        placements=placements,
         num_layers=num_layers,
         random_weights=random_weights,
         progress=progress,
+        check_memory=check_memory,
     )
     model, source, recipe = reading.model, reading.source, reading.recipe
-    if sharding := model.sharding:
-        for layer, placement in _placed_layers(model, sharding, placements):
-            layer.placement = Frozen(conversion.whole(placement, sharding), spread=Spread.WHOLE)
+    sharding = model.sharding
     for weight in reading:
         if sharding:
             value = conversion.on_mesh(weight, source, recipe, sharding)
@@ -92,7 +103,11 @@ def load(
 
 
 class Reading:
-    """A checked checkpoint, and a decoder with shapes for weights. It iterates over the weights."""
+    """A checked checkpoint. It iterates over the weights.
+
+    Attributes:
+        model: the decoder that loading gives, with a `ShapeDtypeStruct` for each weight.
+    """
 
     def __init__(
         self,
@@ -102,40 +117,53 @@ class Reading:
         group_size: int | None = None,
         dtype: DTypeLike | None = None,
         mesh: Mesh | None = None,
+        placements: Sequence[Placement] | None = None,
         num_layers: int | None = None,
         random_weights: bool = False,
         progress: bool | None = None,
+        check_memory: bool = False,
     ):
         _check_options(quantize, group_size, dtype)
         self._progress = sys.stderr.isatty() if progress is None else progress
         config_path = find_config(hub_id_or_folder, shape_only=random_weights)
-        config = read_config(config_path)
-        if num_layers is not None:
-            config = config.first_layers(num_layers)
+        config = _config(config_path, num_layers)
+        schemes = Schemes() if random_weights else read_schemes(config_path)
+        if isinstance(mesh, Mesh) and not mesh.local_devices:
+            raise ValueError(f"process {jax.process_index()} has none of the mesh's devices")
+        device_kind = mesh.local_devices[0].device_kind if isinstance(mesh, Mesh) else None
+
+        def plan(tensors: _Tensors, folder: Path | None) -> tuple[Decoder, Recipe, list[Weight]]:
+            recipe = Recipe(_dtype(dtype, config, tensors), quantize, group_size, device_kind)
+            model = _skeleton(config, recipe, schemes, folder, mesh)
+            if sharding := model.sharding:
+                for layer, placement in _placed_layers(model, sharding, placements):
+                    copies = conversion.whole(placement, sharding)
+                    layer.placement = Frozen(copies, spread=Spread.WHOLE)
+            planned = _assign_shapes(model, tensors, recipe)
+            if check_memory:
+                require_room(model, hub_id_or_folder)
+            return model, recipe, planned
 
         folder = None
         self.source: Source
         if random_weights:
             self.source = RandomTensors()
         else:
-            _refuse_quantized(config_path)
+            if check_memory and not Path(hub_id_or_folder).expanduser().is_dir():
+                plan(DeclaredTensors(schemes), None)  # To refuse before the download.
             folder = find_weights(hub_id_or_folder, progress=self._progress)
-            self.source = Checkpoint(folder)
+            self.source = StoredTensors(Checkpoint(folder), schemes)
             config = _with_generation_config(config, folder / "generation_config.json")
-
-        stored = self.source.check("model.embed_tokens.weight", (config.vocab_size, config.hidden))
-        dtype = jnp.dtype(dtype if dtype is not None else config.dtype or stored)
-        self.recipe = Recipe(dtype, quantize, group_size)
-        self.model = _skeleton(config, self.recipe, folder, mesh)
-        if mesh is not None and not mesh.local_devices:
-            raise ValueError(f"process {jax.process_index()} has none of the mesh's devices")
-        self._weights = list(weights(self.model, self.source, quantized=quantize is not None))
-        self._sizes = [_stored_bytes(weight, self.source) for weight in self._weights]
+        config = dataclasses.replace(config, files=read_companions(config_path, folder))
+        self.model, self.recipe, self._weights = plan(self.source, folder)
 
     def __iter__(self) -> Iterator[Weight]:
-        total, quiet = sum(self._sizes), not self._progress
-        with tqdm(desc="loading", total=total, unit="B", unit_scale=True, disable=quiet) as bar:
-            for weight, size in zip(self._weights, self._sizes, strict=True):
+        if not self._progress:
+            yield from self._weights
+            return
+        sizes = [_stored_bytes(weight, self.source) for weight in self._weights]
+        with tqdm(desc="loading", total=sum(sizes), unit="B", unit_scale=True) as bar:
+            for weight, size in zip(self._weights, sizes, strict=True):
                 yield weight
                 bar.update(size)
 
@@ -145,24 +173,29 @@ def abstract_model(
     *,
     quantize: str | None = None,
     group_size: int | None = None,
-    dtype: DTypeLike = jnp.bfloat16,
+    dtype: DTypeLike | None = jnp.bfloat16,
     num_layers: int | None = None,
     device_kind: str | None = None,
     mesh: Mesh | None = None,
 ) -> Decoder:
-    """What `load` would give on `device_kind`, with a `ShapeDtypeStruct` for every array."""
+    """What `load` would give on `device_kind`, with a `ShapeDtypeStruct` for every array.
+
+    No weight is downloaded. Unless `name` is a folder that holds them, each matrix is taken to be
+    as small as the config's `quantization_config` allows.
+    """
     _check_options(quantize, group_size, dtype)
-    config = read_config(find_config(name, shape_only=True))
-    if num_layers is not None:
-        config = config.first_layers(num_layers)
-    recipe = Recipe(jnp.dtype(dtype), quantize, group_size, device_kind)
-    model = _skeleton(config, recipe, None, mesh)
+    config_path = find_config(name, shape_only=True)
+    config, schemes = _config(config_path, num_layers), read_schemes(config_path)
+    tensors: _Tensors = DeclaredTensors(schemes)
+    if any(Path(name).expanduser().glob("model*.safetensors")):
+        tensors = StoredTensors(Checkpoint(config_path.parent), schemes)
+    recipe = Recipe(_dtype(dtype, config, tensors), quantize, group_size, device_kind)
+    model = _skeleton(config, recipe, schemes, None, mesh)
     if sharding := model.sharding:
         for layer, placement in _placed_layers(model, sharding, None):
             shapes = conversion.abstract_from_shares(placement, sharding, Spread.WHOLE)
             layer.placement = Frozen(shapes, spread=Spread.WHOLE)
-    for weight in weights(model, (), quantized=quantize is not None):
-        assign(weight, conversion.abstract(weight, recipe, sharding), sharding)
+    _assign_shapes(model, tensors, recipe)
     return model
 
 
@@ -178,10 +211,14 @@ def _check_options(quantize: str | None, group_size: int | None, dtype: DTypeLik
         raise ValueError(f"dtype must be one of {FLOAT_DTYPES}, got {dtype!r}")
 
 
-def _refuse_quantized(config_path: Path) -> None:
-    fields = Fields(read_json(config_path), str(config_path))
-    if fields.has("quantization_config"):
-        raise fields.refuse("quantization_config", "absent (only float checkpoints can be read)")
+def _config(path: Path, num_layers: int | None) -> Config:
+    config = read_config(path)
+    return config if num_layers is None else config.first_layers(num_layers)
+
+
+def _dtype(asked: DTypeLike | None, config: Config, tensors: _Tensors) -> jnp.dtype:
+    table = tensors.check("model.embed_tokens.weight", (config.vocab_size, config.hidden))
+    return jnp.dtype(asked if asked is not None else config.dtype or table.dtype)
 
 
 def _with_generation_config(config: Config, path: Path) -> Config:
@@ -191,20 +228,44 @@ def _with_generation_config(config: Config, path: Path) -> Config:
     return dataclasses.replace(config, eos_tokens=eos_tokens or config.eos_tokens)
 
 
-def _skeleton(config: Config, recipe: Recipe, folder: Path | None, mesh: Mesh | None) -> Decoder:
-    """The decoder with shapes for weights."""
-    sharding = None if mesh is None else Sharding.of(config, mesh, recipe.dense_group)
+def _skeleton(
+    config: Config, recipe: Recipe, schemes: Schemes, folder: Path | None, mesh: Mesh | None
+) -> Decoder:
+    """The decoder with shapes for float weights. Only one block of each kind is traced."""
+    alignment = math.lcm(recipe.dense_group, schemes.alignment)
+    sharding = None if mesh is None else Sharding.of(config, mesh, alignment)
+    kinds = tuple(set(config.is_dense))
+    short, zeros = dataclasses.replace(config, is_dense=kinds), jax.nn.initializers.zeros
     options: dict[str, Any] = {"dtype": recipe.dtype, "folder": folder, "sharding": sharding}
-    zeros = jax.nn.initializers.zeros
-    return jax.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), kernel_init=zeros, **options))
+    model = jax.eval_shape(lambda: Decoder(short, rngs=nnx.Rngs(0), kernel_init=zeros, **options))
+    blocks = [model.blocks[kinds.index(kind)] for kind in config.is_dense]
+    model.config = config
+    model.blocks = nnx.List(jax.tree.map(lambda leaf: leaf, blocks))
+    return model
+
+
+def _assign_shapes(model: Decoder, tensors: _Tensors, recipe: Recipe) -> list[Weight]:
+    """Checks every tensor, and gives the skeleton the shapes and formats that loading will."""
+    planned = [_checked(weight, tensors) for weight in weights(model, tensors, quantized=True)]
+    head = next(weight for weight in planned if weight.owner is model.head)
+    if model.config.tied_head and recipe.format_of(head) is None:
+        planned = [weight for weight in planned if weight.owner is not model]
+    for weight in planned:
+        assign(weight, conversion.abstract(weight, recipe, model.sharding), model.sharding)
+    return planned
+
+
+def _checked(weight: Weight, tensors: _Tensors) -> Weight:
+    schemes = {tensors.check(part.name, part.shape).scheme for part in weight.parts}
+    stored, *others = {scheme.format if scheme else None for scheme in schemes}
+    return dataclasses.replace(
+        weight, stored=stored if weight.role.is_product and not others else None
+    )
 
 
 def _stored_bytes(weight: Weight, source: Source) -> int:
-    """Checks the weight's tensors, and counts the bytes that it takes from them."""
-    return sum(
-        source.check(part.name, part.shape).itemsize * math.prod(part.view_shape)
-        for part in weight.parts
-    )
+    bits = (source.check(p.name, p.shape).bits * math.prod(p.view_shape) for p in weight.parts)
+    return sum(bits) // 8
 
 
 def _placed_layers(

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from moe_jax.models.checkpoint import Source
 from moe_jax.models.config import AttentionConfig, Config, MLAConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.narrow_layers import NarrowMLA
 from moe_jax.models.sharding import Share, Spread
+from moe_jax.models.sources import Source, StoredTensors
 from moe_jax.nn import MLA, Attention, MoE
 from moe_jax.nn.basic import MLP, Linear, RMSNorm
+from moe_jax.quant.layouts import Format
 
 
 class Role(enum.Enum):
@@ -23,6 +24,11 @@ class Role(enum.Enum):
     ROUTER = enum.auto()
     MATRIX = enum.auto()  # Its parts are joined along the output axis.
     EXPERTS = enum.auto()  # It has one part for each expert.
+
+    @property
+    def is_product(self) -> bool:
+        """Whether the weight is transposed, and may be quantized."""
+        return self in (Role.MATRIX, Role.EXPERTS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,20 +46,17 @@ class Part:
     rows: range | None = None
     split: tuple[int, int] | None = None
 
-    def read(self, source: Source) -> np.ndarray:
-        return self.view(source.read(self.name, self.shape, self.rows))
-
-    def share(self, view: np.ndarray, device: int) -> np.ndarray:
-        if self.split is None:
-            return view
-        axis, size = self.split
-        held = view[(*[slice(None)] * axis, slice(device * size, (device + 1) * size))]
-        return np.pad(held, [(0, n - m) for n, m in zip(self.share_shape, held.shape, strict=True)])
+    def read(self, source: Source, *, as_codes: bool = False) -> Any:
+        """The view of its values, or a QArray of its rows."""
+        if as_codes:
+            assert isinstance(source, StoredTensors)
+            return source.codes(self.name, self.shape, self.rows)
+        return self.view(source.values(self.name, self.shape, self.rows))
 
     @property
     def view_shape(self) -> tuple[int, ...]:
         stored = self.shape if self.rows is None else (len(self.rows), self.shape[-1])
-        return self.view(np.broadcast_to(0, stored)).shape
+        return stored if self.view is np.asarray else self.view(np.broadcast_to(0, stored)).shape
 
     @property
     def share_shape(self) -> tuple[int, ...]:
@@ -69,6 +72,7 @@ class Weight:
     attribute: str
     role: Role
     parts: list[Part]
+    stored: Format | None = None  # Of a product whose parts are all quantized, and alike.
 
     @property
     def spread(self) -> Spread:
@@ -84,7 +88,8 @@ def weights(model: Decoder, stored: Container[str], *, quantized: bool) -> Itera
     share = model.sharding.share if model.sharding else Share.of(config)
     shape = (config.vocab_size, config.hidden)
     table = _by_rows("model.embed_tokens", shape, share.vocab_size)
-    head = table if config.tied_head else _by_rows("lm_head", shape, share.vocab_size)
+    has_own_head = "lm_head.weight_scale" in stored or not config.tied_head
+    head = _by_rows("lm_head", shape, share.vocab_size) if has_own_head else table
     yield _matrix(model.head, head)
     # A quantized head is packed for products, so even a tied one cannot serve for lookups.
     if quantized or not config.tied_head:

@@ -115,7 +115,7 @@ def test_a_config_saved_on_windows_reads_the_same(encoding, tmp_path):
         ({"attention_bias": True}, "attention_bias must be false, got true"),
         ({"hidden_act": "gelu"}, 'got "gelu"'),
         ({"rope_parameters": {"rope_type": "llama3"}}, 'rope_type must be "default" or "yarn"'),
-        ({"quantization_config": {"quant_method": "awq"}}, "only float checkpoints"),
+        ({"quantization_config": {"quant_method": "awq"}}, 'or "moe-jax", got "awq"'),
         ({"num_experts_per_tok": 9}, "top_k"),
         ({"n_group": 3}, "num_groups"),
         ({"num_hidden_layers": 3}, "tensor model.layers.2.input_layernorm.weight is missing"),

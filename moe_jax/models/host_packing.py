@@ -1,0 +1,75 @@
+"""Reads an integer weight straight into the CPU kernels' layout, on every core.
+
+Rows go from the file to their place in pieces that stay in the processor's cache. Nothing is
+compiled, and JAX adopts the result without a copy.
+"""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from moe_jax.models import host_memory
+from moe_jax.models.names import Part, Role, Weight
+from moe_jax.models.sources import Source, row_widths
+from moe_jax.native import packing
+from moe_jax.quant import QArray
+from moe_jax.quant.layouts import Format
+
+_PIECE_VALUES = 1 << 19
+_MAX_THREADS = 8  # More would only queue for Python's lock.
+
+
+def packed(weight: Weight, source: Source, wanted: Format, shapes: QArray) -> QArray:
+    """The weight in the format `wanted`. `shapes` describes the result."""
+    result = jax.tree.map(lambda leaf: host_memory.empty(leaf.shape, leaf.dtype), shapes)
+    codes, scales = (leaf.reshape(-1, *leaf.shape[-3:]) for leaf in jax.tree.leaves(result))
+    bits, (inputs, outputs) = 4 if wanted.kind == "int4" else 8, shapes.shape[-2:]
+
+    def write(rows: tuple[np.ndarray, ...], matrix: int, column: int) -> None:
+        packing.pack_rows(rows[0], bits, codes[matrix], column)
+        packing.pack_rows(rows[1], 32, scales[matrix], column)
+
+    def convert(pieces: list[tuple[Part, int, int]]) -> None:
+        for part, matrix, column in pieces:
+            rows = part.read(source, as_codes=weight.stored == wanted)
+            if isinstance(rows, QArray):
+                write(tuple(jax.tree.leaves(rows)), matrix, column)
+            else:
+                write(
+                    packing.quantize_rows(rows, bits, wanted.group_size or inputs), matrix, column
+                )
+
+    # Each thread takes a run of pieces, so that two seldom fault on the same huge page.
+    pieces = list(_pieces(weight))
+    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    run = -(-len(pieces) // threads)
+    with ThreadPoolExecutor(threads) as pool:
+        starts = range(run, len(pieces), run)
+        others = [pool.submit(convert, pieces[start : start + run]) for start in starts]
+        convert(pieces[:run])
+        for other in others:
+            other.result()
+
+    if spare := -outputs % packing.PANEL:
+        width, groups = row_widths(wanted, inputs)
+        zeros = np.zeros((spare, width), np.int8), np.zeros((spare, groups), np.float32)
+        for matrix in range(len(codes)):
+            write(zeros, matrix, outputs)
+    return jax.device_put(result)
+
+
+def _pieces(weight: Weight) -> Iterator[tuple[Part, int, int]]:
+    """Runs of a part's rows, each with the matrix and the column where it goes."""
+    column = 0
+    for index, part in enumerate(weight.parts):
+        matrix, column = (index, 0) if weight.role is Role.EXPERTS else (0, column)
+        rows = part.rows or range(math.prod(part.shape[:-1]))
+        step = max(_PIECE_VALUES // part.shape[-1] // packing.PANEL, 1) * packing.PANEL
+        for start in range(0, len(rows), step):
+            yield dataclasses.replace(part, rows=rows[start : start + step]), matrix, column + start
+        column += len(rows)

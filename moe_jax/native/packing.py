@@ -1,0 +1,46 @@
+"""Quantizing and packing NumPy arrays, with no compilation and without Python's lock."""
+
+import ctypes
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+
+from moe_jax.native import library
+
+PANEL = 16
+_DTYPES = [np.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16)]
+
+
+def quantize_rows(rows: np.ndarray, bits: int, group_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The leaves of `quantize(rows, f"int{bits}", axis=-1, group_size=group_size)`."""
+    rows, (count, inputs) = np.ascontiguousarray(rows), rows.shape
+    group_size = min(group_size, inputs)
+    codes = np.empty((count, -(-inputs * bits // 8)), np.int8)
+    scales = np.empty((count, -(-inputs // group_size)), np.float32)
+    arrays = (np.empty(inputs, np.float32), np.zeros(inputs + 1, np.int8), codes, scales)
+    sizes = (_DTYPES.index(rows.dtype), count, inputs, bits, group_size)
+    _library().moe_jax_quantize_rows(rows.ctypes.data, *sizes, *(a.ctypes.data for a in arrays))
+    return codes, scales
+
+
+def pack_rows(rows: np.ndarray, bits: int, panels: np.ndarray, first_column: int) -> None:
+    """Writes rows of plain codes, or of scales, to columns of one matrix in the CPU's layout."""
+    rows = np.ascontiguousarray(rows)
+    row_bytes = rows.shape[1] * rows.itemsize
+    panel_bytes = -(-row_bytes // 4) * 4 * PANEL
+    fits = 0 <= first_column <= len(panels) * PANEL - len(rows)
+    if not (fits and panels.flags.c_contiguous and panels.nbytes == len(panels) * panel_bytes):
+        raise ValueError(f"{rows.shape} rows do not fit {panels.shape} from {first_column} on")
+    sizes = (len(rows), row_bytes, bits, first_column)
+    _library().moe_jax_pack_rows(rows.ctypes.data, *sizes, panels.ctypes.data)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    if reason := library.unavailable():
+        raise RuntimeError(reason)
+    loaded, pointer, size = ctypes.CDLL(str(library.path())), ctypes.c_void_p, ctypes.c_int64
+    loaded.moe_jax_quantize_rows.argtypes = [pointer, *[size] * 5, *[pointer] * 4]
+    loaded.moe_jax_pack_rows.argtypes = [pointer, *[size] * 4, pointer]
+    return loaded
