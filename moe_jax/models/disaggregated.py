@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -54,9 +54,13 @@ class DisaggregatedDecoder:
         self._ffns = [_Flat.of(_without(block, "attention")) for block in model.blocks]
         self._shapes = functools.cache(self._wire_shapes)
 
-    def init_cache(self, num_pages: int, page_size: int) -> list[PyTree]:
+    def init_cache(
+        self, num_pages: int, page_size: int, *, quantize: Literal["int8"] | None = None
+    ) -> list[PyTree]:
         """An empty cache for one micro-batch, with `num_pages` on each attention device."""
-        init = self._attention(_init_cache, num_pages=num_pages, page_size=page_size)
+        init = self._attention(
+            _init_cache, num_pages=num_pages, page_size=page_size, quantize=quantize
+        )
         return [init(block, self._sessions) for block in self._attentions]
 
     def step(
@@ -183,8 +187,8 @@ def _jitted(
     return jax.jit(program, donate_argnums=donate, out_shardings=jax.NamedSharding(mesh, SPLIT))
 
 
-def _init_cache(block: Block, _: Array, *, num_pages: int, page_size: int) -> PyTree:
-    return block.attention.init_cache(num_pages, page_size)
+def _init_cache(block: Block, _: Array, **options: Any) -> PyTree:
+    return block.init_cache(**options)
 
 
 def _embed(model: Decoder, inputs: Any) -> tuple[Float[Array, "T H"], Bool[Array, " T"]]:

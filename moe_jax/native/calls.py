@@ -182,12 +182,13 @@ def nsa_compress(x: Array, weight: Array, seq_lens: Array, *, stride: int, tiles
 def mla_attention(
     q_latent: Array,
     q_rope: Array,
-    latent_cache: Array,
+    latent_cache: Array | QArray,
     rope_cache: Array,
     *sequences: Any,
     **options: Any,
 ) -> tuple[Array, Array]:
-    key_parts = [(q_latent, latent_cache), (q_rope, rope_cache)]
+    latent = latent_cache.codes if isinstance(latent_cache, QArray) else latent_cache
+    key_parts = [(q_latent, latent), (q_rope, rope_cache)]
     return _attention(
         "attention", key_parts, latent_cache, _paging(*sequences), window=0, **options
     )
@@ -221,7 +222,7 @@ def _paging(block_table: Array, kv_lens: Array, q_lens: Array | None) -> tuple[A
 def _attention(
     name: str,
     key_parts: list[tuple[Array, Array]],
-    values: Array,
+    values: Array | QArray,
     paging: tuple[Array, ...],
     *more_results: ShapeDtypeStruct,
     scale: float,
@@ -234,7 +235,7 @@ def _attention(
     return _call(
         name,
         (out, ShapeDtypeStruct(q.shape[:2], jnp.float32), *more_results),
-        values,
+        *jax.tree.leaves(values),
         *(array for part in key_parts for array in part),
         *paging,
         key_parts=len(key_parts),

@@ -1,6 +1,7 @@
 """Multi-head latent attention (DeepSeek-V2, arXiv 2405.04434)."""
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from moe_jax.nn.causal import causal_attention, per_token
 from moe_jax.nn.paging import place
 from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops.target import Target
+from moe_jax.quant import QArray
 
 # The published models use this in both latent norms, whatever their config says.
 _LATENT_EPS = 1e-6
@@ -33,7 +35,7 @@ _TPU_LANES = 128
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LatentCache:
-    latent: Float[Array, "P S L"]
+    latent: Float[Array, "P S L"] | QArray
     rope: Float[Array, "P S R"]
 
 
@@ -123,17 +125,30 @@ class MLA(nnx.Module):
         k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, q_rope.shape)], axis=-1)
         return self.out(causal_attention(q, k, v, segment_ids, self.scale))
 
-    def init_cache(self, num_pages: int, page_size: int) -> LatentCache:
-        """An empty paged cache for `step`. It holds only latents and rotary keys."""
+    def init_cache(
+        self, num_pages: int, page_size: int, *, quantize: Literal["int8"] | None = None
+    ) -> LatentCache:
+        """An empty paged cache for `step`. It holds only latents and rotary keys.
+
+        With `quantize="int8"` a token's latent is int8 codes and one scale, about half the bytes
+        of bfloat16. Its rotary key stays float.
+        """
         check_sizes(num_pages=num_pages, page_size=page_size)
+        if quantize not in (None, "int8"):
+            raise ValueError(f"a cache's quantize must be None or 'int8', got {quantize!r}")
         rope_width = self.rotary.width
         if Target.expected_for(()).platform == "tpu":
             # XLA would transpose a narrower array, copying all of it, in every step.
             rope_width += -rope_width % _TPU_LANES
-        return LatentCache(
-            jnp.zeros((num_pages, page_size, self.kv_rank), self.dtype),
-            jnp.zeros((num_pages, page_size, rope_width), self.dtype),
-        )
+
+        def zeros(width: int, dtype: DTypeLike) -> Array:
+            return jnp.zeros((num_pages, page_size, width), dtype)
+
+        rope = zeros(rope_width, self.dtype)
+        if quantize is None:
+            return LatentCache(zeros(self.kv_rank, self.dtype), rope)
+        codes, scales = zeros(self.kv_rank, jnp.int8), zeros(1, jnp.float32)
+        return LatentCache(QArray.from_codes(codes, scales, quantize, axis=-1), rope)
 
     def step(
         self,

@@ -1,48 +1,77 @@
 """Writing to a paged cache, and attending over it."""
 
-from typing import Any
+import dataclasses
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax import reference
 from moe_jax.ops import checks, xla
 from moe_jax.ops.apply import apply
 from moe_jax.ops.call import Implementation, Op
+from moe_jax.quant import QArray, quantize
+
+Cache = TypeVar("Cache", bound=Array | QArray)
 
 
 def write_cache(
-    cache: Float[Array, "P S ..."],
+    cache: Cache,
     rows: Float[Array, "T ..."],
     slots: Int[Array, " T"],
     *,
     implementation: Implementation = None,
-) -> Float[Array, "P S ..."]:
-    """Returns the cache with each row at its slot, `page * S + offset`.
+) -> Cache:
+    """Returns the cache `[P, S, ...]` with each row at its slot, `page * S + offset`.
 
     A slot outside the cache, such as -1 for padding, is not written. Rows are rounded to the
     cache's dtype. Under `jit` with the cache donated, it is updated in place.
+
+    The cache may be an int8 `QArray` with one scale along its last axis. Rows are then quantized
+    as `quantize` does it, and get no gradient.
     """
+    write: Any = _write_quantized if isinstance(cache, QArray) else _write
+    return write(cache, rows, checks.integers("slots", slots), implementation)
+
+
+def _write_quantized(
+    cache: QArray, rows: Any, slots: Array, implementation: Implementation
+) -> QArray:
+    cache, rows = checks.int8_cache("cache", cache), checks.floats("rows", rows)
+    _check_rows(cache, rows, slots)
+    new, old = quantize(rows, "int8", axis=-1), lax.stop_gradient(cache)
+    return dataclasses.replace(
+        cache,
+        stored_codes=_write(old.codes, new.codes, slots, implementation),
+        stored_scales=_write(old.scales, new.scales, slots, implementation),
+    )
+
+
+def _write(cache: Any, rows: Any, slots: Array, implementation: Implementation) -> Array:
     cache, rows = checks.array("cache", cache), checks.array("rows", rows)
-    slots = checks.integers("slots", slots)
-    row = " ".join(f"D{axis}" for axis in range(cache.ndim - 2))
-    sizes = checks.shapes(cache=(cache, f"P S {row}"), rows=(rows, f"T {row}"), slots=(slots, "T"))
-    checks.indexable("pages x page size", sizes["P"] * sizes["S"])
+    _check_rows(cache, rows, slots)
     if jnp.issubdtype(rows.dtype, jnp.floating) and not jnp.issubdtype(cache.dtype, jnp.floating):
         raise ValueError(f"rows of {rows.dtype} do not fit a cache of {cache.dtype}")
-    if sizes["T"] == 0:
+    if len(rows) == 0:
         return cache
     return apply(
         _WRITE_CACHE, cache, rows.astype(cache.dtype), slots, implementation=implementation
     )
 
 
+def _check_rows(cache: Array | QArray, rows: Array, slots: Array) -> None:
+    row = " ".join(f"D{axis}" for axis in range(cache.ndim - 2))
+    sizes = checks.shapes(cache=(cache, f"P S {row}"), rows=(rows, f"T {row}"), slots=(slots, "T"))
+    checks.indexable("pages x page size", sizes["P"] * sizes["S"])
+
+
 def mla_attention(
     q_latent: Float[Array, "T N L"],
     q_rope: Float[Array, "T N R"],
-    latent_cache: Float[Array, "P S L"],
+    latent_cache: Float[Array, "P S L"] | QArray,
     rope_cache: Float[Array, "P S R"],
     block_table: Int[Array, "B W"],
     kv_lens: Int[Array, " B"],
@@ -57,13 +86,17 @@ def mla_attention(
     """Multi-head latent attention over a paged cache, in its absorbed form.
 
     Returns `softmax(scale * (q_latent . latent + q_rope . rope)) @ latent`, of shape `[T, N, L]`.
-    All heads share the cache. The other arguments are those of `paged_attention`.
+    All heads share the cache. `latent_cache` may be an int8 `QArray` with one scale a token, which
+    gets no gradient. The other arguments are those of `paged_attention`.
     """
     q_latent, q_rope = checks.floats("q_latent", q_latent), checks.floats("q_rope", q_rope)
-    latent_cache = checks.floats("latent_cache", latent_cache)
     rope_cache = checks.floats("rope_cache", rope_cache)
     checks.same_dtype(q_latent=q_latent, q_rope=q_rope)
-    checks.same_dtype(latent_cache=latent_cache, rope_cache=rope_cache)
+    if isinstance(latent_cache, QArray):
+        latent_cache = checks.int8_cache("latent_cache", latent_cache)
+    else:
+        latent_cache = checks.floats("latent_cache", latent_cache)
+        checks.same_dtype(latent_cache=latent_cache, rope_cache=rope_cache)
     sizes = checks.shapes(
         q_latent=(q_latent, "T N L"),
         q_rope=(q_rope, "T N R"),

@@ -63,6 +63,17 @@ def rows(name: str, x: Any) -> Array | QArray:
     return x
 
 
+def int8_cache(name: str, cache: QArray) -> QArray:
+    is_grouped = cache.group_size is not None and cache.group_size < cache.shape[cache.axis]
+    if cache.kind != "int8" or cache.axis != -1 or is_grouped or cache.ndim < 3:
+        raise ValueError(
+            f"a quantized {name} must be int8 [P, S, ..., width] with one scale along its last "
+            f"axis, got {cache.kind}{list(cache.shape)} with axis={cache.axis} and "
+            f"group_size={cache.group_size}"
+        )
+    return cache
+
+
 def positive(name: str, value: Any) -> int:
     try:
         if not isinstance(value, bool) and operator.index(value) > 0:

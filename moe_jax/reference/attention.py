@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from moe_jax.quant import QArray, dequantize
+
 
 def write_cache(cache: Array, rows: Array, slots: Int[Array, " T"]) -> Array:
     flat = cache.reshape(-1, *cache.shape[2:])
@@ -59,12 +61,14 @@ def paged_attention(
 def mla_attention(
     q_latent: Float[Array, "T N L"],
     q_rope: Float[Array, "T N R"],
-    latent_cache: Float[Array, "P S L"],
+    latent_cache: Float[Array, "P S L"] | QArray,
     rope_cache: Float[Array, "P S R"],
     *sequences: Any,
     **options: Any,
 ) -> tuple[Float[Array, "T N L"], Float[Array, "T N"]]:
     """All heads share one key, (latent, rope), and the value is the latent."""
+    if isinstance(latent_cache, QArray):
+        latent_cache = dequantize(latent_cache)
     q = jnp.concatenate([q_latent, q_rope], axis=-1)
     keys = jnp.concatenate([latent_cache, rope_cache], axis=-1)
     return paged_attention(

@@ -69,6 +69,21 @@ def test_mla_attention(heads):
     assert_attends_like_reference(mj.mla_attention, (*queries, *caches), ragged_sequences(rng, 129))
 
 
+@pytest.mark.parametrize("heads", [3, 20])
+def test_mla_attention_over_int8_with_wild_pages_and_lengths(heads):
+    rng = np.random.default_rng(0)
+    queries = [normal(rng, (70, heads, width)) for width in (43, 6)]
+    codes, scales = rng.integers(-128, 128, (129, 7, 43), np.int8), normal(rng, (129, 7, 1)) / 128
+    caches = (
+        mj.QArray.from_codes(codes, scales, "int8", axis=-1),
+        normal(rng, (129, 7, 6), "float16"),
+    )
+    sequences = ragged_sequences(rng, 129)
+    choices = [*WILD, 0, 1, 3, 40, 128, 129]
+    sequences += [[rng.choice(choices, np.shape(x)) for x in sequences[0]] for _ in range(4)]
+    assert_attends_like_reference(mj.mla_attention, (*queries, *caches), sequences)
+
+
 def test_pages_and_lengths_cannot_leave_the_arrays():
     rng = np.random.default_rng(0)
     arrays = (normal(rng, (12, 2, 9)), normal(rng, (4, 5, 1, 9)), normal(rng, (4, 5, 1, 3)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from tests.ops.harness import normal, paged, random_routing, weight
+from tests.ops.harness import as_int8, normal, paged, random_routing, weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +94,15 @@ def _mla_attention():
     )
 
 
+def _int8_mla_attention():
+    example = _mla_attention()
+    *queries, latent, rope = example.floats
+    latent = as_int8(latent)
+    return Example(
+        lambda q, r, rope, **how: example.op(q, r, latent, rope, **how), (*queries, rope)
+    )
+
+
 def _paged_attention():
     *caches, table, kv_lens = paged(0, [30, 5], 4, (2, 8), (2, 6))
     options = {"scale": 0.3, "q_lens": np.array([4, 2]), "window": 7}
@@ -153,6 +162,7 @@ _MAKERS = [
     _post_projection,
     _write_cache,
     _mla_attention,
+    _int8_mla_attention,
     _paged_attention,
     _nsa_compress,
     _nsa_compress_cache,

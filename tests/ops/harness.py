@@ -121,3 +121,13 @@ def paged(seed, kv_lens, page_size, *row_shapes, dtype="float32"):
         cache[~is_used] = np.nan
     caches = [cache.astype(jnp.dtype(dtype)) for cache in caches]
     return *caches, table.astype(np.int32), np.array(kv_lens, np.int32)
+
+
+def as_int8(cache):
+    """A float cache in int8, -128 included. Rows with NaN get wild codes and scale NaN or Inf."""
+    cache, rng = as_float32(cache), np.random.default_rng(0)
+    scales = np.abs(cache).max(-1, keepdims=True) / 128
+    wild = rng.integers(-128, 128, cache.shape)
+    codes = np.where(np.isnan(scales), wild, np.rint(cache / scales).clip(max=127))
+    scales = np.where(np.isnan(scales), rng.choice([np.nan, np.inf], scales.shape), scales)
+    return mj.QArray.from_codes(codes.astype(np.int8), np.float32(scales), "int8", axis=-1)

@@ -6,12 +6,12 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 import moe_jax as mj
-from tests.ops.harness import DATA, FLOATS, as_float32, assert_close, normal, paged
+from tests.ops.harness import DATA, FLOATS, as_float32, as_int8, assert_close, normal, paged
 
 LATENT, ROPE, PAGE = 512, 64, 64
 
 
-@pytest.fixture(params=["mla", "paged"])
+@pytest.fixture(params=["mla", "paged", "int8 mla"])
 def average(request, every):
     """Attends with zero queries over the values at the start of page 1; all else is NaN.
 
@@ -24,6 +24,10 @@ def average(request, every):
         q = np.zeros((2 if q_lens is None else 3, 16, LATENT), jnp.bfloat16)
         if request.param == "mla":
             op, operands = mj.mla_attention, (q, q[..., :ROPE], cache, cache[..., :ROPE])
+        elif request.param == "int8 mla":
+            scales = np.float32(cache[..., :1]) / -128
+            codes = mj.QArray.from_codes(np.full(cache.shape, -128), scales, "int8", axis=-1)
+            op, operands = mj.mla_attention, (q, q[..., :ROPE], codes, cache[..., :ROPE])
         else:
             op, operands = mj.paged_attention, (q[..., :128], *[cache[:, :, None, :128]] * 2)
         table = np.array([[1 if length else -1, 2**30] for length in kv_lens])

@@ -28,8 +28,9 @@ def attend(**changes):
     return mj.paged_attention(**arguments | {"kv_lens": i(2), "scale": 1.0} | changes)
 
 
-def mla(rope_cache):
-    return mj.mla_attention(f(2, 4, 8), f(2, 4, 2), f(3, 4, 8), rope_cache, i(2, 1), i(2), scale=1)
+def mla(rope_cache, latent=None):
+    caches = latent or f(3, 4, 8), rope_cache
+    return mj.mla_attention(f(2, 4, 8), f(2, 4, 2), *caches, i(2, 1), i(2), scale=1)
 
 
 def ffn(**changes):
@@ -103,6 +104,11 @@ CASES = {
     "scale must be a finite number known at trace": lambda: jax.jit(attend)(scale=1.0),
     "rope_cache must have shape [P, S, R] with S=4": lambda: mla(f(3, 5, 2)),
     "got float32 and float16": lambda: mla(f(3, 4, 2, dtype=np.float16)),
+    "got int8[3, 4, 8] with axis=-2": lambda: mla(f(3, 4, 2), q(3, 4, 8)),
+    "and group_size=4": lambda: mla(f(3, 4, 2), q(3, 4, 8, axis=-1, group_size=4)),
+    "rope_cache must be an array, got QArray": lambda: mla(q(3, 4, 2, axis=-1)),
+    "a quantized cache must be int8": lambda: mj.write_cache(q(2, 2, axis=-1), f(1), i(1)),
+    "D0=8 as in cache, got (1, 4)": lambda: mj.write_cache(q(3, 4, 8, axis=-1), f(1, 4), i(1)),
 }
 
 

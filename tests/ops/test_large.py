@@ -32,3 +32,17 @@ def test_the_last_of_many_pages(quick):
     q = np.zeros((1, 2, 512), np.float32)
     out = quick(mj.mla_attention, q, q[..., :64], latent, rope, [[count - 1]], [64], scale=1.0)
     np.testing.assert_array_equal(out, q + 3)
+
+
+def test_the_last_of_many_int8_pages(quick):
+    count = 2**31 // (64 * 512) + 2
+    page = mj.QArray.from_codes(
+        np.full((64, 512), 6, np.int8), np.full((64, 1), 0.5), "int8", axis=1
+    )
+    latent = jax.tree.map(lambda leaf: zeros_ending_in(np.asarray(leaf), count), page)
+    rope, q = (
+        zeros_ending_in(np.ones((64, 2), np.float32), count),
+        np.zeros((1, 2, 512), np.float32),
+    )
+    out = quick(mj.mla_attention, q, q[..., :2], latent, rope, [[count - 1]], [64], scale=1.0)
+    np.testing.assert_array_equal(out, q + 3)

@@ -39,6 +39,26 @@ def test_attention_holds_neither_the_cache_nor_queries_by_keys():
     assert temporary_bytes(attend, *shapes, [1, 2048], [1], [1]) < 64 * MIB
 
 
+def test_an_int8_cache_is_not_dequantized_whole_even_for_gradients():
+    def total(q_latent, q_rope, *rest):
+        return mj.mla_attention(q_latent, q_rope, *rest, scale=1.0, implementation="xla").sum()
+
+    def operands():
+        q, latent = jnp.zeros((1, 16, 512)), mj.quantize(jnp.zeros((4096, 64, 512)), "int8", axis=2)
+        return (
+            q,
+            q[..., :2],
+            latent,
+            jnp.zeros((4096, 64, 2)),
+            jnp.zeros((1, 99), int),
+            jnp.array([9]),
+        )
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        compiled = jax.jit(jax.grad(total)).lower(*jax.eval_shape(operands)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 16 * MIB  # The codes are 128 MiB.
+
+
 def test_accelerator_schedules_for_experts():
     x, w = normal(0, 200, 16), weight(1, 8, 16, 12)
     options = {"activation_group": None, "out_dtype": jnp.float32}

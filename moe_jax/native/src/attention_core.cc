@@ -33,6 +33,10 @@ class Reused {
   int64_t capacity_ = 0;
 };
 
+void multiply(float* __restrict x, const float* __restrict factors, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i) x[i] *= factors[i];
+}
+
 }  // namespace
 
 // A task's running state: one row per key/value head, then token, then query head.
@@ -46,7 +50,7 @@ struct Attention::Partial {
 };
 
 struct Attention::Workspace {
-  Reused<float> queries, scores, panels, merged, weights;
+  Reused<float> queries, scores, scales, panels, merged, weights;
   Reused<int64_t> query_rows, slots, upcoming;
   std::vector<Softmax> totals;  // of one query's heads, over all splits
 };
@@ -72,14 +76,25 @@ Attention::Attention(Call& call, Mask mask)
   require(mask.stride > 0 && mask.block > 0, "the block and the stride must be positive");
   sharing_ = query_heads_ / kv_heads_;
   const int64_t vectors = pages_ * page_size_ * kv_heads_;
-  values_.require_floats(vectors * value_width_);
+  if (values_.dtype == DType::kInt8) {
+    require(kv_heads_ == 1 && values_.size() == vectors * value_width_,
+            "an int8 cache must have one head");
+    scales_ = call.operand().as<float>(vectors);
+  } else {
+    values_.require_floats(vectors * value_width_);
+  }
   out_.require_floats(tokens_ * query_heads_ * value_width_);
   lse_ = call.result().as<float>(tokens_ * query_heads_);
   for (int64_t count = call.integer("key_parts"); count > 0; --count) {
     const Array queries = call.operand(), cache = call.operand();
     const int64_t width = queries.dim(2);
     queries.require_floats(tokens_ * query_heads_ * width);
-    cache.require_floats(vectors * width);
+    if (scales_ && parts_.empty()) {
+      require(cache.dtype == DType::kInt8 && cache.size() == vectors * width,
+              "the first keys must be the int8 values");
+    } else {
+      cache.require_floats(vectors * width);
+    }
     parts_.push_back({queries, cache, width});
     key_width_ += round_up(width, kPanel);
   }
@@ -214,6 +229,14 @@ void Attention::translate(const int64_t* vectors, int64_t count) const {
   }
 }
 
+// `slots` goes on with those of the next block.
+void Attention::load_scales(const int64_t* slots, int64_t count, float* scales) const {
+  for (int64_t i = 0; i < count; ++i) {
+    scales[i] = scales_[slots[i]];
+    __builtin_prefetch(scales_ + slots[count + i]);
+  }
+}
+
 // Scaled and packed, by head and then part.
 void Attention::load_queries(const QueryTile& tile, Workspace& space) const {
   const int64_t rows = tile.tokens * sharing_;
@@ -253,6 +276,7 @@ void Attention::sweep(const Task& task, bool keeps_logits, bool is_apart, Worksp
   float* kept = keeps_logits ? partial.logits.resize(blocks * all_rows * block) : nullptr;
   const Rows scores{space.scores.resize(rows * block), rows, block};
   float* panels = space.panels.resize(attention_scratch(rows, block, key_width_));
+  float* scales = scales_ ? space.scales.resize(block) : nullptr;
   int64_t* slots = space.slots.resize(2 * block);
   int64_t* upcoming = space.upcoming.resize(block * tile.heads);
   partial.task = task;
@@ -267,6 +291,7 @@ void Attention::sweep(const Task& task, bool keeps_logits, bool is_apart, Worksp
       std::iota(next, next + tile.heads, slots[count + key] * kv_heads_ + tile.first_head);
     }
     if (tile.heads < kv_heads_) translate(upcoming, count);
+    if (scales) load_scales(slots, count, scales);
     const float* queries = space.queries.get();
     for (int64_t head = 0; head < tile.heads; ++head) {
       const auto cached = [&](const Array& cache, int64_t width, int64_t begin, int64_t end) {
@@ -283,6 +308,8 @@ void Attention::sweep(const Task& task, bool keeps_logits, bool is_apart, Worksp
       for (const Part& part : parts_) {
         simd_.score_keys(queries, cached(part.cache, part.width, 0, count), panels, scores);
         queries += packed_rows(rows) * round_up(part.width, kPanel);
+        if (part.cache.dtype != DType::kInt8) continue;
+        for (int64_t row = 0; row < rows; ++row) multiply(scores[row], scales, 0, count);
       }
       if (kept) kept = std::copy(scores[0], scores[rows], kept);
       const Rows sums{partial.sums.get() + head * rows * sum_stride(), rows, sum_stride()};
@@ -295,6 +322,7 @@ void Attention::sweep(const Task& task, bool keeps_logits, bool is_apart, Worksp
           std::fill(scores[row] + end, scores[row] + padded, -kInfinity);
           simd_.update_softmax(scores[row], padded, partial.softmax[head * rows + row], sums[row],
                                value_width_);
+          if (scales) multiply(scores[row], scales, begin, end);
         }
         if (is_apart && begin < end) {
           simd_.sum_values({scores[top] + begin, sharing_, block},

@@ -53,6 +53,7 @@ class Attention {
   };
 
   // Takes the results out and lse, and the operands values, then queries and keys for each part.
+  // Int8 values are also the first part's keys, and are followed by a scale for each vector.
   Attention(Call& call, Mask mask);
 
   int64_t tokens() const { return tokens_; }
@@ -84,6 +85,7 @@ class Attention {
   int64_t global_row(const QueryTile& tile, int64_t head, int64_t token) const;
   void find_slots(const QueryTile& tile, int64_t first, int64_t count, int64_t* slots) const;
   void translate(const int64_t* vectors, int64_t count) const;
+  void load_scales(const int64_t* slots, int64_t count, float* scales) const;
   void load_queries(const QueryTile& tile, Workspace& space) const;
   void attend(const Task& task, bool keeps_logits, Workspace& space, Partial& partial) const;
   void sweep(const Task& task, bool keeps_logits, bool is_apart, Workspace& space,
@@ -103,6 +105,7 @@ class Attention {
   int64_t sharing_;        // query heads per key/value head
   int64_t key_width_ = 0;  // of all parts, each rounded up to kPanel
   float* lse_;
+  const float* scales_ = nullptr;  // of int8 values
   std::vector<Part> parts_;
 };
 

@@ -21,6 +21,7 @@ Array view(ffi::AnyBuffer buffer) {
   const DType dtype = type == ffi::F32    ? DType::kFloat32
                       : type == ffi::BF16 ? DType::kBFloat16
                       : type == ffi::F16  ? DType::kFloat16
+                      : type == ffi::S8   ? DType::kInt8
                                           : DType::kOther;
   const auto dims = buffer.dimensions();
   return {static_cast<byte*>(buffer.untyped_data()), dtype, int64_t(ffi::ByteWidth(type)),

@@ -9,6 +9,7 @@ and c the key.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -17,6 +18,7 @@ from moe_jax.ops.target import Target
 from moe_jax.ops.xla.arithmetic import contract
 from moe_jax.ops.xla.permute import take_rows
 from moe_jax.ops.xla.tiles import Chunk, Schedule, Tiles
+from moe_jax.quant import QArray
 
 
 def paged_attention(
@@ -47,7 +49,7 @@ class Attention:
     def __init__(
         self,
         queries: Sequence[Array],
-        caches: Sequence[Array],
+        caches: Sequence[Any],
         value_index: int,
         sequences: Sequence[Any],
         *,
@@ -59,8 +61,9 @@ class Attention:
         self.scale, self.target = scale, target
         self.schedule = Schedule.of(queries[0], caches[0], *sequences, target=target, **masking)
         self.cache_shapes = [cache.shape for cache in caches]
-        self.caches = [self.schedule.in_spans(cache) for cache in caches]
-        is_narrow = target.platform != "cpu" and queries[0].dtype == caches[0].dtype
+        self.caches = jax.tree.map(self.schedule.in_spans, list(caches))
+        self.cache_dtype = caches[-1].dtype  # The first may be quantized.
+        is_narrow = target.platform != "cpu" and queries[0].dtype == self.cache_dtype
         self.dtype = queries[0].dtype if is_narrow else jnp.dtype(jnp.float32)
 
     def forward(self) -> tuple[Array, Array]:
@@ -71,7 +74,7 @@ class Attention:
 
             def absorb(chunk: Chunk, state: Any) -> Any:
                 old_peak, total, out = state
-                keys = [self.schedule.read(cache, chunk) for cache in self.caches]
+                keys = [self._read(cache, chunk) for cache in self.caches]
                 logits = self._logits(queries, keys, chunk)
                 peak = jnp.maximum(old_peak, logits.max(-1, keepdims=True))
                 weights, decay = jnp.exp(logits - peak), jnp.exp(old_peak - peak)
@@ -90,7 +93,7 @@ class Attention:
         out, lse = self.schedule.fold_batches(attend, (out, lse))
         return out.astype(q.dtype), lse[..., 0]
 
-    def backward(self, out: Array, lse: Array, d_out: Array, d_lse: Array) -> list[Array]:
+    def backward(self, out: Array, lse: Array, d_out: Array, d_lse: Array) -> list[Array | None]:
         """The gradients of the queries and then of the caches. Weights are computed again."""
         baseline = (out.astype(jnp.float32) * d_out).sum(-1) - d_lse
         rows = (jnp.where(lse == -jnp.inf, 0, lse)[..., None], baseline[..., None], d_out)
@@ -101,7 +104,7 @@ class Attention:
 
             def absorb(chunk: Chunk, state: Any) -> Any:
                 d_queries, d_caches = list(state[0]), list(state[1])
-                keys = [self.schedule.read(cache, chunk) for cache in self.caches]
+                keys = [self._read(cache, chunk) for cache in self.caches]
                 weights = jnp.exp(self._logits(queries, keys, chunk) - lse)
                 d_weights = self._contract("xgqnd,xcgd->xgqnc", d_out, keys[self.value_index])
                 d_logits = self.scale * weights * (d_weights - baseline)
@@ -111,7 +114,8 @@ class Attention:
                     d_keys[i] += self._contract("xgqnc,xgqnd->xcgd", d_logits, q)
                 d_keys[self.value_index] += self._contract("xgqnc,xgqnd->xcgd", weights, d_out)
                 for i, d_key in enumerate(d_keys):
-                    d_caches[i] = self.schedule.add(d_caches[i], chunk, d_key)
+                    if d_caches[i] is not None:
+                        d_caches[i] = self.schedule.add(d_caches[i], chunk, d_key)
                 return d_queries, d_caches
 
             state = ([jnp.zeros(q.shape, jnp.float32) for q in queries], gradients[1])
@@ -121,11 +125,14 @@ class Attention:
 
         zeros = (
             [jnp.zeros(q.shape, jnp.float32) for q in self.queries],
-            [jnp.zeros(cache.shape, jnp.float32) for cache in self.caches],
+            [
+                None if isinstance(c, QArray) else jnp.zeros(c.shape, jnp.float32)
+                for c in self.caches
+            ],
         )
         d_queries, d_caches = self.schedule.fold_batches(attend, zeros)
         return [d.astype(self.queries[0].dtype) for d in d_queries] + [
-            d.astype(self.caches[0].dtype).reshape(shape)
+            None if d is None else d.astype(self.cache_dtype).reshape(shape)
             for d, shape in zip(d_caches, self.cache_shapes, strict=True)
         ]
 
@@ -135,7 +142,7 @@ class Attention:
         lse = self._gather(lse[..., None], tiles)
 
         def absorb(chunk: Chunk, weights: Array) -> Array:
-            keys = [self.schedule.read(cache, chunk) for cache in self.caches[: len(queries)]]
+            keys = [self._read(cache, chunk) for cache in self.caches[: len(queries)]]
             new = jnp.exp(self._logits(queries, keys, chunk) - lse).sum(3)
             return lax.dynamic_update_index_in_dim(weights, new, chunk.number, 3)
 
@@ -143,6 +150,12 @@ class Attention:
         length, capacity = sizes.span * sizes.spans, self.schedule.capacity
         zeros = jnp.zeros((*lse.shape[:3], -(-capacity // length), length), jnp.float32)
         return lax.collapse(self.schedule.fold_chunks(tiles, absorb, zeros), 3)
+
+    def _read(self, cache: Array | QArray, chunk: Chunk) -> Array:
+        if not isinstance(cache, QArray):
+            return self.schedule.read(cache, chunk)
+        codes, scales = (self.schedule.read(x, chunk) for x in (cache.codes, cache.scales))
+        return (codes.astype(jnp.float32) * scales).astype(self.dtype)
 
     def _logits(self, queries: Sequence[Array], keys: Sequence[Array], chunk: Chunk) -> Array:
         pairs = zip(queries, keys, strict=False)

@@ -25,6 +25,9 @@ MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fma
 MOE_INLINE Words widen_halves(const void* from) {
   return Words(_mm256_cvtepu16_epi32(load<__m128i>(from)));
 }
+MOE_INLINE Floats load_codes(const void* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
 MOE_INLINE __m128i low_half(__m256i x) { return _mm256_castsi256_si128(x); }
 MOE_INLINE __m128i high_half(__m256i x) { return _mm256_extracti128_si256(x, 1); }
 MOE_INLINE void store_halves(void* to, Words x) {

@@ -17,6 +17,11 @@ MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c;
 MOE_INLINE Words widen_halves(const void* from) {
   return __builtin_convertvector(load<Halves>(from), Words);
 }
+// Each lane moves its own byte to the top, because compilers widen signed bytes one at a time.
+MOE_INLINE Floats load_codes(const void* from) {
+  const Words raised = load<uint32_t>(from) * Words{1 << 24, 1 << 16, 1 << 8, 1};
+  return __builtin_convertvector(Ints(raised) >> 24, Floats);
+}
 MOE_INLINE void store_halves(void* to, Words x) { store(to, __builtin_convertvector(x, Halves)); }
 MOE_INLINE void store_bytes(void* to, Ints x) { store(to, __builtin_convertvector(x, Bytes)); }
 

@@ -1,6 +1,17 @@
 // One block of keys of online-softmax attention. Few query rows use the block where it lies in the
 // cache. Many lie across the lanes, so that keys need only be widened and never transposed.
 
+// The codes of a quantized cache. The caller applies their scales to scores and probabilities.
+struct Int8 {
+  static constexpr int64_t kBytes = 1;
+  MOE_INLINE static Floats read(const void* from) { return load_codes(from); }
+};
+
+template <class Body>
+MOE_INLINE void with_cache_format(DType dtype, Body body) {
+  dtype == DType::kInt8 ? body(Int8{}) : with_format(dtype, body);
+}
+
 // The start of one vector. Indices past the end repeat the last, so tiles need no edge case.
 template <class Format>
 MOE_INLINE const byte* cache_row(const CacheRows& cache, int64_t index) {
@@ -230,7 +241,7 @@ void sum_many(Rows probabilities, const CacheRows& values, float* panels, Rows o
 }
 
 void score_keys(const float* packed, const CacheRows& keys, float* panels, Rows scores) {
-  with_format(keys.dtype, [&](auto format) {
+  with_cache_format(keys.dtype, [&](auto format) {
     using Format = decltype(format);
     if (scores.count >= kManyRows) return score_many<Format>(packed, keys, panels, scores);
     for_tiles<2>(scores.count, [&](int64_t first, auto height) {
@@ -241,7 +252,7 @@ void score_keys(const float* packed, const CacheRows& keys, float* panels, Rows 
 }
 
 void sum_values(Rows probabilities, const CacheRows& values, float* panels, Rows out) {
-  with_format(values.dtype, [&](auto format) {
+  with_cache_format(values.dtype, [&](auto format) {
     using Format = decltype(format);
     if (out.count >= kManyRows) return sum_many<Format>(probabilities, values, panels, out);
     for_tiles<2>(out.count, [&](int64_t first, auto height) {

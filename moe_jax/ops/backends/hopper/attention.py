@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from moe_jax.ops.backends import Kernel, Tiles
 from moe_jax.ops.backends.hopper.selection import SPECULATIVE_QUERIES, compressed_attention
+from moe_jax.quant import QArray
 from pallas_kernels.gpu import attention, key_stream, key_weights, mla
 from pallas_kernels.gpu.attention_schedule import BLOCK, Mask, Tiling, fits_32_bits, most_tiles
 
@@ -50,6 +51,8 @@ def _too_much_work(q: Any, block_table: Any) -> str:
 def _mla_refusal(
     q_latent: Any, q_rope: Any, latent: Any, rope: Any, block_table: Any, *_: Any, **__: Any
 ) -> str | None:
+    if isinstance(latent, QArray):
+        return "the kernel does not read an int8 latent cache"
     if reason := _dtype_refusal(q_latent, q_rope, latent, rope):
         return reason
     (tokens, heads, rank), (_, page_size, rope_width) = q_latent.shape, rope.shape

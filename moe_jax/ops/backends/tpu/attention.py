@@ -53,6 +53,8 @@ def _mla_attention(
 
 def _mla_refusal(*operands: Array, **_: Any) -> str | None:
     q_latent, rope_cache, block_table = operands[0], operands[3], operands[4]
+    if isinstance(operands[2], QArray):
+        return "the kernel does not read an int8 latent cache"
     return hardware_refusal(*operands[:4]) or mla.refusal(q_latent, rope_cache, block_table)
 
 
