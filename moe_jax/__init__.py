@@ -30,8 +30,8 @@ from moe_jax.quant import QArray, dequantize, quantize
 
 if TYPE_CHECKING:
     from moe_jax import nn
-    from moe_jax.models import load
-    from moe_jax.serving import Completion, DisaggregatedEngine, Engine
+    from moe_jax.models import load, save
+    from moe_jax.serving import Completion, DisaggregatedEngine, Engine, Update
 
 __all__ = [
     "Choice",
@@ -41,6 +41,7 @@ __all__ = [
     "Engine",
     "QArray",
     "Routing",
+    "Update",
     "combine",
     "compat",
     "dequantize",
@@ -62,6 +63,7 @@ __all__ = [
     "post_projection",
     "quantize",
     "route",
+    "save",
     "tuning",
     "write_cache",
 ]
@@ -69,9 +71,11 @@ __all__ = [
 # These bring in Flax and the Hugging Face libraries, which the ops do not need.
 _IMPORTED_ON_USE = {
     "load": "models",
+    "save": "models",
     "Completion": "serving",
     "DisaggregatedEngine": "serving",
     "Engine": "serving",
+    "Update": "serving",
 }
 
 

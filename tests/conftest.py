@@ -6,6 +6,10 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+# The commands would otherwise keep compiled programs in the home folder.
+jax.config.update(
+    "jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")
+)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -1,6 +1,7 @@
 """Text generation over a paged cache."""
 
 from moe_jax.serving.disaggregated import DisaggregatedEngine
-from moe_jax.serving.engine import Completion, Engine
+from moe_jax.serving.engine import Engine
+from moe_jax.serving.request import Completion, Update
 
-__all__ = ["Completion", "DisaggregatedEngine", "Engine"]
+__all__ = ["Completion", "DisaggregatedEngine", "Engine", "Update"]

@@ -1,57 +1,48 @@
 """The engine that users call: prompts in, completions out."""
 
-import dataclasses
-import math
-import numbers
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
+import jax
 import numpy as np
 
 from moe_jax.models import Decoder
 from moe_jax.nn.basic import check_sizes
-from moe_jax.serving.runner import Runner, next_power_of_two
-from moe_jax.serving.scheduler import Request, Scheduler
-from moe_jax.serving.tokenizer import Tokenizer
+from moe_jax.serving.loop import Loop
+from moe_jax.serving.options import Options, for_each_prompt
+from moe_jax.serving.request import Completion, Request, Update
+from moe_jax.serving.runner import Runner, WholeModelRunner
+from moe_jax.serving.tokenizer import Tokenizer, check_messages
 
-_STEP_TOKENS = 512
-_MIN_CACHE_TOKENS = 2048
 _MAX_PAGE_SIZE = 4096
 
 Prompt = str | Sequence[int]
 OnToken = Callable[[int, int, str | None], object]
 
 
-@dataclasses.dataclass(frozen=True)
-class Completion:
-    """What the model added to one prompt.
-
-    Attributes:
-        tokens: the new tokens, including the end-of-sequence token that stopped it.
-        text: their text without control tokens; None if the model has no tokenizer.
-        finish_reason: "stop" at an end-of-sequence token, "length" at `max_tokens`.
-    """
-
-    tokens: list[int]
-    text: str | None
-    finish_reason: str
-
-
 class Engine:
-    """Generates from a model, several prompts at a time, over a paged cache.
+    """Generates from a model over a paged cache. Requests join and leave between steps.
 
     >>> from moe_jax import load
     >>> engine = Engine(load("tiny", random_weights=True))
     >>> [len(c.tokens) for c in engine.generate([[1, 2, 3], [4]], max_tokens=5)]
     [5, 5]
+    >>> request = engine.add([1, 2, 3], max_tokens=2)
+    >>> while engine.unfinished:
+    ...     print([update.completion is None for update in engine.step()])
+    [True]
+    [False]
+
+    Call it from one thread at a time. After Ctrl-C in any call, it can go on.
 
     Args:
         max_batch: the most sequences that run together.
-        page_size: tokens in a page, from 1 to 4,096.
-        num_pages: pages in the cache; prompts wait their turn for them. By default the cache
-            doubles until a call's prompts fit, and each new size is compiled anew.
-
-    Attributes:
-        compile_seconds: the time spent compiling so far, to subtract when measuring speed.
+        page_size: tokens in a page, from 1 to 4,096. Requests share prefixes by whole pages.
+        num_pages: pages in the cache. When they run out, the youngest request steps aside and
+            later resumes. By default the cache doubles until the requests fit, and each new size
+            is compiled anew.
+        quantize_cache: "int8" keeps a latent cache in about half the bytes.
     """
 
     def __init__(
@@ -61,23 +52,38 @@ class Engine:
         max_batch: int = 8,
         page_size: int = 64,
         num_pages: int | None = None,
+        quantize_cache: str | None = None,
     ):
         if not isinstance(model, Decoder):
             raise ValueError(f"model must come from moe_jax.load, got a {type(model).__name__}")
-        check_sizes(max_batch=max_batch, page_size=page_size)
-        if page_size > _MAX_PAGE_SIZE:
-            raise ValueError(f"page_size must be at most {_MAX_PAGE_SIZE}, got {page_size}")
-        if num_pages is not None:
-            check_sizes(num_pages=num_pages)
-        self.compile_seconds = 0.0
-        self._model = model
-        self._max_batch = int(max_batch)
-        self._page_size = int(page_size)
-        self._num_pages = num_pages
-        self._runner: Runner | None = None
-        folder = model.folder
+        check_settings(max_batch, page_size, num_pages, quantize_cache)
+        self._start(WholeModelRunner(model, int(page_size), quantize_cache), max_batch, num_pages)
+
+    def _start(self, runner: Runner, max_batch: int, num_pages: int | None) -> None:
+        self._model = runner.model
+        if runner.quantize_cache is not None:  # Refuses a model that has no such cache.
+            jax.eval_shape(lambda: runner.model.blocks[0].init_cache(1, 1, runner.quantize_cache))
+        self._loop = Loop(runner, int(max_batch), None if num_pages is None else int(num_pages))
+        self._numbers = itertools.count()
+        self._mailbox: list[Update] = []  # Of the requests from `add`.
+        folder = self._model.folder
         has_tokenizer = folder is not None and (folder / "tokenizer.json").is_file()
         self._tokenizer = Tokenizer(folder) if folder and has_tokenizer else None
+
+    @property
+    def compile_seconds(self) -> float:
+        """The time spent compiling so far, to subtract when measuring speed."""
+        return self._loop.compile_seconds
+
+    @compile_seconds.setter
+    def compile_seconds(self, seconds: float) -> None:
+        self._loop.compile_seconds = seconds
+
+    @property
+    def unfinished(self) -> int:
+        """How many requests have not yet had their last update returned, nor been cancelled."""
+        running = len(self._loop.requests)
+        return running + sum(update.completion is not None for update in self._mailbox)
 
     def encode(self, text: str) -> list[int]:
         """The token ids that `generate` makes of a string."""
@@ -90,130 +96,208 @@ class Engine:
         """
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        for message in messages:
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(key), str) for key in ("role", "content")
-            ):
-                raise ValueError(f'a message needs the strings "role" and "content": {message!r}')
+        check_messages(messages)
         return self._require_tokenizer().encode_chat(messages)
+
+    def warm_up(self) -> None:
+        """Compiles the step for every shape now, so that no request has to wait for that.
+
+        With `num_pages=None`, the cache gets about 1,024 tokens for each of `max_batch` sequences.
+        From then on it grows, and compiles again, only for a request that could not fit alone.
+        """
+        self._loop.warm_up()
+        _ = self._random  # On a mesh, agreeing on it is a program too.
+
+    def add(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        stop_at_eos: bool = True,
+    ) -> int:
+        """Queues a prompt, a string or a list of token ids, and returns the request's number.
+
+        Args:
+            temperature: 0 takes the likeliest token.
+            top_k: draw from only this many of the likeliest tokens.
+            top_p: of those, from only the fewest that have this share of their probability.
+            seed: makes the draws repeatable, whatever else the engine is running.
+            stop: strings that end the request. Its text ends before the first of them.
+
+        Raises:
+            ValueError: if an option is bad, or the prompt is empty, has an id outside the
+                vocabulary, or with `max_tokens` exceeds the model's context or the cache.
+        """
+        options = Options(max_tokens, temperature, top_k, top_p, seed, stop, stop_at_eos)
+        request = self._request("the prompt", prompt, options, self._keys(seed)[0], self._mailbox)
+        try:
+            self._loop.add([request])
+            return request.number
+        except BaseException:  # The caller will never know its number.
+            self._loop.remove([request])
+            raise
+
+    def step(self) -> list[Update]:
+        """Runs the model once, and returns the new tokens of the requests from `add`.
+
+        The list is empty while only the middle of a long prompt is computed. It begins with any
+        updates from during a `generate` or from an interrupted step.
+        """
+        self._loop.step()
+        updates = self._mailbox.copy()
+        try:
+            self._mailbox.clear()
+            return updates
+        except BaseException:
+            self._mailbox[:] = updates
+            raise
+
+    def cancel(self, request: int) -> Completion:
+        """Ends a request, frees its pages and returns all that it made. No update follows.
+
+        Raises:
+            ValueError: if `step` has returned its last update, or it was cancelled before.
+        """
+        found = self._loop.requests.get(request) if isinstance(request, int | np.integer) else None
+        if found and found.mailbox is self._mailbox:
+            self._loop.remove([found])
+            completion = found.cancelled()
+        elif ends := [u.completion for u in self._mailbox if u.request == request and u.completion]:
+            (completion,) = ends
+        else:
+            raise ValueError(f"there is no unfinished request {request!r}")
+        self._mailbox[:] = [update for update in self._mailbox if update.request != request]
+        return completion
 
     def generate(
         self,
         prompts: Sequence[Prompt],
         *,
-        max_tokens: int,
-        temperature: float = 0.0,
-        stop_at_eos: bool = True,
-        seed: int | None = None,
+        max_tokens: int | Sequence[int],
+        temperature: float | Sequence[float] = 0.0,
+        top_k: int | Sequence[int | None] | None = None,
+        top_p: float | Sequence[float] = 1.0,
+        seed: int | Sequence[int | None] | None = None,
+        stop: str | Sequence[str] | Sequence[Sequence[str]] = (),
+        stop_at_eos: bool | Sequence[bool] = True,
         on_token: OnToken | None = None,
     ) -> list[Completion]:
         """Continues each prompt, a string or a list of token ids. No chat template is applied.
 
+        The options are those of `add`. Each is one value for all prompts, or a list with one for
+        each; for `stop`, a list of lists.
+
         Args:
-            temperature: 0 takes the likeliest token.
-            seed: makes sampling repeatable.
+            seed: one seed gives each prompt draws of its own, the first's being those of `add`.
             on_token: called as each token is made, with the prompt's index, the token and the text
                 that it adds (None if the model has no tokenizer).
 
         Raises:
-            ValueError: before any work, if a prompt is empty, has an id outside the vocabulary, or
-                with `max_tokens` exceeds the model's context or the cache.
+            ValueError: before any work, for what `add` refuses.
         """
-        check_sampling(max_tokens, temperature, seed)
         if isinstance(prompts, str):
             raise ValueError("prompts must be a list of prompts, got one string")
-        encoded = [self._token_ids(index, prompt) for index, prompt in enumerate(prompts)]
-        seeds = np.random.SeedSequence(seed).generate_state(2 * len(encoded)).reshape(-1, 2)
-        if seed is None and encoded and self._model.sharding:
-            seeds = self._model.sharding.agreed(seeds)
-        stop_tokens = self._model.config.eos_tokens if stop_at_eos else ()
-        requests = [
-            Request(tokens, len(tokens), int(max_tokens), temperature, tuple(words), stop_tokens)
-            for tokens, words in zip(encoded, seeds, strict=True)
-        ]
-        for index, request in enumerate(requests):
-            self._check_fits(index, request)
-        if requests:
-            self._run(requests, on_token)
-        return [self._completion(request) for request in requests]
-
-    def _run(self, requests: list[Request], on_token: OnToken | None) -> None:
-        runner = self._take_runner(requests)
-        step_tokens = max(_STEP_TOKENS, self._max_batch)
-        scheduler = Scheduler(runner.num_pages, self._page_size, self._max_batch, step_tokens)
-        scheduler.waiting.extend(requests)
-        announce = self._announcer(requests, on_token) if on_token else None
-        while batch := scheduler.next_batch():
-            inputs = runner.pad(batch)
-            self.compile_seconds += runner.compile(inputs)
-            for request in scheduler.advance(batch, runner.run(inputs)[: len(batch)]):
-                if announce:
-                    announce(request)
-        # Kept only after a clean run: an interrupted step may have consumed the donated cache.
-        self._runner = runner
-
-    def _announcer(self, requests: list[Request], on_token: OnToken) -> Callable[[Request], None]:
-        indices = {request: index for index, request in enumerate(requests)}
-        tokenizer = self._tokenizer
-        decoders = [tokenizer.streaming_decoder() for _ in requests] if tokenizer else None
-
-        def announce(request: Request) -> None:
-            index, token, text = indices[request], request.tokens[-1], None
-            if decoders:
-                text = "" if request.finish_reason == "stop" else decoders[index](token)
-            on_token(index, token, text)
-
-        return announce
-
-    def _take_runner(self, requests: list[Request]) -> Runner:
-        needs = sorted(request.pages_needed(self._page_size) for request in requests)
-        num_pages = self._num_pages or next_power_of_two(
-            max(sum(needs[-self._max_batch :]), -(-_MIN_CACHE_TOKENS // self._page_size))
+        if on_token is not None and not callable(on_token):
+            raise ValueError(f"on_token must be a function, got {on_token!r}")
+        prompts = list(prompts)
+        options = for_each_prompt(
+            len(prompts),
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+            stop_at_eos=stop_at_eos,
         )
-        runner, self._runner = self._runner, None
-        if runner is not None and runner.num_pages >= num_pages:
-            runner.use_weights_of(self._model)  # Training may have changed them.
-            return runner
-        del runner  # Free the old cache before making its successor.
-        return Runner(self._model, num_pages, self._page_size, self._max_batch)
+        if isinstance(seed, int | np.integer):
+            keys = list(self._keys(seed, len(prompts)))
+        else:
+            keys = [self._keys(each.seed)[0] for each in options]
+        mailbox: list[Update] = []
+        requests = [
+            self._request(f"prompt {index}", prompt, options[index], keys[index], mailbox)
+            for index, prompt in enumerate(prompts)
+        ]
+        try:
+            return self._complete(requests, mailbox, on_token) if requests else []
+        except BaseException:
+            self._loop.remove(requests)
+            raise
 
-    def _token_ids(self, index: int, prompt: Prompt) -> list[int]:
+    def _complete(
+        self, requests: list[Request], mailbox: list[Update], on_token: OnToken | None
+    ) -> list[Completion]:
+        indices = {request.number: index for index, request in enumerate(requests)}
+        completions: dict[int, Completion] = {}
+        self._loop.add(requests)
+        while len(completions) < len(requests):
+            self._loop.step()
+            for update in mailbox:
+                if update.completion:
+                    completions[update.request] = update.completion
+                if on_token:
+                    on_token(indices[update.request], update.token, update.text)
+            mailbox.clear()
+        return [completions[request.number] for request in requests]
+
+    def _request(
+        self, name: str, prompt: Prompt, options: Options, key: np.ndarray, mailbox: list[Update]
+    ) -> Request:
+        tokens = self._token_ids(name, prompt)
+        if options.stop_strings and self._tokenizer is None:
+            raise ValueError("stop strings need a tokenizer, and the model has no tokenizer.json")
+        stop_tokens = self._model.config.eos_tokens if options.stop_at_eos else ()
+        number = next(self._numbers)
+        request = Request(number, tokens, options, key, stop_tokens, self._tokenizer, mailbox)
+        self._check_fits(name, request)
+        return request
+
+    def _keys(self, seed: int | None, count: int = 1) -> np.ndarray:
+        if seed is None:
+            return self._random.integers(2**32, size=(count, 2), dtype=np.uint32)
+        return np.random.SeedSequence(seed).generate_state(2 * count).reshape(count, 2)
+
+    @functools.cached_property
+    def _random(self) -> np.random.Generator:
+        """The source of unseeded requests' keys, the same in every process of a mesh."""
+        entropy, sharding = np.random.SeedSequence().generate_state(4), self._model.sharding
+        return np.random.default_rng(sharding.agreed(entropy) if sharding else entropy)
+
+    def _token_ids(self, name: str, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             prompt = self.encode(prompt)
         tokens = np.asarray(prompt)
         if tokens.shape == (0,):
-            raise ValueError(f"prompt {index} is empty")
+            raise ValueError(f"{name} is empty")
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise ValueError(
-                f"prompt {index} must be a string or a list of token ids, "
+                f"{name} must be a string or a list of token ids, "
                 f"got {tokens.dtype}{list(tokens.shape)}"
             )
         vocab_size = self._model.config.vocab_size
         if len(unknown := tokens[(tokens < 0) | (tokens >= vocab_size)]):
             raise ValueError(
-                f"prompt {index} has token id {unknown[0]}, outside the vocabulary of {vocab_size}"
+                f"{name} has token id {unknown[0]}, outside the vocabulary of {vocab_size}"
             )
         return tokens.tolist()
 
-    def _check_fits(self, index: int, request: Request) -> None:
-        what = (
-            f"prompt {index} ({request.prompt_length} tokens) with max_tokens={request.max_tokens}"
-        )
+    def _check_fits(self, name: str, request: Request) -> None:
+        what = f"{name} ({request.prompt_length} tokens) with max_tokens={request.max_tokens}"
         limit = self._model.config.max_length
         if limit is not None and request.prompt_length + request.max_tokens > limit:
             raise ValueError(f"{what} exceeds the model's context of {limit} tokens")
-        needed = request.pages_needed(self._page_size)
-        if self._num_pages is not None and needed > self._num_pages:
+        page_size, num_pages = self._loop.runner.page_size, self._loop.size.fixed
+        needed = request.pages_needed(page_size)
+        if num_pages is not None and needed > num_pages:
             raise ValueError(
-                f"{what} needs {needed} pages of {self._page_size}, but num_pages={self._num_pages}"
+                f"{what} needs {needed} pages of {page_size}, but num_pages={num_pages}"
             )
-
-    def _completion(self, request: Request) -> Completion:
-        assert request.finish_reason is not None
-        tokens = request.generated
-        spoken = tokens[:-1] if request.finish_reason == "stop" else tokens
-        text = None if self._tokenizer is None else self._tokenizer.decode(spoken)
-        return Completion(tokens, text, request.finish_reason)
 
     def _require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -222,9 +306,17 @@ class Engine:
         return self._tokenizer
 
 
+def check_settings(
+    max_batch: int, page_size: int, num_pages: int | None, quantize_cache: str | None
+) -> None:
+    check_sizes(max_batch=max_batch, page_size=page_size)
+    if page_size > _MAX_PAGE_SIZE:
+        raise ValueError(f"page_size must be at most {_MAX_PAGE_SIZE}, got {page_size}")
+    if num_pages is not None:
+        check_sizes(num_pages=num_pages)
+    if quantize_cache not in (None, "int8"):
+        raise ValueError(f'quantize_cache must be None or "int8", got {quantize_cache!r}')
+
+
 def check_sampling(max_tokens: int, temperature: float, seed: int | None) -> None:
-    check_sizes(max_tokens=max_tokens)
-    if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature must be finite and at least 0, got {temperature!r}")
-    if seed is not None and (not isinstance(seed, numbers.Integral) or seed < 0):
-        raise ValueError(f"seed must be an integer of at least 0, got {seed!r}")
+    Options(max_tokens, temperature, seed=seed)

@@ -1,101 +1,86 @@
 """Decides which tokens each step computes, and which pages hold them. Pure host-side logic."""
 
 import collections
-import dataclasses
 
-import numpy as np
+from moe_jax.serving.pages import PagePool
+from moe_jax.serving.request import Request
 
-
-@dataclasses.dataclass(eq=False)
-class Request:
-    tokens: list[int]  # The prompt, then what has been generated.
-    prompt_length: int
-    max_tokens: int
-    temperature: float
-    seed: tuple[int, int]
-    stop_tokens: tuple[int, ...]
-    pages: list[int] = dataclasses.field(default_factory=list)
-    cached: int = 0  # How many of `tokens` the cache holds.
-    finish_reason: str | None = None
-
-    @property
-    def generated(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
-
-    def pages_needed(self, page_size: int) -> int:
-        """Enough for its whole life. The last token is never fed back, so it needs no slot."""
-        return -(-(self.prompt_length + self.max_tokens - 1) // page_size)
-
-
-class PagePool:
-    """The cache's free pages."""
-
-    def __init__(self, num_pages: int):
-        self.num_pages = num_pages
-        self._free = list(reversed(range(num_pages)))
-
-    @property
-    def num_free(self) -> int:
-        return len(self._free)
-
-    def take(self, count: int) -> list[int]:
-        return [self._free.pop() for _ in range(count)]
-
-    def give_back(self, pages: list[int]) -> None:
-        self._free.extend(reversed(pages))
-
-
-# Each request of a step, with how many of its tokens the step computes.
+# Each request of a step, with how many tokens the step computes: the last of its `cached`.
 Batch = list[tuple[Request, int]]
 
 
 class Scheduler:
     """First come, first served. Long prompts go in chunks, beside the others' decoding.
 
-    A request starts once all the pages it can need are free, so it never has to stop for one.
+    `running` followed by `waiting` is always in order of arrival. Pages and each step's tokens go
+    to the oldest first, and the youngest is preempted. So the oldest gains in every step, and only
+    the youngest can be inside its prompt, which takes the tokens that decoding leaves.
     """
 
     def __init__(self, num_pages: int, page_size: int, max_batch: int, max_step_tokens: int):
-        self.pool = PagePool(num_pages)
+        self.pool = PagePool(num_pages, page_size)
         self.page_size = page_size
         self.max_batch = max_batch
         self.max_step_tokens = max_step_tokens
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []
+        self._is_blocked = False  # Spares searching for a waiting prompt's pages in every step.
+
+    def __len__(self) -> int:
+        return len(self.running) + len(self.waiting)
 
     def next_batch(self) -> Batch:
-        """The next step's work; empty when every request has finished."""
-        while self.waiting and len(self.running) < self.max_batch:
-            needed = self.waiting[0].pages_needed(self.page_size)
-            if needed > self.pool.num_free:
-                break
-            self.waiting[0].pages = self.pool.take(needed)
-            self.running.append(self.waiting.popleft())
-
-        batch, budget = [], self.max_step_tokens
-        for request in self.running:
-            if count := min(len(request.tokens) - request.cached, budget):
-                batch.append((request, count))
-                budget -= count
+        """The next step's work, which is counted as done: the step must run."""
+        batch: Batch = []
+        budget = self.max_step_tokens
+        while budget and (len(batch) < len(self.running) or self._admit()):
+            request = self.running[len(batch)]
+            if len(request.tokens) > len(request.pages) * self.page_size:
+                if not self.pool.num_free:
+                    self._preempt()
+                    continue
+                request.pages.append(self.pool.take())
+            count = min(len(request.tokens) - request.cached, budget)
+            self._advance(request, count)
+            batch.append((request, count))
+            budget -= count
         return batch
 
-    def advance(self, batch: Batch, sampled: np.ndarray) -> list[Request]:
-        """Records a finished step. Returns the requests that gained a token."""
-        gained = []
-        for (request, count), token in zip(batch, sampled.tolist(), strict=True):
-            request.cached += count
-            if request.cached < len(request.tokens):
-                continue  # Still inside its prompt.
-            request.tokens.append(token)
-            gained.append(request)
-            if token in request.stop_tokens:
-                self._finish(request, "stop")
-            elif len(request.tokens) == request.prompt_length + request.max_tokens:
-                self._finish(request, "length")
-        return gained
-
-    def _finish(self, request: Request, reason: str) -> None:
-        request.finish_reason = reason
-        self.running.remove(request)
+    def remove(self, request: Request) -> None:
+        (self.running if request.pages else self.waiting).remove(request)
         self.pool.give_back(request.pages)
-        request.pages = []
+        request.leave_cache()
+        self._is_blocked = False
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) == self.max_batch or self._is_blocked:
+            return False
+        request, size = self.waiting[0], self.page_size
+        # The last token is always computed, since its logits are needed.
+        shared, prefix = self.pool.find(request.tokens, len(request.tokens) - 1)
+        fresh = -(-len(request.tokens) // size) - len(shared)
+        # Without a page to spare for each that grows, a new prompt would soon be thrown out again.
+        spare = sum(len(other.pages) < other.pages_needed(size) for other in self.running)
+        if fresh + spare > self.pool.num_free - self.pool.count_free(shared):
+            self._is_blocked = True
+            return False
+        self.pool.share(shared)
+        request.pages.extend(shared + [self.pool.take() for _ in range(fresh)])
+        request.cached, request.prefix = len(shared) * size, prefix
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _preempt(self) -> None:
+        """It keeps its tokens, and on its return computes again those whose pages have gone."""
+        request = self.running[-1]
+        self.remove(request)
+        self.waiting.appendleft(request)
+
+    def _advance(self, request: Request, count: int) -> None:
+        # Every layer writes all of a step's tokens before it attends, so a request later in the
+        # same step can already share these pages.
+        size = self.page_size
+        for index in range(request.cached // size, (request.cached + count) // size):
+            tokens = request.tokens[index * size : (index + 1) * size]
+            request.prefix = self.pool.publish(request.pages[index], request.prefix, tokens)
+        request.cached += count

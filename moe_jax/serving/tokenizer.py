@@ -120,6 +120,16 @@ class Tokenizer:
             raise ValueError(f"{self._path} is not a tokenizer: {error}") from None
 
 
+def check_messages(messages: Sequence[Mapping[str, str]]) -> None:
+    if not isinstance(messages, Sequence) or not messages:
+        raise ValueError(f"messages must be a non-empty list, got {messages!r}")
+    for message in messages:
+        if not isinstance(message, Mapping) or not all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        ):
+            raise ValueError(f'a message needs the strings "role" and "content": {message!r}')
+
+
 def _checked(text: str) -> str:
     try:
         text.encode()

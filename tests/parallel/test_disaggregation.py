@@ -11,7 +11,7 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.parallel import Placement, sides
-from moe_jax.serving.runner import StepInputs
+from moe_jax.serving.inputs import StepInputs
 from tests.models.helpers import (
     CHECKPOINTS,
     expected,
@@ -39,7 +39,7 @@ def keep_logits(logits, inputs):
 def last_logits(engine, tokens):
     """Logits after `tokens[micro-batch, attention device]`, each a sequence of its own."""
     length = np.array([tokens.shape[-1]], np.int32)
-    rest = (np.zeros((1, 1), np.int32), length, length, None, None)
+    rest = (np.zeros((1, 1), np.int32), length, length, None)
     inputs = [[StepInputs(row, *rest) for row in micro_batch] for micro_batch in tokens]
     caches = [engine._decoder.init_cache(1, LENGTH) for _ in tokens]
     return np.stack(engine._decoder.step(inputs, caches, keep_logits))
