@@ -1,96 +1,65 @@
-"""Answer a prompt.
+"""Answer a prompt, or a file of prompts.
 
-The answer streams to standard output, and speeds go to standard error.
+One answer streams to standard output; a file's answers go there as JSON Lines, in its order.
+Progress and speeds go to standard error.
 """
 
 import argparse
 import sys
 import time
+from pathlib import Path
 
-DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+from moe_jax.cli.conversation import Speaker, add_generation_arguments, sampling_options, show
+from moe_jax.cli.model_options import add_model_arguments
+from moe_jax.cli.prompt_batch import answer_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt")
-    parser.add_argument(
-        "--model",
-        default=DEFAULT_MODEL,
-        help="a hub id or a folder; with --random-weights also a shipped config's name or a "
-        "config.json (default: %(default)s)",
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompt", nargs="?")
+    source.add_argument(
+        "--input",
+        type=Path,
+        metavar="FILE",
+        help='JSON Lines, each with a "prompt" or "messages", and any sampling settings of its own',
     )
     parser.add_argument(
-        "--quantize",
-        choices=["int8", "int4", "none"],
-        default="int8",
-        help="int4 is for the routed experts, with the rest in int8 (default: %(default)s)",
+        "--batch",
+        type=int,
+        default=16,
+        metavar="N",
+        help="prompts of a file that run together (default: %(default)s)",
     )
-    parser.add_argument(
-        "--dtype",
-        choices=["bfloat16", "float16", "float32"],
-        help="of activations and unquantized weights (default: the checkpoint's)",
-    )
-    parser.add_argument(
-        "--max-tokens", type=int, default=256, metavar="N", help="(default: %(default)s)"
-    )
-    parser.add_argument(
-        "--temperature", type=float, default=0.0, metavar="T", help="(default: 0, greedy)"
-    )
-    parser.add_argument("--seed", type=int, metavar="N", help="make sampling repeatable")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    parser.add_argument("--layers", type=int, metavar="N", help="keep only the first N layers")
-    parser.add_argument(
-        "--random-weights",
-        action="store_true",
-        help="read only the config; the prompt's bytes are its tokens, and ids are printed",
-    )
+    add_generation_arguments(parser)
+    add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    # Imported here so that the other commands, and --help, do not wait for Flax.
-    from moe_jax.models import load
-    from moe_jax.serving.engine import Engine, check_sampling
-    from moe_jax.serving.tokenizer import NoChatTemplate
-
-    check_sampling(args.max_tokens, args.temperature, args.seed)
+    options = sampling_options(args)
+    if args.raw and args.system:
+        raise ValueError("--system needs the chat template, which --raw leaves out")
+    if args.input is not None:
+        answer_file(args)
+        return 0
     if not args.prompt:
         raise ValueError("the prompt is empty")
 
     started = time.perf_counter()
-    model = load(
-        args.model,
-        quantize=None if args.quantize == "none" else args.quantize,
-        dtype=args.dtype,
-        num_layers=args.layers,
-        random_weights=args.random_weights,
-    )
-    engine = Engine(model, max_batch=1)
+    speaker = Speaker(args, max_batch=1)
+    engine, prompt = speaker.engine, speaker.prompt(args.prompt)
     load_seconds = time.perf_counter() - started
-
-    if args.random_weights:
-        prompt = [byte % model.config.vocab_size for byte in args.prompt.encode()]
-    else:
-        try:
-            prompt = engine.encode(args.prompt) if args.raw else engine.encode_chat(args.prompt)
-        except NoChatTemplate as missing:
-            print(f"{missing}, so the prompt is continued as it is", file=sys.stderr)
-            prompt = engine.encode(args.prompt)
 
     def clock() -> float:
         return time.perf_counter() - engine.compile_seconds
 
     times = [clock()]
 
-    def show(_: int, token: int, text: str | None) -> None:
+    def on_token(_: int, token: int, text: str | None) -> None:
         times.append(clock())
-        print(f"{token} " if text is None else text, end="", flush=True)
+        show(token, text)
 
-    (completion,) = engine.generate(
-        [prompt],
-        max_tokens=args.max_tokens,
-        temperature=args.temperature,
-        seed=args.seed,
-        on_token=show,
-    )
+    (completion,) = engine.generate([prompt], on_token=on_token, **options)
     print(flush=True)
 
     report = [

@@ -20,12 +20,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--quantize",
         choices=["int8", "int4", "none"],
+        default="int8",
         help="int4 is for the routed experts, with the rest in int8; none keeps the weights as "
-        "they are stored (default: int8, but stored integer weights are kept)",
+        "they are stored (default: %(default)s, which also keeps stored int4)",
     )
-    group.add_argument(
-        "--group-size", type=int, metavar="N", help="weights that share a scale, with --quantize"
-    )
+    group.add_argument("--group-size", type=int, metavar="N", help="weights that share a scale")
     group.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
@@ -42,7 +41,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `load`."""
     return {
-        "quantize": None if args.quantize == "none" else args.quantize or "int8",
+        "quantize": None if args.quantize == "none" else args.quantize,
         "group_size": args.group_size,
         "dtype": args.dtype,
         "num_layers": args.layers,

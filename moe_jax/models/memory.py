@@ -12,6 +12,7 @@ import psutil
 from moe_jax.models.decoder import Decoder
 
 SMALLEST_CACHE_TOKENS = 2048  # What an engine starts with.
+_UNPADDED_PAGE = 1024
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -20,12 +21,11 @@ def weight_bytes(model: Any) -> int:
     return sum(map(_bytes_on_one_device, jax.tree.leaves(model)))
 
 
-def cache_bytes(model: Decoder, tokens: int, quantize: str | None = None) -> int:
+def cache_bytes(model: Decoder, tokens: int, quantize: Any = None) -> int:
     """On one device."""
-    options = {} if quantize is None else {"quantize": quantize}
-    # On a mesh, a layer is one device's share already.
-    one_token = functools.partial(model.blocks[0].attention.init_cache, 1, 1, **options)
-    return weight_bytes(jax.eval_shape(one_token)) * len(model.blocks) * tokens
+    # On a mesh, a layer is one device's share already. Small pages may be padded.
+    page = functools.partial(model.blocks[0].init_cache, 1, _UNPADDED_PAGE, quantize)
+    return weight_bytes(jax.eval_shape(page)) * len(model.blocks) * tokens // _UNPADDED_PAGE
 
 
 def devices_of(model: Decoder) -> Sequence[Any]:

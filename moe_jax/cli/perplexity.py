@@ -1,0 +1,102 @@
+"""Measure a model's perplexity on a text, and its KL divergence from the float model.
+
+The text is cut into windows, each read from its start. Both models are in memory at once.
+"""
+
+import argparse
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from moe_jax.cli.model_options import add_model_arguments, load_model
+from moe_jax.cli.text_files import read_text
+
+if TYPE_CHECKING:
+    from moe_jax.models import Decoder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="UTF-8 text")
+    parser.add_argument("--tokens", type=int, metavar="N", help="use only the first N tokens")
+    parser.add_argument(
+        "--window", type=int, default=512, metavar="N", help="in tokens (default: %(default)s)"
+    )
+    against = parser.add_mutually_exclusive_group()
+    against.add_argument(
+        "--reference",
+        metavar="MODEL",
+        help="the checkpoint to compare with, in float32 (default: --model, if it is float)",
+    )
+    against.add_argument("--no-kl", action="store_true", help="load no float model")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from tqdm.auto import tqdm
+
+    from moe_jax.models.evaluation import evaluate, windows_of
+
+    for flag, value in (("--tokens", args.tokens), ("--window", args.window)):
+        if value is not None and value < 2:
+            raise ValueError(f"{flag} must be at least 2, got {value}")
+    text = read_text(args.file)
+    if not text.strip():
+        raise ValueError(f"{args.file} has no text")
+
+    model = load_model(args)
+    if args.window > (model.config.max_length or args.window):
+        raise ValueError(f"--window {args.window} exceeds the context of {model.config.max_length}")
+    tokens = _tokens(model, text)[: args.tokens]
+    if len(tokens) < 2:
+        raise ValueError(f"{args.file} has {len(tokens)} token, and at least 2 are needed")
+    reference = None if args.no_kl else _reference(args, model)
+    windows = tqdm(windows_of(tokens, args.window), "reading", unit="window", disable=None)
+    scores = evaluate(model, windows, reference)
+
+    if args.json:
+        print(json.dumps(dataclasses.asdict(scores)))
+        return 0
+    print(f"tokens               {scores.tokens}")
+    print(f"perplexity           {scores.perplexity:.3f}")
+    if reference:
+        print(f"float32 perplexity   {scores.reference_perplexity:.3f}")
+        print(f"mean KL from it      {scores.mean_kl:.4f}")
+        print(f"same likeliest token {scores.same_top_token:.1%}")
+    return 0
+
+
+def _tokens(model: "Decoder", text: str) -> list[int]:
+    from moe_jax.serving import Engine
+
+    if model.folder is None:
+        return [byte % model.config.vocab_size for byte in text.encode()]
+    tokens = Engine(model).encode(text)
+    if max(tokens, default=0) >= model.config.vocab_size:
+        raise ValueError(f"the tokenizer gave id {max(tokens)}, outside the model's vocabulary")
+    return tokens
+
+
+def _reference(args: argparse.Namespace, model: "Decoder") -> "Decoder | None":
+    from moe_jax.models import load
+    from moe_jax.models.config import read_json
+
+    config = read_json(model.folder / "config.json") if model.folder else {}
+    if args.reference is None and config.get("quantization_config"):
+        print("the checkpoint is quantized; for KL, name its --reference", file=sys.stderr)
+        return None
+    name = args.reference or args.model
+    try:
+        reference = load(
+            name, dtype="float32", num_layers=args.layers, random_weights=args.random_weights
+        )
+    except ValueError as error:
+        raise ValueError(f"the float model (--no-kl goes without it): {error}") from None
+    if reference.config.vocab_size != model.config.vocab_size:
+        raise ValueError(
+            f"{name} has a vocabulary of {reference.config.vocab_size}, "
+            f"and {args.model} one of {model.config.vocab_size}"
+        )
+    return reference

@@ -1,0 +1,88 @@
+"""`generate --input`: answers a file of prompts, many at a time."""
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from tqdm.auto import tqdm
+
+from moe_jax.cli.conversation import SAMPLING, Speaker, sampling_options
+from moe_jax.cli.text_files import PromptLine, read_prompts
+
+if TYPE_CHECKING:
+    from moe_jax.serving import Completion
+
+_LOG_SECONDS = 10  # Between reports of progress, when they go to a file.
+
+
+def answer_file(args: argparse.Namespace) -> None:
+    """Every line is checked before any is answered."""
+    if args.batch < 1:
+        raise ValueError(f"--batch must be at least 1, got {args.batch}")
+    lines = read_prompts(args.input)
+    options = [_options(args, index, line) for index, line in enumerate(lines)]
+    if unread := {key for line in lines for key in line.fields} - {"prompt", "messages", *SAMPLING}:
+        print(f"copied to the output unread: {', '.join(sorted(unread))}", file=sys.stderr)
+
+    speaker = Speaker(args, max_batch=min(args.batch, len(lines)))
+    engine, indices = speaker.engine, {}
+    for index, line in enumerate(lines):
+        with _blaming(line):
+            indices[engine.add(_token_ids(speaker, line), **options[index])] = index
+
+    finished: dict[int, Completion] = {}
+    written = tokens = 0
+    started, interval = time.perf_counter(), 0.1 if sys.stderr.isatty() else _LOG_SECONDS
+    with tqdm(total=len(lines), unit="prompt", mininterval=interval, miniters=0) as progress:
+        try:
+            while engine.unfinished:
+                updates = engine.step()
+                done = {indices[u.request]: u.completion for u in updates if u.completion}
+                finished |= done
+                while written in finished:
+                    _write(written, lines[written], finished.pop(written))
+                    written += 1
+                tokens += len(updates)
+                rate = tokens / (time.perf_counter() - started - engine.compile_seconds)
+                progress.set_postfix_str(f"{tokens} tokens at {rate:.1f}/s", refresh=False)
+                progress.update(len(done))
+        except KeyboardInterrupt:
+            for index in sorted(finished):  # They were waiting for an earlier prompt.
+                _write(index, lines[index], finished[index])
+            raise
+
+
+def _options(args: argparse.Namespace, index: int, line: PromptLine) -> dict[str, Any]:
+    with _blaming(line):
+        options = sampling_options(args, line.fields)
+    if args.seed is not None and line.fields.get("seed") is None:
+        options["seed"] += index  # Or a repeated prompt would repeat its answer.
+    return options
+
+
+def _token_ids(speaker: Speaker, line: PromptLine) -> list[int]:
+    if "messages" in line.fields:
+        return speaker.conversation(line.fields["messages"])
+    prompt = line.fields["prompt"]
+    return speaker.prompt(prompt) if isinstance(prompt, str) else prompt
+
+
+def _write(index: int, line: PromptLine, completion: "Completion") -> None:
+    answer = {name: getattr(completion, name) for name in ("text", "finish_reason", "tokens")}
+    record = json.dumps({"index": index, **line.fields, **answer}, ensure_ascii=False)
+    # JSON Lines is UTF-8 whatever the locale. A lone surrogate becomes its JSON escape again.
+    with tqdm.external_write_mode() if sys.stdout.isatty() else contextlib.nullcontext():
+        sys.stdout.buffer.write(f"{record}\n".encode(errors="backslashreplace"))
+        sys.stdout.buffer.flush()
+
+
+@contextlib.contextmanager
+def _blaming(line: PromptLine) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{line.where}: {error}") from None
