@@ -1,0 +1,210 @@
+import json
+import os
+import resource
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors
+from flax import nnx
+from jax.sharding import Mesh
+
+import moe_jax as mj
+from moe_jax.cli import main
+from moe_jax.models import saving
+from moe_jax.models.loading import abstract_model
+from moe_jax.parallel import Placement
+from moe_jax.quant import QArray, to_layout
+from tests.models.helpers import (
+    CHECKPOINTS,
+    SAVED_TYPES,
+    add_tokenizer,
+    copy_of,
+    expected,
+    forward,
+    loaded,
+    relative_error,
+)
+
+INT4 = {"quantize": "int4", "group_size": 8}
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def tensors_of(folder):
+    shards = (safetensors.deserialize(path.read_bytes()) for path in folder.glob("*.safetensors"))
+    return {name: tensor for shard in shards for name, tensor in shard}
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def saved(model, folder):
+    mj.save(model, folder)
+    return folder
+
+
+def map_quantized(function, model):
+    def is_quantized(value):
+        return isinstance(value, QArray)
+
+    return jax.tree.map(
+        lambda v: function(v) if is_quantized(v) else v, model, is_leaf=is_quantized
+    )
+
+
+def assert_same_weights(actual, wanted):
+    def described(model):
+        leaves = jax.tree.leaves(model, is_leaf=lambda value: isinstance(value, QArray))
+        formats = [(v.format, v.layout) for v in leaves if isinstance(v, QArray)]
+        return formats, [(a.dtype, a.shape, a.tobytes()) for a in jax.tree.leaves(model)]
+
+    assert described(actual) == described(wanted)
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "deepseek_v3"])
+def test_a_quantized_model_reloads_bit_for_bit(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "SHARD_BYTES", 8_000)
+    model = loaded(name, **INT4)
+    again = mj.load(saved(model, tmp_path))
+    assert_same_weights(again, model)
+    assert again.config == model.config and again.dtype == model.dtype
+    shards = (safetensors.deserialize(path.read_bytes()) for path in tmp_path.glob("*.safetensors"))
+    sizes = [sum(len(tensor["data"]) for _, tensor in shard) for shard in shards]
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert len(sizes) > 1 and max(sizes) <= 8_000 and sum(sizes) == index["metadata"]["total_size"]
+
+
+@pytest.mark.parametrize("name", SAVED_TYPES)
+def test_a_float_model_gives_back_the_tensors_that_transformers_wrote(name, tmp_path):
+    assert tensors_of(saved(loaded(name), tmp_path)) == tensors_of(CHECKPOINTS / name)
+    assert mj.load(tmp_path).config == loaded(name).config
+    assert config_of(tmp_path)["moe_jax_format_version"] == 1
+    assert "quantization_config" not in config_of(tmp_path)
+
+
+def test_version_1_opens_and_is_written_the_same(tmp_path):
+    """`make_version_1.py` wrote it. It must never be written again."""
+    folder = CHECKPOINTS / "version_1"
+    model = mj.load(folder)
+    tokens, logits = expected(folder)
+    # Another CPU may round an activation to the next code.
+    assert relative_error(forward(model, tokens), logits) < 1e-2
+    assert tensors_of(saved(model, tmp_path)) == tensors_of(folder)
+    assert config_of(tmp_path)["quantization_config"] == config_of(folder)["quantization_config"]
+
+
+def test_int4_is_stored_as_the_format_says(tmp_path):
+    model = loaded("deepseek_v3", **INT4)
+    tensors, name = tensors_of(saved(model, tmp_path)), "model.layers.1.mlp.experts.5.down_proj"
+    packed, scales = tensors[f"{name}.weight_packed"], tensors[f"{name}.weight_scale"]
+    assert (packed["dtype"], packed["shape"]) == ("I32", [24, 2])
+    words = np.frombuffer(packed["data"], "<u4").reshape(24, 2, 1)
+    nibbles = ((words >> 4 * np.arange(8)) & 15).reshape(24, 16)
+    down = model.blocks[1].ffn.down.get_value()
+    codes, wanted_scales = jax.device_get(jax.jit(lambda q: (q.codes, q.scales))(down))
+    np.testing.assert_array_equal(nibbles[:, :12] - 8, codes[5].T)
+    assert not nibbles[:, 12:].any()
+    assert scales["data"] == wanted_scales[5].T.tobytes()
+
+
+@pytest.mark.parametrize("layout", ["hopper", "tpu", "plain"])
+def test_the_bytes_do_not_depend_on_the_layout(layout, tmp_path):
+    model = loaded("granitemoe", quantize="int4")
+    repacked = jax.jit(lambda m: map_quantized(lambda q: to_layout(q, layout), m))(model)
+    assert files_of(saved(repacked, tmp_path / "a")) == files_of(saved(model, tmp_path / "b"))
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(("name", "options"), [("granitemoe", INT4), ("deepseek_v2", {})])
+def test_the_bytes_do_not_depend_on_the_mesh(name, options, tmp_path):
+    model = loaded(name, **options)
+    experts = list(range(model.config.moe.num_experts))
+    table = np.array([[*experts[:1:-1], -1], [1, -1, 0, *experts[4:]]])
+    placements = [Placement.from_table(table, len(experts))] * model.config.is_dense.count(False)
+    mesh = Mesh(np.array(jax.devices()[1::-1]), ("expert",))
+    split = mj.load(CHECKPOINTS / name, mesh=mesh, placements=placements, **options)
+    with jax.set_mesh(mesh):
+        mj.save(split, tmp_path / "a")
+    assert files_of(tmp_path / "a") == files_of(saved(model, tmp_path / "b"))
+
+
+def test_the_tokenizer_comes_along_even_if_its_folder_has_gone_but_code_does_not(tmp_path):
+    source = add_tokenizer(copy_of("deepseek_v2", tmp_path, auto_map={"AutoModel": "code.Model"}))
+    (source / "tokenizer_config.json").write_text('{"auto_map": {}, "bos_token": "<|start|>"}')
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    (source / "code.py").write_text("")
+    model, before = mj.load(source), files_of(source)
+    shutil.rmtree(source)
+    after = files_of(saved(model, tmp_path / "first"))
+    assert after == files_of(saved(model, tmp_path / "second"))
+    assert after.keys() == before.keys() - {"code.py", "expected.npz"}
+    for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
+        assert after[name] == before[name]
+    assert json.loads(after["tokenizer_config.json"]) == {"bos_token": "<|start|>"}
+    assert "auto_map" not in json.loads(after["config.json"])
+
+
+@pytest.mark.parametrize("path", [".", "../link"])
+def test_a_trained_model_replaces_the_one_it_came_from(path, tmp_path, monkeypatch):
+    folder = copy_of("deepseek_v3", tmp_path)
+    (tmp_path / "link").symlink_to(folder)
+    monkeypatch.chdir(folder)
+    trained = jax.tree.map(lambda a: np.asarray(a) + 1, mj.load(path))
+    previous = os.umask(0o027)
+    try:
+        mj.save(trained, path)
+    finally:
+        os.umask(previous)
+    assert_same_weights(mj.load(path), trained)
+    written = {"config.json", "generation_config.json", "model.safetensors"}
+    assert set(os.listdir()) == written | {"expected.npz"} and (tmp_path / "link").is_symlink()
+    assert {os.stat(name).st_mode & 0o777 for name in written} == {0o640}
+
+
+def test_running_out_of_room_changes_nothing(tmp_path):
+    model, folder = loaded("deepseek_v2"), copy_of("deepseek_v3", tmp_path)
+    before, limits = files_of(saved(model, folder)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            mj.save(model, folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert files_of(folder) == before
+
+
+def test_what_cannot_be_saved_whole_is_refused(tmp_path):
+    def changed(change):
+        model = nnx.clone(loaded("deepseek_v2"))
+        change(model)
+        return model
+
+    wider = nnx.Param(np.zeros((24, 99), np.float32))
+    for model, message in [
+        (changed(lambda m: setattr(m.norm, "gain", nnx.Param(np.ones(1)))), r"norm\.gain"),
+        (changed(lambda m: setattr(m.head, "kernel", wider)), r"lm_head\.weight has shape"),
+        (jax.eval_shape(lambda: loaded("deepseek_v2")), "no values"),
+        (abstract_model("tiny"), "from moe_jax.load"),
+        ("tiny", "from moe_jax.load"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mj.save(model, tmp_path / "saved")
+    assert not os.listdir(tmp_path)
+
+
+def test_the_command_writes_what_save_does_and_spares_the_original(tmp_path, capsys):
+    source = copy_of("granitemoe", tmp_path)
+    original, wanted = files_of(source), saved(loaded("granitemoe", **INT4), tmp_path / "wanted")
+    command = ["quantize", "--quantize", "int4", "--group-size", "8", str(source)]
+    for _ in range(2):
+        assert main([*command, str(tmp_path / "copy")]) == 0
+        assert files_of(tmp_path / "copy") == files_of(wanted)
+    assert main([*command, str(source)]) == 1
+    assert "--overwrite" in capsys.readouterr().err and files_of(source) == original
+    assert main([*command, str(source), "--overwrite"]) == 0
+    assert tensors_of(source) == tensors_of(wanted)
