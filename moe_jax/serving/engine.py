@@ -316,7 +316,3 @@ def check_settings(
         check_sizes(num_pages=num_pages)
     if quantize_cache not in (None, "int8"):
         raise ValueError(f'quantize_cache must be None or "int8", got {quantize_cache!r}')
-
-
-def check_sampling(max_tokens: int, temperature: float, seed: int | None) -> None:
-    Options(max_tokens, temperature, seed=seed)

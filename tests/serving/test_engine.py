@@ -1,6 +1,5 @@
 """Generation, checked against the model's cache-free call."""
 
-import functools
 import re
 
 import jax
@@ -8,30 +7,18 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from moe_jax.serving.sampling import sample
-from tests.models.helpers import add_tokenizer, copy_of, forward, loaded
-
-
-@functools.cache
-def shared_engine():
-    return mj.Engine(loaded("deepseek_v3"), max_batch=2, page_size=4, num_pages=3)
-
-
-def assert_greedy(model, prompts, completions, length=21):
-    """Each new token is the likeliest after all before it."""
-    for prompt, completion in zip(prompts, completions, strict=True):
-        tokens = np.resize(prompt + completion.tokens, (2, length)).astype(np.int32)
-        likeliest = np.asarray(forward(model, tokens))[0].argmax(-1)
-        assert completion.tokens == likeliest[len(prompt) - 1 :][: len(completion.tokens)].tolist()
-
-
-def test_prompts_take_turns_when_pages_are_short():
-    prompts = [[5, 6, 7], [8, 9, 10]]
-    completions = shared_engine().generate(prompts, max_tokens=6, stop_at_eos=False)
-    assert [(len(c.tokens), c.text, c.finish_reason) for c in completions] == [
-        (6, None, "length")
-    ] * 2
-    assert_greedy(loaded("deepseek_v3"), prompts, completions)
+from moe_jax.models.loading import abstract_model
+from moe_jax.serving.inputs import Shape
+from moe_jax.serving.runner import _jitted_step
+from tests.models.helpers import add_tokenizer, copy_of, loaded
+from tests.serving.helpers import (
+    assert_every_page_is_back,
+    assert_greedy,
+    finish,
+    small_engine,
+    toy_completion,
+    toy_engine,
+)
 
 
 def test_a_long_prompt_is_chunked_while_others_decode():
@@ -44,50 +31,95 @@ def test_a_long_prompt_is_chunked_while_others_decode():
 def test_sampling_follows_the_seed():
     def draw(seed):
         options = {"max_tokens": 8, "temperature": 2.0, "stop_at_eos": False}
-        return [c.tokens for c in shared_engine().generate([[5, 6], [5, 6]], seed=seed, **options)]
+        return [c.tokens for c in small_engine().generate([[5, 6], [5, 6]], seed=seed, **options)]
 
     first, second = draw(1)
     assert first != second
     assert draw(1) == [first, second] != draw(2)
 
 
-def test_draws_follow_the_tempered_softmax():
-    count, logits = 4000, np.log([0.1, 0.2, 0.7], dtype=np.float32)
-    temperatures = np.repeat(np.float32([2, 0]), count)
-    seeds = np.ones((2 * count, 2), np.uint32)
-    drawn = jax.jit(sample)(
-        np.tile(logits, (2 * count, 1)), temperatures, seeds, np.arange(2 * count)
-    )
-    warm, greedy = np.split(np.asarray(drawn), 2)
-    wanted = np.exp(logits / 2) / np.exp(logits / 2).sum()
-    np.testing.assert_allclose(np.bincount(warm) / count, wanted, atol=0.025)
-    assert set(greedy) == {2}
+def test_seeded_draws_never_change():
+    made = small_engine().generate([[5, 6], [5, 6]], max_tokens=4, temperature=2.0, seed=7)
+    assert [completion.tokens for completion in made] == [[53, 5, 51, 42], [9, 50, 24, 63]]
 
 
-def test_the_engine_survives_an_interruption_and_compiles_nothing_more():
-    engine = shared_engine()
-    before = engine.generate([[5, 6, 7]], max_tokens=6)
+def test_options_may_differ_between_prompts():
+    engine, prompts = small_engine(), [[5, 6], [7]]
+    each = {"max_tokens": [5, 3], "temperature": [2.0, 1.0], "top_k": [None, 9], "seed": [3, 4]}
+    for index, prompt in enumerate(prompts):
+        engine.add(prompt, top_p=0.9, **{name: values[index] for name, values in each.items()})
+    ends = {u.request: u.completion for u in finish(engine) if u.completion}
+    assert engine.generate(prompts, top_p=0.9, **each) == [ends[0], ends[1]]
 
-    def interrupt(*_):
-        raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        engine.generate([[9, 9]], max_tokens=6, on_token=interrupt)
-    assert engine.generate([[5, 6, 7]], max_tokens=6) == before
+def test_unseeded_requests_differ():
+    first, second = small_engine().generate([[5]] * 2, max_tokens=9, temperature=50.0)
+    assert first != second
+
+
+def test_pages_of_earlier_weights_are_not_shared():
+    model = jax.tree.map(lambda leaf: leaf, loaded("deepseek_v3"))
+    engine, prompts = small_engine(model), [[*range(9)]]
+    before = engine.generate(prompts, max_tokens=4, stop_at_eos=False)
+    model.embedding[...] = jax.numpy.asarray(np.asarray(model.embedding[...])[::-1])
     with jax.no_tracing():
-        engine.generate([[3] * 7], max_tokens=3, temperature=0.5)
+        after = engine.generate(prompts, max_tokens=4, stop_at_eos=False)
+    assert after != before
+    assert_greedy(model, prompts, after)
+
+
+def test_generate_keeps_the_updates_of_other_requests():
+    engine = toy_engine()
+    short, long, dropped = (engine.add([n], max_tokens=n, stop_at_eos=False) for n in (2, 9, 3))
+    engine.generate([[1]], max_tokens=5, stop_at_eos=False)
+    assert engine.unfinished == 3
+    assert engine.cancel(dropped) == mj.Completion(toy_completion([3], 3), None, "length")
+    updates = finish(engine)
+    assert [u.token for u in updates if u.request == short] == toy_completion([2], 2)
+    assert [u.token for u in updates if u.request == long] == toy_completion([9], 9)
+    assert len(updates) == 11
+    assert engine.step() == []
+    assert_every_page_is_back(engine)
+    for request in (short, dropped, 99, "0", [0]):
+        with pytest.raises(ValueError, match="no unfinished request"):
+            engine.cancel(request)
+
+
+def test_an_int8_cache_is_for_latents():
+    engine = small_engine(quantize_cache="int8", max_batch=1)
+    (made,) = engine.generate([[5]], max_tokens=4, stop_at_eos=False)
+    assert any(pages.dtype == np.int8 for pages in engine._loop.runner.cache)
+    assert_greedy(loaded("deepseek_v3"), [[5]], [made])
+    with pytest.raises(ValueError, match="latent"):
+        mj.Engine(loaded("granitemoe"), quantize_cache="int8")
+    with pytest.raises(ValueError, match='quantize_cache must be None or "int8"'):
+        small_engine(quantize_cache="int4")
+
+
+@pytest.mark.lengthy
+def test_a_step_of_a_long_prompt_needs_little_memory():
+    model = abstract_model("deepseek-v2-lite", num_layers=2, quantize="int8")
+    weights, tree = jax.tree.flatten(model)
+    pages, cache_tree = jax.tree.flatten(jax.eval_shape(lambda: model.init_cache(512, 64)))
+    shape, step = Shape(8, 512, False, 512), _jitted_step(tree, cache_tree, mj.tuning.snapshot())
+    memory = step.lower(weights, pages, shape.pack([]), shape).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 200e6
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1e3  # The cache stays put.
 
 
 def test_text_streams_and_stops_at_the_end_token(tmp_path):
-    folder = add_tokenizer(copy_of("granitemoe", tmp_path))
-    engine, pieces = mj.Engine(mj.load(folder), max_batch=1), []
-    options = {"max_tokens": 30, "temperature": 5.0, "seed": 0}
+    folder = add_tokenizer(copy_of("deepseek_v3", tmp_path))
+    engine, pieces = small_engine(mj.load(folder)), []
+    options = {"max_tokens": 10, "temperature": 5.0, "seed": 0}
     (free,) = engine.generate(["ab"], stop_at_eos=False, **options)
     assert free.finish_reason == "length"
 
-    stop = free.tokens.index(free.tokens[20])
+    (cut,) = engine.generate(["ab"], stop=["?", free.text[1:3]], stop_at_eos=False, **options)
+    assert (cut.text, cut.finish_reason) == (free.text[:1], "stop")
+
+    stop = free.tokens.index(free.tokens[8])
     (folder / "generation_config.json").write_text(f'{{"eos_token_id": [{free.tokens[stop]}]}}')
-    engine = mj.Engine(mj.load(folder), max_batch=1)
+    engine = small_engine(mj.load(folder))
     (stopped,) = engine.generate([[0, 2, 3]], on_token=lambda *p: pieces.append(p), **options)
     assert (stopped.tokens, stopped.finish_reason) == (free.tokens[: stop + 1], "stop")
     assert [(index, token) for index, token, _ in pieces] == [(0, t) for t in stopped.tokens]
@@ -109,12 +141,25 @@ def test_text_streams_and_stops_at_the_end_token(tmp_path):
         ([[1]], {"max_tokens": 10**12}, "exceeds the model's context of 640"),
         ([[1]], {"max_tokens": 0}, "max_tokens must be a positive integer, got 0"),
         ([[1]], {"temperature": float("nan")}, "temperature must be finite and at least 0"),
+        ([[1]], {"top_k": 0}, "top_k must be a positive integer, got 0"),
+        ([[1]], {"top_p": 0}, "top_p must be above 0 and at most 1, got 0"),
+        ([[1]], {"top_p": "0.9"}, "top_p must be above 0 and at most 1, got '0.9'"),
+        ([[1]], {"seed": 1.5}, "seed must be an integer"),
+        ([[1]], {"stop": ["a", ""]}, "stop must be a non-empty string or a list of them"),
+        ([[1]], {"stop": [13]}, "stop must be a non-empty string or a list of them"),
+        ([[1]], {"stop": "a"}, "stop strings need a tokenizer"),
+        ([[1]], {"stop_at_eos": "no"}, "stop_at_eos must be True or False"),
+        ([[1]], {"seed": [1, 2]}, "seed has 2 values for 1 prompts"),
+        ([[1]], {"on_token": 1}, "on_token must be a function"),
     ],
 )
 def test_bad_requests_are_refused(prompts, options, message):
+    engine = toy_engine(num_pages=3)
+    engine.add([1], max_tokens=2, stop_at_eos=False)
     with pytest.raises(ValueError, match=re.escape(message)):
-        shared_engine().generate(prompts, **{"max_tokens": 2} | options)
+        engine.generate(prompts, **{"max_tokens": 2} | options)
+    assert [update.token for update in finish(engine)] == toy_completion([1], 2)
 
 
 def test_no_prompts_give_no_completions():
-    assert shared_engine().generate([], max_tokens=1) == []
+    assert small_engine().generate([], max_tokens=1) == []

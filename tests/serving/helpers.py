@@ -1,0 +1,97 @@
+"""Engines for tests: a real one whose programs all tests share, and one with a toy model."""
+
+import zlib
+
+import numpy as np
+
+import moe_jax as mj
+from moe_jax.serving.runner import Runner
+from tests.models.helpers import forward, loaded
+
+VOCAB_SIZE = 67
+
+
+def small_engine(model=None, **options):
+    """With twelve slots in all, it has one shape for prefill and two for decoding."""
+    options = {"max_batch": 2, "page_size": 4, "num_pages": 3} | options
+    return mj.Engine(model or loaded("deepseek_v3"), **options)
+
+
+def assert_greedy(model, prompts, completions, length=21):
+    """Each new token is the likeliest after all before it."""
+    for prompt, completion in zip(prompts, completions, strict=True):
+        tokens = np.resize(prompt + completion.tokens, (2, length)).astype(np.int32)
+        likeliest = np.asarray(forward(model, tokens))[0].argmax(-1)
+        assert completion.tokens == likeliest[len(prompt) - 1 :][: len(completion.tokens)].tolist()
+
+
+def assert_every_page_is_back(engine):
+    assert engine.unfinished == 0
+    for lane in engine._loop.lanes:
+        assert len(lane) == 0
+        assert sorted([*lane.pool._blank, *lane.pool._idle]) == [*range(lane.pool.num_pages)]
+        assert not any(lane.pool._users)
+
+
+def finish(engine):
+    updates = []
+    while engine.unfinished:
+        updates += engine.step()
+    return updates
+
+
+def toy_token(tokens):
+    return zlib.crc32(np.asarray(tokens, np.int32).tobytes()) % VOCAB_SIZE
+
+
+def toy_completion(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(toy_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class ToyRunner(Runner):
+    """Its cache holds token ids, and the next token is a checksum of all that a sequence's pages
+    hold. So any wrong page shows, and there is nothing to compile."""
+
+    def __init__(self, model, page_size, step_tokens, lanes):
+        super().__init__(model, page_size, None)
+        self.step_tokens, self.lanes = step_tokens, lanes
+        self.computed = self.compilations = 0
+
+    def launch(self, shape, batches):
+        sampled = np.zeros((self.lanes, shape.rows), np.int32)
+        for lane, batch in enumerate(batches):
+            inputs, cache = shape.unpack(shape.pack(batch)), self.cache.tokens[lane]
+            q_lens = np.minimum(inputs.kv_lens, 1) if shape.is_decoding else inputs.q_lens
+            assert q_lens.sum() <= self.step_tokens
+            self.computed += q_lens.sum()
+            slots = inputs.block_table[..., None] * self.page_size + np.arange(self.page_size)
+            held = [row.ravel()[:length] for row, length in zip(slots, inputs.kv_lens, strict=True)]
+            written = np.concatenate([s[len(s) - n :] for s, n in zip(held, q_lens, strict=True)])
+            assert len(set(written)) == len(written)
+            cache[written] = inputs.tokens[: len(written)]
+            sampled[lane] = [toy_token(cache[own]) for own in held]
+        return sampled
+
+    def _new_cache(self):
+        return ToyCache(np.full((self.lanes, self.num_pages * self.page_size), -1))
+
+    def _compile(self, shape):
+        self.compilations += 1
+
+
+class ToyCache:
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def is_deleted(self):
+        return False
+
+
+def toy_engine(model=None, *, max_batch=4, page_size=4, num_pages=None, step_tokens=8, lanes=1):
+    engine = mj.Engine.__new__(mj.Engine)
+    runner = ToyRunner(model or loaded("deepseek_v3"), page_size, step_tokens, lanes)
+    engine._start(runner, max_batch, num_pages)
+    return engine
