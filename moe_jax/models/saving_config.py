@@ -6,8 +6,8 @@ from typing import Any
 
 from moe_jax.models.config import Config, MLAConfig
 from moe_jax.models.decoder import Decoder
+from moe_jax.models.schemes import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 QUANT_METHOD = "moe-jax"
 
 _ARCHITECTURES = {
