@@ -9,7 +9,7 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.models import loading
-from moe_jax.nn import attention, mla, moe, nsa, rotary
+from moe_jax.nn import adapters, attention, mla, moe, nsa, rotary
 from moe_jax.serving import engine
 from tests.models.helpers import add_tokenizer, copy_of, loaded
 
@@ -42,8 +42,12 @@ def test_the_readmes_serving_example_as_written():
     assert "Jupiter" in second.text
 
 
-def test_the_training_example_learns():
-    assert runpy.run_path(ROOT / "examples/train.py")["main"]() > 0.95
+def test_the_training_example_learns_and_the_bias_update_evens_the_load(tmp_path):
+    main = runpy.run_path(ROOT / "examples/train.py")["main"]
+    (accuracy, busiest), (balanced_accuracy, balanced_busiest) = main(path=tmp_path / "plot.png")
+    assert min(accuracy, balanced_accuracy) > 0.95
+    assert balanced_busiest < 1.15 < busiest
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.lengthy
@@ -62,7 +66,7 @@ def test_the_decode_loop_equals_the_engine():
     assert decode(model, prompts, 8) == [completion.tokens for completion in wanted]
 
 
-@pytest.mark.parametrize("module", [attention, mla, moe, nsa, rotary, loading, engine])
+@pytest.mark.parametrize("module", [adapters, attention, mla, moe, nsa, rotary, loading, engine])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

@@ -1,16 +1,16 @@
 """One decoder for every supported model type."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.nn.initializers import Initializer
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.models.config import Config, MLAConfig
@@ -19,11 +19,15 @@ from moe_jax.models.sharding import Sharding, Share
 from moe_jax.nn import MLA, Attention, MoE
 from moe_jax.nn.attention import KeyValueCache
 from moe_jax.nn.basic import DEFAULT_INIT, MLP, Linear, RMSNorm
+from moe_jax.nn.causal import per_token
 from moe_jax.nn.mla import LatentCache
+from moe_jax.nn.moe import count_loads
 from moe_jax.nn.paging import check_integers, place
-from moe_jax.ops import tuning
+from moe_jax.ops import Routing, tuning
 
 Cache = tuple[LatentCache | KeyValueCache, ...]
+
+_PADDING_SEGMENT = -(2**31)
 
 
 def _traced_once(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,6 +81,18 @@ class Block(nnx.Module):
         y = self.attention(self.attention_norm(x), positions=positions, segment_ids=segment_ids)
         return self._add(x, y)
 
+    def init_cache(
+        self, num_pages: int, page_size: int, quantize: Literal["int8"] | None
+    ) -> LatentCache | KeyValueCache:
+        if isinstance(self.attention, MLA):
+            return self.attention.init_cache(num_pages, page_size, quantize=quantize)
+        if quantize is not None:
+            raise ValueError(
+                f"only a latent cache can be quantized ({quantize!r} was asked for), and this "
+                "model has none: its attention caches keys and values"
+            )
+        return self.attention.init_cache(num_pages, page_size)
+
     @_traced_once
     @jax.named_scope("attention")
     def attend_cached(
@@ -100,6 +116,13 @@ class Block(nnx.Module):
         normed = self.ffn_norm(x)
         y = self.ffn(normed, mask=mask) if isinstance(self.ffn, MoE) else self.ffn(normed)
         return self._add(x, y)
+
+    @_traced_once
+    @jax.named_scope("ffn")
+    def routed_feed_forward(self, x: Array, mask: Array | None) -> tuple[Array, Routing]:
+        assert isinstance(self.ffn, MoE)
+        y, routing = self.ffn(self.ffn_norm(x), mask=mask, return_routing=True)
+        return self._add(x, y), routing
 
     def _add(self, x: Array, y: Array) -> Array:
         y = y.astype(jnp.float32)
@@ -138,20 +161,79 @@ class Decoder(nnx.Module):
         self.norm = RMSNorm(config.hidden, config.norm_eps, self.dtype, dtype)
         self.head = Linear(config.hidden, vocab_size, kernel_init, dtype, rngs)
 
+    @overload
+    def __call__(
+        self,
+        tokens: Array,
+        *,
+        positions: Array | None = None,
+        segment_ids: Array | None = None,
+        mask: Array | None = None,
+        return_routing: Literal[False] = False,
+    ) -> Array: ...
+
+    @overload
+    def __call__(
+        self,
+        tokens: Array,
+        *,
+        positions: Array | None = None,
+        segment_ids: Array | None = None,
+        mask: Array | None = None,
+        return_routing: Literal[True],
+    ) -> tuple[Array, tuple[Routing, ...]]: ...
+
     def __call__(
         self,
         tokens: Int[Array, "B T"],
         *,
         positions: Int[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
-    ) -> Float[Array, "B T vocab"]:
-        """Float32 logits after every token, with no cache."""
+        mask: Bool[Array, "B T"] | None = None,
+        return_routing: bool = False,
+    ) -> Float[Array, "B T vocab"] | tuple[Array, tuple[Routing, ...]]:
+        """Float32 logits after every token, with no cache.
+
+        Args:
+            mask: false for padding, which may hold any id. No token attends to it, its experts
+                are -1, and its logits are zero.
+            return_routing: also return a `Routing` for each layer that has experts.
+        """
         tokens = jnp.asarray(tokens)
         check_integers("tokens", tokens, ("B", "T"))
-        positions, segment_ids = (
-            None if a is None else jnp.asarray(a) for a in (positions, segment_ids)
+        positions, segment_ids, mask = (
+            None if a is None else jnp.asarray(a) for a in (positions, segment_ids, mask)
         )
-        return self._run(Decoder._forward, None, tokens, positions, segment_ids)[0]
+        if mask is not None and mask.shape != tokens.shape:
+            raise ValueError(f"mask must have shape {tokens.shape}, got {mask.shape}")
+        arguments = (tokens, positions, segment_ids, mask)
+        split = jax.typeof(tokens).sharding
+        if self.sharding is None and any(split.spec):
+            # A batch split along explicit axes: XLA partitions the layers, as along automatic ones.
+            forward = functools.partial(Decoder._forward, return_routing=return_routing)
+            with jax.sharding.use_abstract_mesh(split.mesh):
+                axes = split.mesh.explicit_axes
+                forward = jax.sharding.auto_axes(forward, axes=axes, out_sharding=split)
+                return forward(self, None, *arguments)[0]
+        return self._run(Decoder._forward, None, *arguments, return_routing=return_routing)[0]
+
+    def update_bias(
+        self,
+        routings: Sequence[Routing],
+        *,
+        rate: ArrayLike = 1e-3,
+        axis_name: Hashable | None = None,
+    ) -> None:
+        """`Router.update_bias` in every layer that has experts, from a call's `routings`."""
+        routers = [block.ffn.router for block in self.blocks if isinstance(block.ffn, MoE)]
+        is_complete = isinstance(routings, Sequence) and len(routings) == len(routers)
+        if not is_complete or not all(isinstance(routing, Routing) for routing in routings):
+            raise ValueError(
+                f"routings must list a Routing for each of {len(routers)} layers with experts, "
+                "as a call with return_routing=True gives them"
+            )
+        for router, routing in zip(routers, routings, strict=True):
+            router.update_bias(routing, rate=rate, axis_name=axis_name)
 
     def expert_loads(self, tokens: Int[Array, "B T"]) -> Int[Array, "layers E"]:
         """How many of these tokens pick each expert, in each layer that has experts."""
@@ -159,11 +241,13 @@ class Decoder(nnx.Module):
         check_integers("tokens", tokens, ("B", "T"))
         return self._run(Decoder._count_loads, None, tokens)[0]
 
-    def init_cache(self, num_pages: int, page_size: int) -> Cache:
-        """An empty paged cache for `step`."""
+    def init_cache(
+        self, num_pages: int, page_size: int, *, quantize: Literal["int8"] | None = None
+    ) -> Cache:
+        """An empty paged cache for `step`. `quantize="int8"` about halves an MLA model's."""
 
         def empty() -> Cache:
-            return tuple(block.attention.init_cache(num_pages, page_size) for block in self.blocks)
+            return tuple(block.init_cache(num_pages, page_size, quantize) for block in self.blocks)
 
         if self.sharding is None:
             return empty()
@@ -201,21 +285,39 @@ class Decoder(nnx.Module):
         return _run_sharded(self, cache, *args, method=method, **static)
 
     def _forward(
-        self, cache: None, tokens: Array, positions: Array | None, segment_ids: Array | None
-    ) -> tuple[Array, None]:
-        x = self._embed(tokens)
+        self,
+        cache: None,
+        tokens: Array,
+        positions: Array | None,
+        segment_ids: Array | None,
+        mask: Array | None,
+        *,
+        return_routing: bool,
+    ) -> tuple[Any, None]:
+        if mask is not None:
+            tokens = jnp.where(mask, tokens, 0)
+            segments = per_token("segment_ids", segment_ids, jnp.zeros_like(tokens), tokens)
+            segment_ids = jnp.where(mask, segments.astype(jnp.int32), _PADDING_SEGMENT)
+        x, routings = self._hidden(tokens, positions, segment_ids, mask)
+        logits = self._logits(x if mask is None else jnp.where(mask[..., None], x, 0))
+        return ((logits, routings) if return_routing else logits), None
+
+    def _hidden(
+        self, tokens: Array, positions: Array | None, segment_ids: Array | None, mask: Array | None
+    ) -> tuple[Array, tuple[Routing, ...]]:
+        x, routings = self._embed(tokens), []
         for block in self.blocks:
-            x = block.feed_forward(block.attend(x, positions, segment_ids), None)
-        return self._logits(x), None
+            x = block.attend(x, positions, segment_ids)
+            if isinstance(block.ffn, MoE):
+                x, routing = block.routed_feed_forward(x, mask)
+                routings.append(routing)
+            else:
+                x = block.feed_forward(x, mask)
+        return x, tuple(routings)
 
     def _count_loads(self, cache: None, tokens: Array) -> tuple[Array, None]:
-        x, num_experts, loads = self._embed(tokens), self.config.moe.num_experts, []
-        for block in self.blocks:
-            x = block.attend(x, None, None)
-            if isinstance(block.ffn, MoE):
-                experts = block.ffn.router(block.ffn_norm(x)).experts
-                loads.append(jnp.bincount(experts.ravel(), length=num_experts))
-            x = block.feed_forward(x, None)
+        num_experts = self.config.moe.num_experts
+        loads = [count_loads(r, num_experts) for r in self._hidden(tokens, None, None, None)[1]]
         return jnp.array(loads, jnp.int32).reshape(len(loads), num_experts), None
 
     def _step(

@@ -203,11 +203,18 @@ class MoE(nnx.Module):
 
     def _experts(self, rows: Array, routing: Routing) -> Array:
         gate, up, down = (operand(w, self.dtype) for w in (self.gate, self.up, self.down))
-        group = activation_group(gate)
         if self.gate_adapter is None and self.up_adapter is None and self.down_adapter is None:
+            group = activation_group(gate)
             return ops.moe_ffn(rows, routing, gate, up, down, activation_group=group)
+        # Like moe_ffn's, the backward pass recomputes the rows, which are top_k times the tokens.
+        adapted = functools.partial(self._adapted_experts, gate, up, down)
+        return jax.checkpoint(adapted)(rows, routing)
 
-        # Adapters act before the activation, so these are moe_ffn's steps, one at a time.
+    def _adapted_experts(
+        self, gate: Weight, up: Weight, down: Weight, rows: Array, routing: Routing
+    ) -> Array:
+        """Adapters act before the activation, so these are `moe_ffn`'s steps, one at a time."""
+        group = activation_group(gate)
         moved = ops.dispatch(rows, routing.experts, gate.shape[0])
         product = functools.partial(ops.grouped_matmul, group_sizes=moved.group_sizes)
 
