@@ -188,9 +188,13 @@ def _moe(moe: MoE, prefix: str, config: Config, stored: Container[str]) -> Itera
     # The names that transformers writes with `save_original_format=False`.
     gate_up, down = f"{prefix}.experts.gate_up_proj", f"{prefix}.experts.down_proj"
     router = f"{prefix}.router.weight" if granite else f"{prefix}.gate.weight"
-    if granite and gate_up not in stored:
-        gate_up, down = f"{prefix}.input_linear.weight", f"{prefix}.output_linear.weight"
+    if granite and router not in stored:
         router = f"{prefix}.router.layer.weight"
+    is_stacked = gate_up in stored
+    # Granite's own files stack the experts, but llmcompressor takes them apart.
+    if granite and not is_stacked and f"{prefix}.experts.0.up_proj.weight" not in stored:
+        gate_up, down = f"{prefix}.input_linear.weight", f"{prefix}.output_linear.weight"
+        is_stacked = True
 
     yield Weight(moe.router, "kernel", Role.ROUTER, [Part(router, (experts, hidden), np.transpose)])
     if config.moe.use_bias:
@@ -198,7 +202,7 @@ def _moe(moe: MoE, prefix: str, config: Config, stored: Container[str]) -> Itera
         yield Weight(moe.router, "bias", Role.ROUTER, [bias])
 
     def part(projection: str, expert: int) -> Part:
-        if not granite and gate_up not in stored:
+        if not is_stacked:
             shape = (hidden, width) if projection == "down" else (width, hidden)
             return Part(f"{prefix}.experts.{expert}.{projection}_proj.weight", shape)
         if projection == "down":

@@ -7,7 +7,10 @@ from tests.models.helpers import expected, forward, relative_error
 
 pytest.importorskip("transformers", reason="needs the parity extra")
 
+import torch
+
 from tests.models.make_checkpoints import CONFIGS, save, yarn
+from tests.models.make_quantized import dequantize_fp8, save_fp8
 
 VARIANTS = {
     "deepseek_v2": {
@@ -34,3 +37,21 @@ def test_logits_match_in_both_tensor_layouts(name, tmp_path):
         save(folder, CONFIGS[name] | VARIANTS[name], seed=1, save_original_format=original)
         tokens, logits = expected(folder)
         assert relative_error(forward(mj.load(folder), tokens), logits) < 1e-5
+
+
+def test_fp8_in_blocks_of_128_gives_transformers_logits(tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "intermediate_size": 256}
+    latent = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    floats = tmp_path / "float"
+    for layout in ("original", "stacked"):
+        settings = CONFIGS["deepseek_v3"] | sizes | latent
+        save(floats, settings, save_original_format=layout == "original")
+        save_fp8(tmp_path / layout, floats, (128, 128))
+    tokens, _ = expected(floats)
+    # transformers drops the scales of stacked experts when it dequantizes, so one serves for both.
+    with torch.no_grad():
+        logits = dequantize_fp8(tmp_path / "original")(torch.tensor(tokens)).logits.numpy()
+    for layout in ("original", "stacked"):
+        model = mj.load(tmp_path / layout)
+        assert model.blocks[1].ffn.up.get_value().kind == "fp8"
+        assert relative_error(forward(model, tokens), logits) < 1e-5

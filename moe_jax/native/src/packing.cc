@@ -5,58 +5,87 @@
 namespace moe {
 namespace {
 
+// 128 bits, which every processor has. These loops wait for memory more than for arithmetic.
+using Floats = float __attribute__((vector_size(16)));
+using Words = uint32_t __attribute__((vector_size(16)));
+
+template <class Vector>
+Vector load_bytes(const void* from, int64_t count) {
+  Vector x{};
+  count >= 16 ? std::memcpy(&x, from, 16) : std::memcpy(&x, from, count);
+  return x;
+}
+
 // As moe_jax.quantize does for int4 in groups: the value of largest magnitude becomes -8.
-float quantize_int4(const float* x, int64_t count, int8_t* codes) {
-  int32_t largest = 0, largest_negative = 0;  // as integers, so that NaN cannot get lost
-  for (int64_t i = 0; i < count; ++i) {
-    int32_t bits;
-    std::memcpy(&bits, x + i, sizeof bits);
-    largest = std::max(largest, bits & 0x7fffffff);
-    largest_negative = std::max(largest_negative, bits & 0x7fffffff & (bits >> 31));
+float quantize_int4(const float* x, int64_t count, int8_t* __restrict codes) {
+  Floats lows{}, highs{}, poison{};
+  for (int64_t i = 0; i < count; i += 4) {
+    const Floats four = load_bytes<Floats>(x + i, 4 * (count - i));
+    lows = lows < four ? lows : four;
+    highs = highs > four ? highs : four;
+    poison += four * 0;  // NaN, once there has been NaN or Inf
   }
-  float amax;
-  std::memcpy(&amax, &largest, sizeof amax);
-  if (!(amax >= 0x1p-100f && amax < kInfinity)) {
+  const float low = std::min(std::min(lows[0], lows[1]), std::min(lows[2], lows[3]));
+  const float high = std::max(std::max(highs[0], highs[1]), std::max(highs[2], highs[3]));
+  const float extreme = -low >= high ? low : high;
+  const bool is_finite = poison[0] + poison[1] + poison[2] + poison[3] == 0;
+  if (!is_finite || std::abs(extreme) < 0x1p-100f) {
     std::fill_n(codes, count, 0);
-    return amax < kInfinity ? 0 : std::numeric_limits<float>::quiet_NaN();
+    return is_finite ? 0 : std::numeric_limits<float>::quiet_NaN();
   }
   constexpr float kRounder = 0x1.8p23f;  // adding it rounds to an integer, ties to even
-  const float factor = -8 / (largest_negative == largest ? -amax : amax);
+  const float factor = -8 / extreme;
   for (int64_t i = 0; i < count; ++i) {
-    codes[i] = int8_t(std::min(int32_t(x[i] * factor + kRounder - kRounder), 7));
+    const int8_t code = int8_t(x[i] * factor + kRounder - kRounder);
+    codes[i] = code - (code == 8);
   }
   return 1 / factor;
 }
 
 // Turns eight two's complement nibbles in order into a column's part of an int4 line.
-uint32_t interleave_nibbles(uint32_t word) {
-  uint32_t swapped = (word ^ word >> 8) & 0x0000ff00;
-  word ^= swapped | swapped << 8;
-  swapped = (word ^ word >> 4) & 0x00f000f0;
-  return word ^ (swapped | swapped << 4) ^ 0x88888888;
+Words interleave_nibbles(Words x) {
+  Words swapped = (x ^ x >> 8) & 0x0000ff00;
+  x ^= swapped | swapped << 8;
+  swapped = (x ^ x >> 4) & 0x00f000f0;
+  return x ^ (swapped | swapped << 4) ^ 0x88888888;
 }
 
 // Copies each row's 32-bit words, the last filled up with zeros, to its column of the panels.
-template <class Convert>
+template <bool kIsInt4>
 void to_panels(const byte* rows, int64_t count, int64_t row_bytes, int64_t first_column,
-               uint32_t* panels, Convert convert) {
-  const int64_t lines = ceil_div(row_bytes, 4), whole_lines = row_bytes / 4;
+               uint32_t* panels) {
+  const int64_t lines = ceil_div(row_bytes, 4);
   for (int64_t row = 0; row < count;) {
     const int64_t column = first_column + row;
     const int64_t columns = std::min(kPanel - column % kPanel, count - row);
     const byte* from = rows + row * row_bytes;
     uint32_t* to = panels + column / kPanel * lines * kPanel + column % kPanel;
-    const auto copy_line = [&](int64_t line, int64_t width, int64_t bytes) {
-      for (int64_t i = 0; i < width; ++i) {
-        uint32_t word = 0;
-        std::memcpy(&word, from + i * row_bytes + 4 * line, bytes);
-        to[line * kPanel + i] = convert(word);
-      }
+    const auto four_lines = [&](int64_t i, int64_t line, int64_t bytes) {
+      const Words x = load_bytes<Words>(from + i * row_bytes + 4 * line, bytes);
+      return kIsInt4 ? interleave_nibbles(x) : x;
     };
-    for (int64_t line = 0; line < whole_lines; ++line) {
-      columns == kPanel ? copy_line(line, kPanel, 4) : copy_line(line, columns, 4);
+    int64_t line = 0;
+    for (; columns == kPanel && 4 * line + 16 <= row_bytes; line += 4) {
+      for (int64_t i = 0; i < kPanel; i += 4) {
+        Words x[4];
+        for (int k = 0; k < 4; ++k) x[k] = four_lines(i + k, line, 16);
+        const Words front[] = {{x[0][0], x[1][0], x[0][1], x[1][1]},
+                               {x[0][2], x[1][2], x[0][3], x[1][3]}};
+        const Words back[] = {{x[2][0], x[3][0], x[2][1], x[3][1]},
+                              {x[2][2], x[3][2], x[2][3], x[3][3]}};
+        for (int k = 0; k < 4; ++k) {
+          const Words a = front[k / 2], b = back[k / 2];
+          const Words y = k % 2 ? Words{a[2], a[3], b[2], b[3]} : Words{a[0], a[1], b[0], b[1]};
+          std::memcpy(to + (line + k) * kPanel + i, &y, sizeof y);
+        }
+      }
     }
-    if (whole_lines < lines) copy_line(whole_lines, columns, row_bytes % 4);
+    for (; line < lines; line += 4) {
+      for (int64_t i = 0; i < columns; ++i) {
+        const Words x = four_lines(i, line, row_bytes - 4 * line);
+        for (int k = 0; k < 4 && line + k < lines; ++k) to[(line + k) * kPanel + i] = x[k];
+      }
+    }
     row += columns;
   }
 }
@@ -91,13 +120,8 @@ extern "C" void moe_jax_quantize_rows(const std::byte* rows, int64_t dtype, int6
 // Rows of codes in the plain layout, or of scales with `bits` 32, to columns of the CPU's layout.
 extern "C" void moe_jax_pack_rows(const std::byte* rows, int64_t count, int64_t row_bytes,
                                   int64_t bits, int64_t first_column, uint32_t* panels) {
-  if (bits == 4) {
-    moe::to_panels(rows, count, row_bytes, first_column, panels,
-                   [](uint32_t word) { return moe::interleave_nibbles(word); });
-  } else {
-    moe::to_panels(rows, count, row_bytes, first_column, panels,
-                   [](uint32_t word) { return word; });
-  }
+  const auto copy = bits == 4 ? moe::to_panels<true> : moe::to_panels<false>;
+  copy(rows, count, row_bytes, first_column, panels);
 }
 
 #pragma GCC visibility pop
