@@ -235,7 +235,7 @@ def _attention(
     return _call(
         name,
         (out, ShapeDtypeStruct(q.shape[:2], jnp.float32), *more_results),
-        *jax.tree.leaves(values),
+        *((values.codes, values.scales) if isinstance(values, QArray) else (values,)),
         *(array for part in key_parts for array in part),
         *paging,
         key_parts=len(key_parts),

@@ -25,11 +25,12 @@ from moe_jax.nn.causal import causal_attention, per_token
 from moe_jax.nn.paging import place
 from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops.target import Target
-from moe_jax.quant import QArray
+from moe_jax.quant import QArray, to_layout
 
 # The published models use this in both latent norms, whatever their config says.
 _LATENT_EPS = 1e-6
 _TPU_LANES = 128
+_TPU_PAGE_MULTIPLE = 16
 
 
 @jax.tree_util.register_dataclass
@@ -136,8 +137,8 @@ class MLA(nnx.Module):
         check_sizes(num_pages=num_pages, page_size=page_size)
         if quantize not in (None, "int8"):
             raise ValueError(f"a cache's quantize must be None or 'int8', got {quantize!r}")
-        rope_width = self.rotary.width
-        if Target.expected_for(()).platform == "tpu":
+        rope_width, is_tpu = self.rotary.width, Target.expected_for(()).platform == "tpu"
+        if is_tpu:
             # XLA would transpose a narrower array, copying all of it, in every step.
             rope_width += -rope_width % _TPU_LANES
 
@@ -148,7 +149,9 @@ class MLA(nnx.Module):
         if quantize is None:
             return LatentCache(zeros(self.kv_rank, self.dtype), rope)
         codes, scales = zeros(self.kv_rank, jnp.int8), zeros(1, jnp.float32)
-        return LatentCache(QArray.from_codes(codes, scales, quantize, axis=-1), rope)
+        latent = QArray.from_codes(codes, scales, quantize, axis=-1)
+        is_for_kernel = is_tpu and page_size % _TPU_PAGE_MULTIPLE == 0
+        return LatentCache(to_layout(latent, "tpu_pages" if is_for_kernel else "plain"), rope)
 
     def step(
         self,
@@ -189,6 +192,9 @@ class MLA(nnx.Module):
             q_lens=q_lens,
             max_q_len=max_q_len,
         )
+        if self.out.adapter is not None:  # It needs the values, which post_projection keeps inside.
+            values = _per_head_product(attended, self.w_uv[...].astype(self.dtype))
+            return self.out(values.reshape(len(x), -1)), cache
         w_uv, w_o = operand(self.w_uv, self.dtype), operand(self.out.kernel, self.dtype)
         y = ops.post_projection(attended, w_uv, w_o, activation_group=activation_group(w_o))
         return y, cache

@@ -14,6 +14,7 @@ from moe_jax.ops import checks, xla
 from moe_jax.ops.apply import apply
 from moe_jax.ops.call import Implementation, Op
 from moe_jax.quant import QArray, quantize
+from moe_jax.quant.layouts import tpu_pages
 
 Cache = TypeVar("Cache", bound=Array | QArray)
 
@@ -43,11 +44,11 @@ def _write_quantized(
     cache, rows = checks.int8_cache("cache", cache), checks.floats("rows", rows)
     _check_rows(cache, rows, slots)
     new, old = quantize(rows, "int8", axis=-1), lax.stop_gradient(cache)
-    return dataclasses.replace(
-        cache,
-        stored_codes=_write(old.codes, new.codes, slots, implementation),
-        stored_scales=_write(old.scales, new.scales, slots, implementation),
-    )
+    codes, scales = _write(old.stored_codes, new.codes, slots, implementation), old.stored_scales
+    if cache.layout == "tpu_pages":
+        scales, slots = tpu_pages.in_rows(scales, slots, page_size=cache.shape[1])
+    scales = _write(scales, new.scales, slots, implementation).reshape(old.stored_scales.shape)
+    return dataclasses.replace(cache, stored_codes=codes, stored_scales=scales)
 
 
 def _write(cache: Any, rows: Any, slots: Array, implementation: Implementation) -> Array:

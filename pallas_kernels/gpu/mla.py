@@ -10,6 +10,10 @@ with three warpgroups working on successive blocks:
 
 A block is copied once and serves as both keys and values. With 16 heads three quarters of the rows
 are padding, which costs nothing: the products still take less time than the copies.
+
+Int8 latents arrive in a ring of their own. Once a summer has finished with its columns of a block,
+it overwrites them with those of the block after next, widened. The scales come with the rope keys,
+and the scorer applies them to the scores and the probabilities.
 """
 
 import functools
@@ -18,7 +22,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from pallas_kernels.gpu import attention_schedule, softmax
 from pallas_kernels.gpu import warpgroup as wg
@@ -29,7 +33,13 @@ from pallas_kernels.gpu.warpgroup import MATRIX, PER_ROW, Ref, Scalar, plgpu
 LATENT_RANKS = (128, 256, 384, 512)
 ROPE_WIDTH = BLOCK
 _STAGES, _ROPE_STAGES = 3, 2
+_INT8_STAGES = 2  # of codes, and of floats: together they take the room of three of floats
 _SCORER_REGISTERS, _SUMMER_REGISTERS = 184, 160
+# A thread takes eight adjacent values of every 16th row. They share one swizzled address, where
+# MATRIX's dozen would not fit beside the sums.
+_RUNS = plgpu.Layout.TILED(
+    plgpu.Tiling(((16, BLOCK), (4, 8))), warp_dims=(-4,), lane_dims=(-2, -3), vector_dim=-1
+)
 
 
 class _Inputs(NamedTuple):
@@ -39,6 +49,13 @@ class _Inputs(NamedTuple):
     q_rope: Ref
     latent: Ref
     rope: Ref
+    scales: Ref  # None unless the latents are int8
+
+
+class _Int8(NamedTuple):
+    codes: Ref
+    scales: Ref  # per rope stage
+    codes_loaded: Ref
 
 
 class _Shared(NamedTuple):
@@ -50,6 +67,7 @@ class _Shared(NamedTuple):
     rope_loaded: Ref
     scored: Ref
     summed: Ref
+    int8: _Int8 | None
 
 
 class _Worker:
@@ -82,16 +100,26 @@ class _Worker:
 
     def fetch(self, part: str, piece: Piece, page: Array, block: Array, stage: Scalar) -> None:
         """Starts to copy a block's "latent" or "rope" part, if the piece goes that far."""
+        inputs, shared, int8 = self.inputs, self.shared, self.shared.int8
+        copies = [(getattr(inputs, part), getattr(shared, part))]
+        loaded = getattr(shared, f"{part}_loaded")
+        if int8 is not None and part == "latent":
+            copies, loaded = [(inputs.latent, int8.codes)], int8.codes_loaded
+        elif int8 is not None:
+            copies.append((inputs.scales, int8.scales))
 
         @pl.when(block < piece.end_block)
         def _() -> None:
-            keys = getattr(self.inputs, part).at[page, pl.ds(self.locate(block)[1], BLOCK)]
-            ring, loaded = getattr(self.shared, part), getattr(self.shared, f"{part}_loaded")
-            plgpu.copy_gmem_to_smem(keys, ring.at[stage], loaded.at[stage])
+            keys = pl.ds(self.locate(block)[1], BLOCK)
+            for cache, ring in copies:
+                plgpu.copy_gmem_to_smem(cache.at[page, keys], ring.at[stage], loaded.at[stage])
+
+    def stages(self, step: Array) -> tuple[Array, Array]:
+        return lax.rem(step, self.shared.latent.shape[0]), lax.rem(step, _ROPE_STAGES)
 
     def fill_rings(self, tile: Array) -> None:
         piece = self.piece(tile)
-        blocks = [piece.first_block + stage for stage in range(_STAGES)]
+        blocks = [piece.first_block + stage for stage in range(self.shared.latent.shape[0])]
         pages = [self.page_of(piece.tile.sequence, block) for block in blocks]
         for stage, (page, block) in enumerate(zip(pages, blocks, strict=True)):
             self.fetch("latent", piece, page, block, stage)
@@ -103,8 +131,32 @@ class _Worker:
         store_piece(piece, self.rows(piece), place, value, (final, partial), *left)
 
 
-def _stages(step: Array) -> tuple[Array, Array]:
-    return lax.rem(step, _STAGES), lax.rem(step, _ROPE_STAGES)
+def _widen(worker: _Worker, piece: Piece, block: Array, stage: Scalar, half: Array) -> None:
+    """Turns a summer's columns of a block of codes into floats, and has the codes replaced."""
+    shared: Any = worker.shared
+    codes, latent = shared.int8.codes.at[stage], shared.latent.at[stage]
+
+    @pl.when(block < piece.end_block)
+    def _() -> None:
+        plgpu.barrier_wait(shared.int8.codes_loaded.at[stage])
+
+        @pl.loop(0, worker.rank // 2 // BLOCK)
+        def _(i: Array) -> None:
+            columns = pl.ds(half * (worker.rank // 2) + i * BLOCK, BLOCK)
+            latent[:, columns] = plgpu.load(codes.at[:, columns], layout=_RUNS).astype(latent.dtype)
+
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(shared.latent_loaded.at[stage])
+
+        @pl.when(half == 1)
+        def _() -> None:
+            page = worker.page_of(piece.tile.sequence, block + _INT8_STAGES)
+            plgpu.barrier_wait(shared.latent_loaded.at[stage])
+            worker.fetch("latent", piece, page, block + _INT8_STAGES, stage)
+
+
+def _times_scales(x: Float32[Array, "rows keys"], scales: Ref) -> Array:
+    return x * wg.along_columns(plgpu.load(scales, layout=wg.PER_COLUMN, optimized=False), x.shape)
 
 
 def _make_finite(values: Ref) -> None:
@@ -137,18 +189,25 @@ def _score_tile(
     first_sees = piece.tile.keys_at_token_zero + lax.div(piece.tile.first_row, worker.heads)
 
     def step(block: Array, state: softmax.State) -> softmax.State:
-        stage, rope_stage = _stages(block - piece.first_block)
+        stage, rope_stage = worker.stages(block - piece.first_block)
         latent, rope = shared.latent.at[stage], shared.rope.at[rope_stage]
+        scales = None if shared.int8 is None else shared.int8.scales.at[rope_stage]
 
         def products(acc: Ref) -> Array:
             plgpu.wgmma(acc, q_latent, latent.at[:, in_registers].transpose((1, 0)))
             plgpu.wgmma(acc, shared.queries.at[0], latent.at[:, rest].transpose((1, 0)))
             plgpu.barrier_wait(shared.rope_loaded.at[rope_stage])
-            plgpu.wgmma(acc, shared.queries.at[1], rope.transpose((1, 0)))
+            if scales is None:
+                add_rope(acc)
             return acc[...]
+
+        def add_rope(acc: Ref) -> None:
+            plgpu.wgmma(acc, shared.queries.at[1], rope.transpose((1, 0)))
 
         plgpu.barrier_wait(shared.latent_loaded.at[stage])
         scores = pl.run_scoped(products, plgpu.ACC(square, jnp.float32))
+        if scales is not None:
+            scores = pl.run_state(add_rope)(plgpu.ACC.init(_times_scales(scores, scales)))
 
         column, offset = worker.locate(block)
         position = column * worker.page_size + offset
@@ -156,11 +215,14 @@ def _score_tile(
         seen = jnp.minimum(visible - position, valid) if causal else valid
         scores = softmax.keep(softmax.in_bits(scores, scale), None, seen, -jnp.inf)
         state, weights, shrink = softmax.update(state, scores)
+        if scales is not None:
+            weights = softmax.keep(_times_scales(weights, scales), None, seen, 0)
         rope[...] = weights.astype(rope.dtype)
         shared.statistics[rope_stage, 0] = shrink
         shared.statistics[rope_stage, 1] = state.total
-        seen_by_all = jnp.minimum(first_sees - position, valid) if causal else valid
-        pl.when(seen_by_all < BLOCK)(lambda: _make_finite(latent))
+        if scales is None:
+            seen_by_all = jnp.minimum(first_sees - position, valid) if causal else valid
+            pl.when(seen_by_all < BLOCK)(lambda: _make_finite(latent))
         plgpu.commit_smem()
         plgpu.barrier_arrive(shared.scored.at[rope_stage])
         return state
@@ -175,7 +237,7 @@ def _sum_tile(worker: _Worker, index: Array, out: Ref, piece_out: Ref, half: Arr
     left = half * shape[1]
 
     def step(block: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        stage, rope_stage = _stages(block - piece.first_block)
+        stage, rope_stage = worker.stages(block - piece.first_block)
         pages = [worker.page_of(piece.tile.sequence, block + n) for n in (_ROPE_STAGES, _STAGES)]
         plgpu.barrier_wait(shared.scored.at[rope_stage])
         shrink, total = (
@@ -194,10 +256,16 @@ def _sum_tile(worker: _Worker, index: Array, out: Ref, piece_out: Ref, half: Arr
         def _() -> None:
             plgpu.barrier_wait(shared.summed.at[rope_stage])
             worker.fetch("rope", piece, pages[0], block + _ROPE_STAGES, rope_stage)
-            worker.fetch("latent", piece, pages[1], block + _STAGES, stage)
+            if shared.int8 is None:
+                worker.fetch("latent", piece, pages[1], block + _STAGES, stage)
 
+        if shared.int8 is not None:
+            _widen(worker, piece, block + _INT8_STAGES, stage, half)
         return sums, total
 
+    if shared.int8 is not None:
+        first_blocks = pl.loop(0, _INT8_STAGES)
+        first_blocks(lambda i: _widen(worker, piece, piece.first_block + i, i, half))
     start = wg.filled(shape, 0, MATRIX), wg.filled((BLOCK,), 0, PER_ROW)
     sums, total = lax.fori_loop(piece.first_block, piece.end_block, step, start)
     pl.when((half == 1) & (index + 1 < worker.end_tile))(lambda: worker.fill_rings(index + 1))
@@ -236,7 +304,8 @@ def fits_32_bits(tokens: int, heads: int, sequences: int, pages: int, page_size:
 def mla_attention(
     q_latent: Float[Array, "T N L"],
     q_rope: Float[Array, "T N R"],
-    latent_cache: Float[Array, "P S L"],
+    latent_cache: Shaped[Array, "P S L"],
+    latent_scales: Float32[Array, "P S"] | None,
     rope_cache: Float[Array, "P S R"],
     block_table: Int32[Array, "B pages"],
     kv_lens: Int32[Array, " B"],
@@ -246,7 +315,7 @@ def mla_attention(
     causal: bool,
     tiling: Tiling,
 ) -> tuple[Float[Array, "T N L"], Float32[Array, "T N"]]:
-    """The output and the log-sum-exp. All four arrays share a 16-bit dtype, and 8 divides S."""
+    """The output and the log-sum-exp. All but int8 latents share a 16-bit dtype; 8 divides S."""
     (tokens, heads, rank), page_size, dtype = q_latent.shape, latent_cache.shape[1], q_latent.dtype
     # Lanes take 64 heads each through the same keys at the same time, so L2 serves all but one.
     lanes = pl.cdiv(heads, BLOCK)
@@ -268,15 +337,24 @@ def mla_attention(
         jnp.pad(q.reshape(rows, -1), ((0, max(BLOCK - rows, 0)), (0, 0)))
         for q in (q_latent, q_rope)
     ]
+    stages, arrivals, int8 = _STAGES, 1, None
+    if latent_scales is not None:
+        stages, arrivals = _INT8_STAGES, 2  # both summers; rope keys and scales
+        int8 = _Int8(
+            codes=wg.operand_buffer((stages, BLOCK, rank), jnp.int8, tile_bytes=BLOCK),
+            scales=plgpu.SMEM((_ROPE_STAGES, BLOCK), jnp.float32),
+            codes_loaded=plgpu.Barrier(num_barriers=stages),
+        )
     shared = _Shared(
-        latent=wg.operand_buffer((_STAGES, BLOCK, rank), dtype),
+        latent=wg.operand_buffer((stages, BLOCK, rank), dtype),
         rope=wg.operand_buffer((_ROPE_STAGES, BLOCK, ROPE_WIDTH), dtype),
         queries=wg.operand_buffer((2, BLOCK, BLOCK), dtype),
         statistics=plgpu.SMEM((_ROPE_STAGES, 2, BLOCK), jnp.float32),
-        latent_loaded=plgpu.Barrier(num_barriers=_STAGES),
-        rope_loaded=plgpu.Barrier(num_barriers=_ROPE_STAGES),
+        latent_loaded=plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages),
+        rope_loaded=plgpu.Barrier(num_arrivals=arrivals, num_barriers=_ROPE_STAGES),
         scored=plgpu.Barrier(num_barriers=_ROPE_STAGES),
         summed=plgpu.Barrier(num_arrivals=2, num_barriers=_ROPE_STAGES),
+        int8=int8,
     )
     results = plgpu.kernel(
         functools.partial(_attend, heads=heads, scale=scale, causal=causal and q_lens is not None),
@@ -288,6 +366,10 @@ def mla_attention(
         thread_name="role",
         kernel_name="mla_attention",
         compiler_params=wg.compiler_params(approx_math=True),
-    )(_Inputs(schedule, block_table, latent_rows, rope_rows, latent_cache, rope_cache))
+    )(
+        _Inputs(
+            schedule, block_table, latent_rows, rope_rows, latent_cache, rope_cache, latent_scales
+        )
+    )
     out, lse = merge_pieces(schedule, *results)
     return out.reshape(q_latent.shape), lse.reshape(tokens, heads)

@@ -1,7 +1,8 @@
 """Paged multi-head latent attention, for decode and ragged prefill.
 
 All heads share one key, so a tile of tokens times heads is one matrix against it. Each block of
-pages is used for the scores and again as the values.
+pages is used for the scores and again as the values. Int8 latents are multiplied as they are, and
+their scales applied to the scores and the weights.
 """
 
 import dataclasses
@@ -13,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32, Shaped
 
-from pallas_kernels.tpu import common
+from pallas_kernels.tpu import common, page_scales
 from pallas_kernels.tpu.common import LANES, SUBLANES, Visits, count_of, float_dot, iota, widen
 from pallas_kernels.tpu.page_stream import (
     Keys,
@@ -82,11 +83,18 @@ class _Pair(NamedTuple):
     rope: Any
 
 
+class _Cache(NamedTuple):
+    latent: Any
+    rope: Any
+    scales: Any  # None unless the latents are int8
+
+
 @functools.partial(jax.jit, static_argnames=("scale", "max_q_len", "causal", "tiles"))
 def mla_attention(
     q_latent: Float[Array, "T N L"],
     q_rope: Float[Array, "T N R"],
-    latent_cache: Float[Array, "P S L"],
+    latent_cache: Shaped[Array, "P S L"],
+    latent_scales: Float32[Array, "P padded_S 1"] | None,
     rope_cache: Float[Array, "P S R"],
     block_table: Int32[Array, "B pages"],
     kv_lens: Int32[Array, " B"],
@@ -110,7 +118,12 @@ def mla_attention(
     # XLA stores a narrow array with its long axis along the lanes, so this swap moves nothing.
     keys_in_lanes = page_size % LANES == 0 and rope % LANES != 0
     rope_block = (rope, tiles.block_keys) if keys_in_lanes else (tiles.block_keys, rope)
-    cache = _Pair(latent_cache, rope_cache.swapaxes(1, 2) if keys_in_lanes else rope_cache)
+    rope_cache = rope_cache.swapaxes(1, 2) if keys_in_lanes else rope_cache
+    cache, scales_buffer = _Cache(latent_cache, rope_cache, None), None
+    piece = math.gcd(page_size, tiles.block_keys, _LONGEST_COPY)
+    if latent_scales is not None:
+        cache = cache._replace(scales=page_scales.in_rows(latent_scales))
+        scales_buffer = page_scales.buffer(tiles.block_keys, page_size)
 
     visits, steps = common.plan_visits(q_lens, tokens, block_tokens)
     kv_lens = jnp.clip(kv_lens, 0, block_table.shape[1] * page_size)
@@ -127,7 +140,7 @@ def mla_attention(
         jax.ShapeDtypeStruct((*parts[:2], tiles.head_splits, 1, block_heads), jnp.float32),
     )
     kernel = functools.partial(
-        _kernel, scale=scale, causal=causal, keys_in_lanes=keys_in_lanes, tiles=tiles
+        _kernel, scale=scale, causal=causal, keys_in_lanes=keys_in_lanes, piece=piece, tiles=tiles
     )
     in_hbm = pl.BlockSpec(memory_space=pl.ANY)
     out, lse = pl.pallas_call(
@@ -136,7 +149,7 @@ def mla_attention(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
             grid=(tiles.key_splits, tiles.head_splits, steps),
-            in_specs=[jax.tree.map(query_spec, queries), _Pair(in_hbm, in_hbm)],
+            in_specs=[jax.tree.map(query_spec, queries), jax.tree.map(lambda _: in_hbm, cache)],
             out_specs=(
                 pl.BlockSpec(
                     (None, block_tokens, block_heads, latent),
@@ -148,11 +161,12 @@ def mla_attention(
                 ),
             ),
             scratch_shapes=[
-                _Pair(
+                _Cache(
                     pltpu.VMEM((2, tiles.block_keys, latent), latent_cache.dtype),
                     pltpu.VMEM((2, *rope_block), rope_cache.dtype),
+                    scales_buffer,
                 ),
-                Progress(),
+                Progress(pltpu.SemaphoreType.DMA((len(jax.tree.leaves(cache)), 2))),
                 Softmax.scratch((rows,), latent),
             ],
         ),
@@ -170,34 +184,39 @@ def _kernel(
     kv_lens: Any,
     table: Any,
     queries: _Pair,
-    cache: _Pair,
+    cache: _Cache,
     out: Any,
     lse: Any,
-    buffer: _Pair,
+    buffer: _Cache,
     progress: Progress,
     softmax: Softmax,
     *,
     scale: float,
     causal: bool,
     keys_in_lanes: bool,
+    piece: int,
     tiles: Tiles,
 ) -> None:
     split, step = pl.program_id(0), pl.program_id(2)
     block_tokens, heads, latent = out.shape
     page_size = cache.latent.shape[1]
 
-    def window(refs: _Pair, index: Array, keys: Any) -> _Pair:
+    def window(refs: _Cache, index: Array, keys: Any) -> _Pair:
         rope = refs.rope.at[index, :, keys] if keys_in_lanes else refs.rope.at[index, keys]
         return _Pair(refs.latent.at[index, keys], rope)
 
+    scales = None
+    if cache.scales is not None:
+        scales = page_scales.PageScales(cache.scales, buffer.scales, page_size)
+
+    def sources(page: Array, keys: Any, _: Any) -> list[Any]:
+        return [*window(cache, page, keys), *([scales.source(page, keys)] if scales else [])]
+
+    def targets(half: Array, keys: Any) -> list[Any]:
+        return [*window(buffer, half, keys), *([scales.target(half, keys)] if scales else [])]
+
     stream = PageStream(
-        lambda i: table[i],
-        lambda page, keys, _: window(cache, page, keys),
-        functools.partial(window, buffer),
-        progress,
-        page_size,
-        tiles.block_keys,
-        piece=math.gcd(page_size, tiles.block_keys, _LONGEST_COPY),
+        lambda i: table[i], sources, targets, progress, page_size, tiles.block_keys, piece
     )
 
     def keys_of(step: Array) -> Keys:
@@ -225,17 +244,23 @@ def _kernel(
         def attend_block(block_start: Array, half: Array) -> None:
             def attend_step(i: Array) -> None:
                 position = block_start + i * tiles.step_keys
-                k = window(buffer, half, common.aligned(i, tiles.step_keys))
-                is_masked = position + tiles.step_keys > visible_to(first)
-                pl.when(is_masked)(
-                    lambda: _set_aside_nonfinite(k.latent, visible - position, state)
-                )
+                own_keys = common.aligned(i, tiles.step_keys)
+                k = window(buffer, half, own_keys)
+                if scales is None:
+                    is_masked = position + tiles.step_keys > visible_to(first)
+                    pl.when(is_masked)(
+                        lambda: _set_aside_nonfinite(k.latent, visible - position, state)
+                    )
                 q = _Pair(*(ref[tokens].reshape(rows, -1) for ref in queries))
-                values = k.latent[...]
+                values = k.latent[...] if scales is None else k.latent[...].astype(jnp.bfloat16)
                 scores = float_dot(q.latent, values, transpose_rhs=True)
+                factors = None if scales is None else scales.read(half, own_keys)
+                scores = scores if factors is None else scores * factors
                 scores += float_dot(q.rope, k.rope[...], transpose_rhs=not keys_in_lanes)
                 seen = iota(scores.shape, 1) < widen(visible - position, tiles.step_keys)
-                state.update(jnp.where(seen, scores * scale, -jnp.inf), values, q.latent.dtype)
+                logits = jnp.where(seen, scores * scale, -jnp.inf)
+                factors = None if factors is None else jnp.where(seen, factors, 0)
+                state.update(logits, values, q.latent.dtype, factors)
 
             left = jnp.minimum(keys.stop - block_start, tiles.block_keys)
             pl.loop(0, count_of(left, tiles.step_keys))(attend_step)

@@ -59,7 +59,7 @@ class Keys(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """The scratch memory of a stream over two caches."""
+    """The scratch memory of a stream, by default over two caches."""
 
     arrived: Any = pltpu.SemaphoreType.DMA((2, 2))  # for each cache and half
     next_half: Any = pltpu.SMEM((1,), jnp.int32)

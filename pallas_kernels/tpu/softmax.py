@@ -28,7 +28,9 @@ class Softmax(NamedTuple):
         for ref, value in zip(self, (-jnp.inf, 0, 0), strict=True):
             ref[...] = jnp.full(ref.shape, value, jnp.float32)
 
-    def update(self, logits: Array, values: Array, query_dtype: Any) -> None:
+    def update(
+        self, logits: Array, values: Array, query_dtype: Any, value_scales: Array | None = None
+    ) -> None:
         old_top = self.top[...]
         top = jnp.maximum(old_top, jnp.max(logits, axis=1, keepdims=True))
         shift = finite_shift(top)
@@ -37,6 +39,7 @@ class Softmax(NamedTuple):
         self.top[...] = top
         self.total[...] = decay * self.total[...] + jnp.sum(weights, axis=1, keepdims=True)
         carried = widen(decay, values.shape[1]) * self.weighted[...]
+        weights = weights if value_scales is None else weights * value_scales
         weights = weights.astype(jnp.promote_types(query_dtype, values.dtype))
         self.weighted[...] = carried + float_dot(weights, values)
 

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import moe_jax as mj
@@ -92,6 +93,19 @@ def test_routing_compares_keys_as_signed(capfd, monkeypatch):
     compile_for_h100(lambda x: mj.route(x, 3, **options), jax.ShapeDtypeStruct((4, 128), "float32"))
     ptx = "".join(capfd.readouterr())
     assert "redux.sync.max.s32" in ptx and "max.u32" not in ptx
+
+
+def test_a_step_over_an_int8_cache(spills):
+    layer = nnx.eval_shape(lambda: mj.nn.MLA(256, 128, param_dtype="bfloat16", rngs=nnx.Rngs(0)))
+    cache = jax.eval_shape(lambda: layer.init_cache(2**18, 64, quantize="int8"))
+    x, table, lens = (jax.ShapeDtypeStruct(s, jnp.int32) for s in [(8, 256), (8, 64), (8,)])
+    args = (layer, x.update(dtype=jnp.bfloat16), cache, table, lens)
+    with mj.tuning.override(mj.tuning.Entry(DEVICE_KIND, "mla_attention", "int8 *", "pallas")):
+        compiled = compile_for_h100(lambda layer, *rest: layer.step(*rest), *args, donate_argnums=2)
+    assert all(size <= 12 for _, size in spills())  # Three addresses, as docs/hardware.md says.
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes == cache.latent.nbytes + 2 * cache.rope.size
+    assert memory.temp_size_in_bytes < 4 * cache.latent.stored_scales.size
 
 
 def test_deepseek_v3_decode_step(spills, tmp_path):

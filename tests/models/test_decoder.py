@@ -1,6 +1,7 @@
 """The decoder against transformers' saved logits, and its cached step against its plain call."""
 
 import functools
+import itertools
 import re
 
 import jax
@@ -84,6 +85,25 @@ def test_lower_precision_stays_close(name, options, low, high):
         assert low < np.median(list(map(relative_error, actual, logits[0]))) < high
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+def test_an_int8_cache_stays_close_to_the_float_one(devices):
+    """A chunk and then decoding, in shuffled pages whose unused scales are NaN."""
+    tokens, logits = expected("deepseek_v3")
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("expert",))
+    model = loaded("deepseek_v3", **({"mesh": mesh} if devices > 1 else {}))
+    cache = model.init_cache(12, 4, quantize="int8")
+    assert all(layer.latent.kind == "int8" for layer in cache)
+    cache = jax.tree.map(lambda a: a - 99 if a.dtype == jnp.int8 else a + jnp.nan, cache)
+    table = np.random.default_rng(0).permutation(12).reshape(2, 6).astype(np.int32)
+    errors = []
+    for start, end in itertools.pairwise([0, 5, *range(6, 21)]):
+        packed = np.resize(tokens[:, start:end], 10)
+        lens = np.full((2, 2), [[end], [end - start]], np.int32)
+        actual, cache = step(model, packed, cache, table, *lens)
+        errors += map(relative_error, np.asarray(actual), logits[:, end - 1])
+    assert np.isfinite(errors).all() and 1e-4 < np.median(errors) < 0.01
+
+
 def test_an_unknown_token_gives_nan_in_its_own_sequence_only():
     tokens, logits = expected("granitemoe")
     for unknown in (-1, 67):
@@ -137,6 +157,8 @@ def test_wrong_arguments_are_named():
         (lambda: model.step(lens, cache, table[:1], lens), "kv_lens has 2 sequences"),
         (lambda: model.step(lens, cache, table, lens, q_lens=lens / 2), "q_lens must be"),
         (lambda: model.init_cache(0, 4), "num_pages must be a positive integer, got 0"),
+        (lambda: model.init_cache(2, 4, quantize="int8"), "only a latent cache can be quantized"),
+        (lambda: loaded("deepseek_v3").init_cache(2, 4, quantize="fp8"), "'int8', got 'fp8'"),
     ]:
         with pytest.raises(ValueError, match=re.escape(message)):
             call()

@@ -6,7 +6,7 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 import moe_jax as mj
-from tests.ops.harness import DATA, FLOATS, as_float32, as_int8, assert_close, normal, paged
+from tests.ops.harness import DATA, FLOATS, as_float32, assert_close, normal, paged
 
 LATENT, ROPE, PAGE = 512, 64, 64
 
@@ -17,6 +17,9 @@ def average(request, every):
 
     The sizes and dtype are ones that every kernel takes. Returns a value and an lse per query.
     """
+
+    if request.param == "int8 mla" and every.interpreter:
+        pytest.skip("test_int8_cache.py has the interpreters' cases")
 
     def attend(values, kv_lens, q_lens=None, **options):
         cache = np.full((3, PAGE, LATENT), np.nan, jnp.bfloat16)

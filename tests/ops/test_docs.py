@@ -14,7 +14,7 @@ def test_docstring_examples(name):
     assert results.attempted and not results.failed
 
 
-def test_the_example_in_the_manual(capsys):
+def test_the_examples_in_the_manual(capsys):
     manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text(encoding="utf-8")
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
     assert "op='moe_ffn'" in capsys.readouterr().out

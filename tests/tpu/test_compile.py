@@ -17,6 +17,7 @@ import socket
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from jax import ShapeDtypeStruct as Spec
 from jax.experimental import topologies
 
@@ -215,6 +216,20 @@ def test_compression_compiles_and_does_not_copy_its_input(chip, width):
     assert set(kernels_in(compiled)) == {"nsa_compress"}
     assert compiled.memory_analysis().temp_size_in_bytes < 1e6
     assert max(copied_sizes(compiled), default=0) <= 32 * 4 * width
+
+
+@pytest.mark.parametrize(("chip", "page_size"), [("v6e", 64), ("v5e", 16), ("7x", 256)])
+def test_a_step_copies_neither_codes_nor_scales_of_an_int8_cache(chip, page_size):
+    layer = nnx.eval_shape(lambda: mj.nn.MLA(256, 16, param_dtype=BF16, rngs=nnx.Rngs(0)))
+    with jax.sharding.use_abstract_mesh(mesh_of(chip).abstract_mesh):
+        cache = jax.eval_shape(lambda: layer.init_cache(16384, page_size, quantize="int8"))
+    args = (layer, Spec((8, 256), BF16), cache, Spec((8, 64), I32), Spec((8,), I32))
+    compiled = compile_for(chip, lambda layer, *rest: layer.step(*rest), *args, donate_argnums=2)
+    assert kernels_in(compiled)["mla_attention"] == 1
+    assert max(copied_sizes(compiled), default=0) < 16384 * page_size
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes == cache.latent.nbytes + 2 * cache.rope.size
+    assert memory.temp_size_in_bytes < 4 * cache.latent.stored_scales.size
 
 
 def test_a_deepseek_v3_decode_step_on_v6e(tmp_path):

@@ -13,6 +13,7 @@ import moe_jax as mj
 from moe_jax.cli.survey.cases import Case, Operands, total_bytes
 from moe_jax.ops.call import Implementation
 from moe_jax.ops.target import Target
+from moe_jax.quant import to_layout
 
 _TPU_LANES = 128
 
@@ -88,13 +89,19 @@ class MlaAttention(_Attention):
     op = "mla_attention"
     latent: int = 512
     rope: int = 64
+    int8_cache: bool = False
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         keys = jax.random.split(key, 4)
+        latent: Any = self.cache(keys[2], self.latent)
+        if self.int8_cache:
+            target = Target.of_kind(device_kind) if device_kind else Target.expected_for(())
+            layout = "tpu_pages" if target.platform == "tpu" else "plain"
+            latent = to_layout(mj.quantize(latent, "int8", axis=-1), layout)
         return (
             self.normal(keys[0], self.tokens, self.heads, self.latent),
             self.normal(keys[1], self.tokens, self.heads, self.rope),
-            self.cache(keys[2], self.latent),
+            latent,
             self.cache(keys[3], self.rope),
             *self.paging(),
         )

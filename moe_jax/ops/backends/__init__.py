@@ -34,8 +34,8 @@ every leaf. `dispatch` may get a plain-layout QArray, or a float array and `quan
 `x` of the two products may be a plain int8 QArray in groups of `activation_group`, but only with
 int8 or int4 weights. `attention` already has the dtype of the result.
 
-`latent_cache` may be a plain int8 QArray with one scale a token. `write_cache` gets such a cache's
-codes and scales in separate calls.
+`latent_cache` may be an int8 QArray with one scale a token, in the plain or the tpu_pages layout.
+`write_cache` gets such a cache's codes and scales in separate calls.
 
 In `nsa_selected_attention` each key head of each token has its own row of `pages`, all in range,
 and sees the first `lens` keys in them, at most W * S. A page is then at most one selected block.

@@ -3,7 +3,8 @@
 Work follows the lengths, and memory is one batch of tiles by one chunk of keys. All attentions
 are one computation: the logits sum over pairs of a query and a cache, and one of the caches holds
 the values. In the einsums x is the tile, q its query, g the key head, n the query head within it,
-and c the key.
+and c the key. Int8 keys are multiplied as codes, which 16 bits hold exactly, and their scales go
+onto the logits and the weights.
 """
 
 from collections.abc import Sequence
@@ -45,6 +46,12 @@ def _latent_attention(operands: Any, options: dict[str, Any]) -> "Attention":
     return Attention(operands[:2], operands[2:4], 0, operands[4:], window=None, **options)
 
 
+def _times_scales(x: Array, keys: QArray, chunk: Chunk) -> Array:
+    """Scales `[x, g, q, n, c]`. The scale of a key that a query does not see may be NaN."""
+    scales = keys.scales[..., 0].mT[:, :, None, None]
+    return x * jnp.where(chunk.is_seen[:, None, :, None], scales, 0)
+
+
 class Attention:
     def __init__(
         self,
@@ -61,9 +68,11 @@ class Attention:
         self.scale, self.target = scale, target
         self.schedule = Schedule.of(queries[0], caches[0], *sequences, target=target, **masking)
         self.cache_shapes = [cache.shape for cache in caches]
-        self.caches = jax.tree.map(self.schedule.in_spans, list(caches))
+        self.caches = [self._in_spans(cache) for cache in caches]
         self.cache_dtype = caches[-1].dtype  # The first may be quantized.
         is_narrow = target.platform != "cpu" and queries[0].dtype == self.cache_dtype
+        # Weights times scales could underflow in float16.
+        is_narrow &= not (isinstance(caches[0], QArray) and self.cache_dtype == jnp.float16)
         self.dtype = queries[0].dtype if is_narrow else jnp.dtype(jnp.float32)
 
     def forward(self) -> tuple[Array, Array]:
@@ -106,11 +115,11 @@ class Attention:
                 d_queries, d_caches = list(state[0]), list(state[1])
                 keys = [self._read(cache, chunk) for cache in self.caches]
                 weights = jnp.exp(self._logits(queries, keys, chunk) - lse)
-                d_weights = self._contract("xgqnd,xcgd->xgqnc", d_out, keys[self.value_index])
+                d_weights = self._dots(d_out, keys[self.value_index], chunk)
                 d_logits = self.scale * weights * (d_weights - baseline)
                 d_keys: list[Any] = [0] * len(keys)
                 for i, q in enumerate(queries):
-                    d_queries[i] += self._contract("xgqnc,xcgd->xgqnd", d_logits, keys[i])
+                    d_queries[i] += self._mix(d_logits, keys[i], chunk)
                     d_keys[i] += self._contract("xgqnc,xgqnd->xcgd", d_logits, q)
                 d_keys[self.value_index] += self._contract("xgqnc,xgqnd->xcgd", weights, d_out)
                 for i, d_key in enumerate(d_keys):
@@ -151,25 +160,36 @@ class Attention:
         zeros = jnp.zeros((*lse.shape[:3], -(-capacity // length), length), jnp.float32)
         return lax.collapse(self.schedule.fold_chunks(tiles, absorb, zeros), 3)
 
-    def _read(self, cache: Array | QArray, chunk: Chunk) -> Array:
+    def _in_spans(self, cache: Array | QArray) -> Any:
         if not isinstance(cache, QArray):
-            return self.schedule.read(cache, chunk)
-        codes, scales = (self.schedule.read(x, chunk) for x in (cache.codes, cache.scales))
-        return (codes.astype(jnp.float32) * scales).astype(self.dtype)
+            return self.schedule.in_spans(cache)
+        codes, scales = map(self.schedule.in_spans, (cache.codes, cache.scales))
+        return QArray(codes, scales, cache.kind, cache.axis)
+
+    def _read(self, cache: Array | QArray, chunk: Chunk) -> Any:
+        return jax.tree.map(lambda leaf: self.schedule.read(leaf, chunk), cache)
+
+    def _dots(self, rows: Array, keys: Array | QArray, chunk: Chunk) -> Array:
+        if isinstance(keys, QArray):
+            return _times_scales(self._dots(rows, keys.codes, chunk), keys, chunk)
+        return self._contract("xgqnd,xcgd->xgqnc", rows, keys)
+
+    def _mix(self, weights: Array, keys: Array | QArray, chunk: Chunk) -> Array:
+        if isinstance(keys, QArray):
+            weights, keys = _times_scales(weights, keys, chunk), keys.codes
+        return self._contract("xgqnc,xcgd->xgqnd", weights, keys)
 
     def _logits(self, queries: Sequence[Array], keys: Sequence[Array], chunk: Chunk) -> Array:
         pairs = zip(queries, keys, strict=False)
-        logits = sum(self._contract("xgqnd,xcgd->xgqnc", q, k) for q, k in pairs)
+        logits = sum(self._dots(q, k, chunk) for q, k in pairs)
         return jnp.where(chunk.is_seen[:, None, :, None], self.scale * logits, -jnp.inf)
 
-    def _weighted_sum(self, weights: Array, values: Array, chunk: Chunk) -> Array:
-        if self.schedule.sizes.queries == 1:
-            return self._contract("xgqnc,xcgd->xgqnd", weights, values)
+    def _weighted_sum(self, weights: Array, values: Array | QArray, chunk: Chunk) -> Array:
+        if self.schedule.sizes.queries == 1 or isinstance(values, QArray):
+            return self._mix(weights, values, chunk)
         # A weight of zero would not keep a later query's NaN from the others of its tile.
         is_finite = jnp.isfinite(values).all(-1)
-        sums = self._contract(
-            "xgqnc,xcgd->xgqnd", weights, jnp.where(is_finite[..., None], values, 0)
-        )
+        sums = self._mix(weights, jnp.where(is_finite[..., None], values, 0), chunk)
         is_spoiled = (chunk.is_seen[:, None] & ~is_finite.mT[:, :, None]).any(-1)
         return jnp.where(is_spoiled[..., None, None], jnp.nan, sums)
 

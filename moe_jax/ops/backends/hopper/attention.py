@@ -16,7 +16,10 @@ from pallas_kernels.gpu.attention_schedule import BLOCK, Mask, Tiling, fits_32_b
 def _mla(
     *operands: Any, scale: float, max_q_len: int, causal: bool, tiles: Tiles
 ) -> tuple[Array, Array]:
-    return mla.mla_attention(*operands, scale=scale, causal=causal, tiling=Tiling(**tiles))
+    q_latent, q_rope, latent, *rest = operands
+    cache = (latent.codes, latent.scales[..., 0]) if isinstance(latent, QArray) else (latent, None)
+    options: dict[str, Any] = {"scale": scale, "causal": causal, "tiling": Tiling(**tiles)}
+    return mla.mla_attention(q_latent, q_rope, *cache, *rest, **options)
 
 
 def _paged(
@@ -51,10 +54,11 @@ def _too_much_work(q: Any, block_table: Any) -> str:
 def _mla_refusal(
     q_latent: Any, q_rope: Any, latent: Any, rope: Any, block_table: Any, *_: Any, **__: Any
 ) -> str | None:
-    if isinstance(latent, QArray):
-        return "the kernel does not read an int8 latent cache"
-    if reason := _dtype_refusal(q_latent, q_rope, latent, rope):
+    floats = (q_latent, q_rope, rope, *([] if isinstance(latent, QArray) else [latent]))
+    if reason := _dtype_refusal(*floats):
         return reason
+    if isinstance(latent, QArray) and rope.dtype != "bfloat16":
+        return f"queries over an int8 cache must be bfloat16, got {q_latent.dtype}"
     (tokens, heads, rank), (_, page_size, rope_width) = q_latent.shape, rope.shape
     if rank not in mla.LATENT_RANKS:
         return f"the latent rank must be one of {mla.LATENT_RANKS}, got {rank}"
@@ -96,6 +100,11 @@ def _regime(*_: Any, max_q_len: int, **__: Any) -> str:
     return "decode" if max_q_len <= SPECULATIVE_QUERIES else "prefill"
 
 
+def _mla_regime(*operands: Any, **options: Any) -> str:
+    """Int8 has its own entries, so that a card that has passed only with floats does not get it."""
+    return ("int8 " if isinstance(operands[2], QArray) else "") + _regime(**options)
+
+
 def _selected_regime(q: Any, *_: Any, **__: Any) -> str:
     """Every token is a sequence here. What matters is whether they fill the card unsplit."""
     return "decode" if q.shape[0] <= 256 else "prefill"
@@ -110,7 +119,7 @@ def _grouped_candidates(*_: Any, **__: Any) -> list[Tiles]:
 
 
 KERNELS = {
-    "mla_attention": Kernel(_mla, _mla_refusal, _regime, _candidates),
+    "mla_attention": Kernel(_mla, _mla_refusal, _mla_regime, _candidates),
     "paged_attention": Kernel(_paged, _grouped_refusal, _regime, _grouped_candidates),
     "nsa_compressed_attention": Kernel(
         compressed_attention,

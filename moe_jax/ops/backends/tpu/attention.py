@@ -11,8 +11,9 @@ from moe_jax.ops.backends import Kernel, Tiles
 from moe_jax.ops.backends.tpu import support
 from moe_jax.ops.backends.tpu.products import dense_product, product_refusal
 from moe_jax.ops.backends.tpu.support import choices, configured, hardware_refusal
-from moe_jax.quant import QArray, Weight, is_integer
+from moe_jax.quant import QArray, Weight, is_integer, to_layout
 from pallas_kernels.tpu import mla_attention as mla
+from pallas_kernels.tpu import page_scales
 from pallas_kernels.tpu import paged_attention as paged
 from pallas_kernels.tpu import post_projection as post
 from pallas_kernels.tpu import selected_attention as selected
@@ -23,7 +24,7 @@ from pallas_kernels.tpu.common import LANES
 def _mla_attention(
     q_latent: Array,
     q_rope: Array,
-    latent_cache: Array,
+    latent_cache: Array | QArray,
     rope_cache: Array,
     block_table: Array,
     kv_lens: Array,
@@ -36,10 +37,15 @@ def _mla_attention(
 ) -> tuple[Array, Array]:
     longest = 1 if q_lens is None else max_q_len
     default = mla.default_tiles(q_latent.shape[1], longest, support.cores())
+    scales = None
+    if isinstance(latent_cache, QArray):
+        padded = to_layout(latent_cache, "tpu_pages")
+        latent_cache, scales = padded.stored_codes, padded.stored_scales
     return mla.mla_attention(
         q_latent,
         q_rope,
         latent_cache,
+        scales,
         rope_cache,
         block_table,
         kv_lens,
@@ -53,19 +59,20 @@ def _mla_attention(
 
 def _mla_refusal(*operands: Array, **_: Any) -> str | None:
     q_latent, rope_cache, block_table = operands[0], operands[3], operands[4]
-    if isinstance(operands[2], QArray):
-        return "the kernel does not read an int8 latent cache"
+    if isinstance(operands[2], QArray) and (reason := page_scales.refusal(rope_cache.shape[1])):
+        return reason
     return hardware_refusal(*operands[:4]) or mla.refusal(q_latent, rope_cache, block_table)
 
 
 def _mla_regime(q_latent: Array, *operands: Array | None, max_q_len: int, **_: Any) -> str:
     heads, q_lens = q_latent.shape[1], operands[-1]
     stage = "decode" if q_lens is None or mla.is_decode(heads, max_q_len) else "prefill"
-    return f"{stage}, {'up to' if heads <= 32 else 'over'} 32 heads"
+    kind = "int8 " if isinstance(operands[1], QArray) else ""
+    return f"{kind}{stage}, {'up to' if heads <= 32 else 'over'} 32 heads"
 
 
 def _mla_candidates(*operands: Any, **options: Any) -> list[Tiles]:
-    if _mla_regime(*operands, **options).startswith("decode"):
+    if "decode" in _mla_regime(*operands, **options):
         return choices(step_keys=(256, 512, 2048), block_steps=(1, 2))
     return choices(rows=(256, 1024), step_keys=(256, 512, 1024))
 
