@@ -123,7 +123,7 @@ class Fields:
         return self.values.get(key) is not None
 
     def refuse(self, key: str, wanted: str) -> ValueError:
-        value = json.dumps(self.values.get(key))[:200]
+        value = json.dumps(self.values.get(key), ensure_ascii=False)[:200]
         return ValueError(f"{self.where}: {key} must be {wanted}, got {value}")
 
     def size(self, key: str, default: int | None = None, low: int = 1, high: int = 2**31) -> int:

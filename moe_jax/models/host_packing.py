@@ -20,6 +20,7 @@ from moe_jax.native import packing
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 
+_BITS = {"int8": 8, "int4": 4}
 _PIECE_VALUES = 1 << 19
 _MAX_THREADS = 8  # More would only queue for Python's lock.
 
@@ -28,7 +29,7 @@ def packed(weight: Weight, source: Source, wanted: Format, shapes: QArray) -> QA
     """The weight in the format `wanted`. `shapes` describes the result."""
     result = jax.tree.map(lambda leaf: host_memory.empty(leaf.shape, leaf.dtype), shapes)
     codes, scales = (leaf.reshape(-1, *leaf.shape[-3:]) for leaf in jax.tree.leaves(result))
-    bits, (inputs, outputs) = 4 if wanted.kind == "int4" else 8, shapes.shape[-2:]
+    bits, (inputs, outputs) = _BITS[wanted.kind], shapes.shape[-2:]
 
     def write(rows: tuple[np.ndarray, ...], matrix: int, column: int) -> None:
         packing.pack_rows(rows[0], bits, codes[matrix], column)
@@ -36,13 +37,7 @@ def packed(weight: Weight, source: Source, wanted: Format, shapes: QArray) -> QA
 
     def convert(pieces: list[tuple[Part, int, int]]) -> None:
         for part, matrix, column in pieces:
-            rows = part.read(source, as_codes=weight.stored == wanted)
-            if isinstance(rows, QArray):
-                write(tuple(jax.tree.leaves(rows)), matrix, column)
-            else:
-                write(
-                    packing.quantize_rows(rows, bits, wanted.group_size or inputs), matrix, column
-                )
+            write(_plain_rows(part, source, weight.stored, wanted), matrix, column)
 
     # Each thread takes a run of pieces, so that two seldom fault on the same huge page.
     pieces = list(_pieces(weight))
@@ -61,6 +56,21 @@ def packed(weight: Weight, source: Source, wanted: Format, shapes: QArray) -> QA
         for matrix in range(len(codes)):
             write(zeros, matrix, outputs)
     return jax.device_put(result)
+
+
+def _plain_rows(
+    part: Part, source: Source, stored: Format | None, wanted: Format
+) -> tuple[np.ndarray, ...]:
+    """Codes and scales in the wanted format and the plain layout."""
+    inputs = part.shape[-1]
+    if stored == wanted:
+        return tuple(jax.tree.leaves(part.read(source, as_codes=True)))
+    if stored is None or stored.kind == "int4":
+        values = part.read(source)
+    else:
+        codes, scales = jax.tree.leaves(part.read(source, as_codes=True))
+        values = packing.dequantize_rows(codes, scales, stored.group_size or inputs)
+    return packing.quantize_rows(values, _BITS[wanted.kind], wanted.group_size or inputs)
 
 
 def _pieces(weight: Weight) -> Iterator[tuple[Part, int, int]]:

@@ -169,7 +169,7 @@ def _compressed_weights(weights: Fields) -> list[Scheme]:
 
 
 def _block(fields: Fields, key: str) -> tuple[int, int]:
-    match fields.get(key):
-        case [int(rows), int(columns)] if 0 < rows <= 2**31 and 0 < columns <= 2**31:
-            return rows, columns
-    raise fields.refuse(key, "two positive integers")
+    if not isinstance(sizes := fields.get(key), list) or len(sizes) != 2:
+        raise fields.refuse(key, "two positive integers")
+    rows, columns = (Fields({key: size}, fields.where).size(key) for size in sizes)
+    return rows, columns

@@ -12,6 +12,17 @@ PANEL = 16
 _DTYPES = [np.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16)]
 
 
+def dequantize_rows(codes: np.ndarray, scales: np.ndarray, group_size: int) -> np.ndarray:
+    """Rows of int8 or fp8 codes, times the scales of their groups."""
+    codes, (count, inputs) = np.ascontiguousarray(codes), codes.shape
+    scales = np.ascontiguousarray(scales, np.float32).reshape(count, -(-inputs // group_size))
+    table = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32).reshape(256)
+    values = np.empty(codes.shape, np.float32)
+    pointers = (array.ctypes.data for array in (table, scales, values))
+    _library().moe_jax_dequantize_rows(codes.ctypes.data, count, inputs, group_size, *pointers)
+    return values
+
+
 def quantize_rows(rows: np.ndarray, bits: int, group_size: int) -> tuple[np.ndarray, np.ndarray]:
     """The leaves of `quantize(rows, f"int{bits}", axis=-1, group_size=group_size)`."""
     rows, (count, inputs) = np.ascontiguousarray(rows), rows.shape
@@ -41,6 +52,7 @@ def _library() -> ctypes.CDLL:
     if reason := library.unavailable():
         raise RuntimeError(reason)
     loaded, pointer, size = ctypes.CDLL(str(library.path())), ctypes.c_void_p, ctypes.c_int64
+    loaded.moe_jax_dequantize_rows.argtypes = [pointer, *[size] * 3, *[pointer] * 3]
     loaded.moe_jax_quantize_rows.argtypes = [pointer, *[size] * 5, *[pointer] * 4]
     loaded.moe_jax_pack_rows.argtypes = [pointer, *[size] * 4, pointer]
     return loaded

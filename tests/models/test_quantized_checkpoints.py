@@ -25,7 +25,7 @@ from tests.parallel.test_disaggregation import assert_logits_equal, engine_of
 
 QUANTIZED = CHECKPOINTS.with_name("quantized")
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
-FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128.0]}
 TOKENS = np.arange(2, 14).reshape(2, 6)
 
 

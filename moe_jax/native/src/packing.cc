@@ -95,6 +95,18 @@ void to_panels(const byte* rows, int64_t count, int64_t row_bytes, int64_t first
 
 #pragma GCC visibility push(default)
 
+// Rows of one-byte codes to floats. `table` has the value of each code.
+extern "C" void moe_jax_dequantize_rows(const uint8_t* codes, int64_t count, int64_t inputs,
+                                        int64_t group, const float* table, const float* scales,
+                                        float* __restrict values) {
+  for (int64_t row = 0; row < count; ++row, codes += inputs, values += inputs) {
+    for (int64_t start = 0; start < inputs; start += group, ++scales) {
+      const int64_t end = std::min(start + group, inputs);
+      for (int64_t i = start; i < end; ++i) values[i] = table[codes[i]] * *scales;
+    }
+  }
+}
+
 // Float rows to codes and scales in the plain layout. `floats` and `bytes` are scratch space for a
 // row, and `bytes` has one more entry, which is zero.
 extern "C" void moe_jax_quantize_rows(const std::byte* rows, int64_t dtype, int64_t count,
