@@ -102,8 +102,8 @@ class Attention:
         out, lse = self.schedule.fold_batches(attend, (out, lse))
         return out.astype(q.dtype), lse[..., 0]
 
-    def backward(self, out: Array, lse: Array, d_out: Array, d_lse: Array) -> list[Array | None]:
-        """The gradients of the queries and then of the caches. Weights are computed again."""
+    def backward(self, out: Array, lse: Array, d_out: Array, d_lse: Array) -> list[Any]:
+        """Gradients of the queries, then of the caches (None if int8). Weights are recomputed."""
         baseline = (out.astype(jnp.float32) * d_out).sum(-1) - d_lse
         rows = (jnp.where(lse == -jnp.inf, 0, lse)[..., None], baseline[..., None], d_out)
 
