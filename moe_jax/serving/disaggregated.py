@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -52,7 +52,7 @@ class DisaggregatedEngine(Engine):
         max_batch: int = 8,
         page_size: int = 64,
         num_pages: int | None = None,
-        quantize_cache: str | None = None,
+        quantize_cache: Literal["int8"] | None = None,
         **load_options: Any,
     ):
         check_sizes(micro_batches=micro_batches)
@@ -77,7 +77,7 @@ class _TwoSidedRunner(Runner):
         decoder: DisaggregatedDecoder,
         micro_batches: int,
         page_size: int,
-        quantize_cache: str | None,
+        quantize_cache: Literal["int8"] | None,
     ):
         super().__init__(decoder.model, page_size, quantize_cache)
         self._decoder = decoder

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 import jax
 import numpy as np
@@ -52,7 +53,7 @@ class Engine:
         max_batch: int = 8,
         page_size: int = 64,
         num_pages: int | None = None,
-        quantize_cache: str | None = None,
+        quantize_cache: Literal["int8"] | None = None,
     ):
         if not isinstance(model, Decoder):
             raise ValueError(f"model must come from moe_jax.load, got a {type(model).__name__}")
@@ -307,7 +308,7 @@ class Engine:
 
 
 def check_settings(
-    max_batch: int, page_size: int, num_pages: int | None, quantize_cache: str | None
+    max_batch: int, page_size: int, num_pages: int | None, quantize_cache: Literal["int8"] | None
 ) -> None:
     check_sizes(max_batch=max_batch, page_size=page_size)
     if page_size > _MAX_PAGE_SIZE:

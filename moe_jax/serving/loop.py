@@ -93,7 +93,7 @@ class Loop:
 
     def _prepare(self) -> None:
         """Starts over if the cache is lost, too small, or was computed by other weights."""
-        is_stale = (self._has_arrivals or not self.lanes) and self.runner.refresh()
+        is_stale = self.runner.refresh(thoroughly=self._has_arrivals or not self.lanes)
         self._has_arrivals = False
         if self.lanes and not is_stale and self.runner.num_pages == self.size.num_pages:
             return

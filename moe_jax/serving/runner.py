@@ -4,7 +4,7 @@ import abc
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -25,7 +25,7 @@ class Runner(abc.ABC):
     lanes_on_a_device = 1
     step_tokens = 512  # Of one lane.
 
-    def __init__(self, model: Decoder, page_size: int, quantize_cache: str | None):
+    def __init__(self, model: Decoder, page_size: int, quantize_cache: Literal["int8"] | None):
         self.model = model
         self.page_size = page_size
         self.quantize_cache = quantize_cache
@@ -35,10 +35,10 @@ class Runner(abc.ABC):
 
     def allocate(self, num_pages: int) -> None:
         """Makes sure of a cache of this size. An interrupted step may have consumed the last."""
-        pages = jax.tree.leaves(self.cache)
-        if num_pages == self.num_pages and pages and not any(p.is_deleted() for p in pages):
+        is_lost = self.cache is None or any(a.is_deleted() for a in jax.tree.leaves(self.cache))
+        if num_pages == self.num_pages and not is_lost:
             return
-        self.cache = pages = None  # type: ignore[assignment]  # Freed before its successor is made.
+        self.cache = None  # Freed before its successor is made.
         if num_pages != self.num_pages:
             self._programs = {}
         self.num_pages = num_pages
@@ -51,8 +51,11 @@ class Runner(abc.ABC):
         self._programs[shape] = self._compile(shape)
         return True
 
-    def refresh(self) -> bool:
-        """Takes up the model as it is now. Returns whether that makes the cached tokens stale."""
+    def refresh(self, thoroughly: bool) -> bool:
+        """Takes up the model as it is now. Returns whether that makes the cached tokens stale.
+
+        Unless `thoroughly`, it does so only if training has consumed the weights that it had.
+        """
         return False
 
     @abc.abstractmethod
@@ -69,13 +72,16 @@ class Runner(abc.ABC):
 class WholeModelRunner(Runner):
     """One program for a whole step, on one device or on a mesh."""
 
-    def __init__(self, model: Decoder, page_size: int, quantize_cache: str | None):
+    def __init__(self, model: Decoder, page_size: int, quantize_cache: Literal["int8"] | None):
         super().__init__(model, page_size, quantize_cache)
         self._weights: list[Array] = []
+        self._on_devices: list[Array] = []
         self._signature: tuple[Any, ...] = ()
 
-    def refresh(self) -> bool:
+    def refresh(self, thoroughly: bool) -> bool:
         # Flattening a model runs Python for every module: too slow to repeat for every token.
+        if not thoroughly and not any(weight.is_deleted() for weight in self._on_devices):
+            return False
         weights, tree = jax.tree.flatten(self.model)
         table = tuning.snapshot()
         is_alike = self._signature[:2] == (tree, table)
@@ -84,6 +90,7 @@ class WholeModelRunner(Runner):
         signature = (tree, table, [*map(_abstract, weights)])
         if signature != self._signature:
             self._programs = {}
+        self._on_devices = [weight for weight in weights if isinstance(weight, jax.Array)]
         self._weights, self._signature = weights, signature
         return True
 

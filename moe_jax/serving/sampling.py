@@ -35,19 +35,28 @@ def sample(
     top_ks, keys = settings[:, 2], lax.bitcast_convert_type(settings[:, 3:], jnp.uint32)
     is_drawn = temperatures > 0
 
-    def noise(key: Array, position: Array) -> Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
-
     def draw() -> Array:
         # The Gumbel-max trick. Scaling the noise instead of the logits cannot overflow near 0.
-        scores = logits + temperatures[:, None] * jax.vmap(noise)(keys, positions)
+        scores = logits + temperatures[:, None] * _noise(keys, positions, logits.shape[1])
         floors = _top_k_floors(logits, jnp.where(is_drawn, top_ks, 0))[:, None]
         kept = jnp.where(logits < floors, -jnp.inf, logits)
         scores = jnp.where(logits < floors, -jnp.inf, scores)
         return _draw_in_nucleus(kept, scores, temperatures, top_ps)
 
     return lax.cond(jnp.any(is_drawn), draw, lambda: _argmax(logits))
+
+
+def _noise(
+    keys: UInt32[Array, "B 2"], positions: Int[Array, " B"], vocab_size: int
+) -> Float[Array, "B vocab"]:
+    def row(key: Array, position: Array) -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, (vocab_size,), jnp.float32)
+
+    # XLA:CPU makes two rows in half the time of one. The barrier keeps it from dropping the second.
+    copies = 2 if len(keys) == 1 else 1
+    noise = jax.vmap(row)(keys.repeat(copies, 0), positions.repeat(copies))
+    return lax.optimization_barrier(noise)[: len(keys)]
 
 
 def _top_k_floors(logits: Float[Array, "B vocab"], ks: Int[Array, " B"]) -> Float[Array, " B"]:

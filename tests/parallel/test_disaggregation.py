@@ -150,6 +150,9 @@ def test_prompts_wait_their_turn_and_sample_as_on_one_device():
     )
     assert made == mj.Engine(mj.load("tiny", random_weights=True)).generate(prompts, **options)
     assert streamed == [completion.tokens for completion in made]
+    request = engine.add(prompts[0], **options)
+    engine.step()
+    assert engine.cancel(request).tokens == made[0].tokens[:1]
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,18 @@ def test_pages_of_earlier_weights_are_not_shared():
     assert_greedy(model, prompts, after)
 
 
+def test_a_request_goes_on_after_training_has_donated_the_weights():
+    model = jax.tree.map(lambda leaf: leaf, loaded("deepseek_v3"))
+    table = np.array(model.embedding[...])
+    model.embedding[...] = jax.device_put(table)
+    engine = small_engine(model)
+    engine.add([5, 6, 7], max_tokens=4, stop_at_eos=False)
+    engine.step()
+    jax.tree.leaves(model.embedding)[0].delete()
+    model.embedding.set_value(jax.device_put(table))
+    assert_greedy(model, [[5, 6, 7]], [finish(engine)[-1].completion])
+
+
 def test_generate_keeps_the_updates_of_other_requests():
     engine = toy_engine()
     short, long, dropped = (engine.add([n], max_tokens=n, stop_at_eos=False) for n in (2, 9, 3))
