@@ -11,6 +11,7 @@ import moe_jax as mj
 from moe_jax import reference
 from moe_jax.ops import xla
 from moe_jax.ops.target import Target
+from moe_jax.quant import to_layout
 from tests.ops.harness import assert_close, normal, paged, weight
 
 GPU = Target("cuda", "NVIDIA A100")
@@ -73,6 +74,18 @@ def test_accelerator_schedules_for_experts():
     for sizes in map(np.array, (side_by_side, in_turn)):
         expected = value_and_gradients(reference.grouped_matmul, sizes)
         assert_close(value_and_gradients(on_gpu, sizes), expected)
+
+
+def test_packed_experts_are_unpacked_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr(xla.experts, "_MOST_UNPACKED", 5 * 128 * 64)
+    w = to_layout(mj.quantize(normal(1, 12, 128, 64), "int8", axis=1), "hopper")
+    operands = (normal(0, 36, 128), w, np.int32([3, 0, 6] * 4))
+    options = {"activation_group": None, "out_dtype": jnp.float32}
+    on_tpu = functools.partial(xla.grouped_matmul, target=Target("tpu", "TPU v4"), **options)
+    traced = jax.jit(on_tpu).trace(*operands)
+    assert "i8[4,128,64]" in str(traced.jaxpr) and "i8[12,128,64]" not in str(traced.jaxpr)
+    expected = jax.jit(functools.partial(reference.grouped_matmul, **options))(*operands)
+    assert_close(traced.lower().compile()(*operands), expected)
 
 
 @pytest.mark.skipif(

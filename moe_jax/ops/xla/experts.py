@@ -5,6 +5,7 @@ cut into tiles, and a loop visits only tiles that hold rows.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from moe_jax.ops.target import Target
 from moe_jax.ops.xla.arithmetic import contract, prepare, product, transposed_product
 from moe_jax.ops.xla.permute import combine, sort_slots, take_rows
 from moe_jax.quant import QArray, Weight, is_integer
+
+_MOST_UNPACKED = 2**28  # Codes that are brought out of a kernel's layout at a time.
 
 
 def grouped_matmul(
@@ -170,12 +173,25 @@ def _map_tiles(
 
     def all_experts(tile: Array, out: Array) -> Array:
         rows, is_own = tiling.rows(slice(None), tile)
-        y = jax.vmap(multiply)(take_rows(x, rows), w).astype(out.dtype)
+        y = _for_each_expert(multiply, take_rows(x, rows), w, target).astype(out.dtype)
         return out.at[jnp.where(is_own, rows, num_rows)].set(y, mode="drop")
 
     # The CPU would convert all of a 16-bit array to update a slice of it.
     out = jnp.zeros((num_rows, width), jnp.float32 if target.platform == "cpu" else dtype)
     return _visit_tiles(tiling, one_expert, all_experts, out, num_rows, target).astype(dtype)
+
+
+def _for_each_expert(
+    multiply: Callable[[Any, Weight], Array], x: Any, w: Weight, target: Target
+) -> Array:
+    """One batched product, or several if it would need a large unpacked copy of the weights."""
+    is_packed = isinstance(w, QArray) and w.layout != "plain"
+    if target.is_sharded or not is_packed or math.prod(w.shape) <= _MOST_UNPACKED:
+        return jax.vmap(multiply)(x, w)
+    most = max(_MOST_UNPACKED // math.prod(w.shape[1:]), 1)
+    # A divisor, because splitting off a remainder could copy the weights.
+    batch = max(n for n in range(1, most + 1) if w.shape[0] % n == 0)
+    return lax.map(lambda operands: multiply(*operands), (x, w), batch_size=batch)
 
 
 def _weight_gradient(x: Array, dy: Array, group_sizes: Array, target: Target) -> Array:
