@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 from pathlib import Path
 
@@ -57,6 +58,12 @@ def requested_instruction_set() -> str:
     return os.environ.get("MOE_JAX_INSTRUCTION_SET", "")
 
 
+def instruction_sets() -> list[str]:
+    """Those that this processor can run, the best first."""
+    names = map(_load().moe_jax_instruction_set, itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
 def use_instruction_set(name: str) -> str:
     """Switches every kernel, compiled programs included, and returns the set now in use.
 
@@ -66,7 +73,7 @@ def use_instruction_set(name: str) -> str:
     if chosen is None:
         raise ValueError(
             f"MOE_JAX_INSTRUCTION_SET: this processor has no instruction set {name!r}; "
-            "'portable' runs anywhere"
+            f"it has {', '.join(instruction_sets())}"
         )
     return chosen.decode()
 
@@ -75,4 +82,5 @@ def use_instruction_set(name: str) -> str:
 def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(str(path()))
     library.moe_jax_select_instruction_set.restype = ctypes.c_char_p
+    library.moe_jax_instruction_set.restype = ctypes.c_char_p
     return library

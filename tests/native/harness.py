@@ -14,10 +14,10 @@ WILD = [INT32_MIN, -1, INT32_MAX, 2**30, 1000]
 
 
 def on_each_instruction_set(fn, *args):
-    """Yields fn(*args) on the portable path, then on the best that this processor has."""
+    """Yields fn(*args) on every instruction set that this processor has."""
     assert library.unavailable() is None
     try:
-        for name in dict.fromkeys(["portable", library.use_instruction_set("")]):
+        for name in library.instruction_sets():
             assert library.use_instruction_set(name) == name
             yield jax.block_until_ready(fn(*args))
     finally:

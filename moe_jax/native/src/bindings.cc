@@ -101,4 +101,10 @@ extern "C" const char* moe_jax_select_instruction_set(const char* name) {
   return kernels ? kernels->name : nullptr;
 }
 
+// The name of the best set that this processor has for an index of 0, and so on; then null.
+extern "C" const char* moe_jax_instruction_set(int index) {
+  const moe::Kernels* kernels = moe::supported_kernels(index);
+  return kernels ? kernels->name : nullptr;
+}
+
 #pragma GCC visibility pop

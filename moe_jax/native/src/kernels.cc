@@ -19,6 +19,13 @@ InstructionSet::InstructionSet(const Kernels& kernels, int rank, bool supported)
   if (supported) supported_by_rank()[rank] = &kernels;
 }
 
+const Kernels* supported_kernels(int index) {
+  for (const auto& [rank, candidate] : supported_by_rank()) {
+    if (index-- == 0) return candidate;
+  }
+  return nullptr;
+}
+
 const Kernels* select_kernels(const char* name) {
   for (const auto& [rank, candidate] : supported_by_rank()) {
     if (*name == '\0' || std::strcmp(name, candidate->name) == 0) return selected = candidate;

@@ -16,6 +16,7 @@ namespace moe::avx2 {
 namespace {
 
 constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 constexpr int kTileRows = 6;
 
 #include "../simd/vectors.h"

@@ -5,6 +5,7 @@ namespace moe::portable {
 namespace {
 
 constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 constexpr int kTileRows = 2;
 
 #include "../simd/vectors.h"

@@ -10,6 +10,9 @@
 template <class Int8Dot, class Int4Dot>
 constexpr Kernels make_kernels(const char* name) {
   return {
+      product_kernels<Int8Dot, Int4Dot>(),
+      kAttentionKernels,
+      kRoutingKernels,
       name,
       to_float,
       from_float,
@@ -17,17 +20,5 @@ constexpr Kernels make_kernels(const char* name) {
       add_scaled,
       swiglu,
       sum_window,
-      {Int8Dot::kEncodedLineBytes, Int8Dot::encode, multiply_integers<Int8Dot>},
-      {Int4Dot::kEncodedLineBytes, Int4Dot::encode, multiply_integers<Int4Dot>},
-      multiply_floats,
-      pack_queries,
-      score_keys,
-      sum_values,
-      update_softmax,
-      sum_probabilities,
-      sigmoid,
-      rank_keys,
-      sum_largest,
-      take_largest,
   };
 }

@@ -128,8 +128,8 @@ void score_many(const float* packed, const CacheRows& keys, float* scratch, Rows
       if (scores.count - row > kPanel / 2) {
         score_tile<kKeys, kPanelVectors>(widened, width, panel, out, by_key.stride, prefetch_some);
       } else {
-        score_tile<kKeys, kPanelVectors / 2>(widened, width, panel, out, by_key.stride,
-                                             prefetch_some);
+        score_tile<kKeys, ceil_div(kPanelVectors, 2)>(widened, width, panel, out, by_key.stride,
+                                                      prefetch_some);
       }
     }
     while (upcoming != last) prefetch_some();
@@ -299,3 +299,6 @@ void sum_probabilities(Rows logits, int64_t ahead, const Softmax* totals, int64_
     }
   }
 }
+
+constexpr AttentionKernels kAttentionKernels{pack_queries, score_keys, sum_values, update_softmax,
+                                             sum_probabilities};

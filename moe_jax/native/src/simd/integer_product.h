@@ -207,3 +207,10 @@ void multiply_integers(const IntegerPanels& panels, const byte* const* rows, Row
                                         : 0;
   if (done < panels.count) tile_panels<Dot, Dot::kDirectRows, false>(panels, done, rows, out);
 }
+
+template <class Int8Dot, class Int4Dot>
+constexpr ProductKernels product_kernels() {
+  return {{Int8Dot::kEncodedLineBytes, Int8Dot::encode, multiply_integers<Int8Dot>},
+          {Int4Dot::kEncodedLineBytes, Int4Dot::encode, multiply_integers<Int4Dot>},
+          multiply_floats};
+}

@@ -59,3 +59,5 @@ int64_t take_largest(int32_t* keys, int64_t count) {
   store(vector, lanes == index % kLanes ? splat(kTaken) : load<Ints>(vector));
   return index;
 }
+
+constexpr RoutingKernels kRoutingKernels{sigmoid, rank_keys, sum_largest, take_largest};

@@ -1,0 +1,52 @@
+// The inner loops of the products.
+#pragma once
+
+#include "rows.h"
+
+namespace moe {
+
+// A panel of integer weights is a run of lines, each holding four bytes of every column: four int8
+// codes, or eight int4 codes plus 8, the first four in the low nibbles.
+constexpr int64_t kLineBytes = 4 * kPanel;
+
+// A stretch of the input axis over which both scales are constant. Neighbours may share a line;
+// each then has its own copy of the activations, with zeros for the other's.
+struct Segment {
+  int64_t begin, end;
+  int64_t first_line, lines;
+  int64_t weight_group, activation_group;
+};
+
+// A prepared row of integer activations is one header per segment, then the encoded segments.
+struct SegmentHeader {
+  float scale;
+  int32_t offset;  // what weights that are multiplied as unsigned add to every sum
+};
+
+struct IntegerPanels {
+  const byte* codes;    // [count][lines][kLineBytes]
+  const float* scales;  // [count][groups][kPanel]
+  int64_t count, lines, groups;
+  const Segment* segments;
+  int64_t segment_count, longest_segment;  // the latter in lines
+};
+
+struct IntegerKernels {
+  int64_t encoded_line_bytes;  // of the activations that meet one line of weights
+  int32_t (*encode)(const int8_t* codes, int64_t lines, byte* encoded);  // returns the offset
+  void (*multiply)(const IntegerPanels& panels, const byte* const* prepared_rows, Rows out);
+};
+
+struct FloatMatrix {
+  const byte* data;
+  DType dtype;
+  int64_t rows, columns, stride;
+};
+
+struct ProductKernels {
+  IntegerKernels int8, int4;
+  // out = rows x weights, where each of `rows` points at float32 values.
+  void (*multiply_floats)(const byte* const* rows, const FloatMatrix& weights, Rows out);
+};
+
+}  // namespace moe
