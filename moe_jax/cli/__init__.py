@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from moe_jax.cli import chat, check, generate, info, perplexity, quantize, tune
+from moe_jax.cli import bench, chat, check, generate, info, perplexity, quantize, tune
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`; its docstring is its help.
-COMMANDS = [generate, chat, info, quantize, perplexity, check, tune]
+COMMANDS = [generate, chat, info, quantize, perplexity, check, tune, bench]
 
 
 class _Parser(argparse.ArgumentParser):

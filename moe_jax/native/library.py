@@ -23,6 +23,8 @@ _HANDLERS = (
     "attention",
     "compressed_attention",
     "selected_attention",
+    "probe_read",
+    "probe_arithmetic",
 )
 
 

@@ -106,7 +106,7 @@ class MlaAttention(_Attention):
             *self.paging(),
         )
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         scale, options = (self.latent + self.rope) ** -0.5, self.options(operands[-1])
         return mj.mla_attention(
             *operands[:-1], scale=scale, implementation=implementation, **options
@@ -149,7 +149,7 @@ class PagedAttention(_Attention):
             arrays = [_in_whole_lanes(x) for x in arrays]
         return *arrays, *self.paging()
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         scale, options = self.head_size**-0.5, self.options(operands[-1])
         return mj.paged_attention(
             *operands[:-1],

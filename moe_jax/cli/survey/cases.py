@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array
 
 import moe_jax as mj
+from moe_jax.cli.survey.values import RandomValues
 from moe_jax.ops.call import Implementation
-from moe_jax.quant import QArray, Weight
+from moe_jax.quant import Weight
 from moe_jax.quant.layouts import Kind
 
 Operands = tuple[Any, ...]
@@ -24,13 +25,14 @@ class Case(abc.ABC):
     op: ClassVar[str]
     dtype: str = "bfloat16"
     edge: bool = False  # small and awkward: every row is checked, and nothing is timed
+    values: RandomValues = dataclasses.field(default_factory=RandomValues)
 
     @abc.abstractmethod
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         """Made under `jit`, so on the device, with weights packed for it."""
 
     @abc.abstractmethod
-    def call(self, *operands: Any, implementation: Implementation) -> Any: ...
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any: ...
 
     def sample(self, rows: Array, *operands: Any) -> Operands | None:
         """Operands that give just these rows of the result, if the whole is slow to check."""
@@ -42,6 +44,14 @@ class Case(abc.ABC):
 
     def unread_bytes(self, *operands: Any) -> int:
         return 0
+
+    def least_bytes(self, operands: Operands, out: Any) -> int:
+        """Each operand that is used read once, and the result written once."""
+        return total_bytes((operands, out)) - self.unread_bytes(*operands)
+
+    def worst_error(self, row_errors: Any) -> float:
+        rank = -1 - self.undecided_rows()
+        return max(float(np.sort(np.asarray(leaf))[rank]) for leaf in jax.tree.leaves(row_errors))
 
     def tolerance(self) -> float:
         """On the relative norm of each row's error. Rounding to bfloat16 gives about 2e-3."""
@@ -57,7 +67,7 @@ class Case(abc.ABC):
         return np.where(self.edge & (experts == 1), -1, experts)  # skipped slots, an idle expert
 
     def normal(self, key: Array, *shape: int, deviation: float = 1.0) -> Array:
-        return (deviation * jax.random.normal(key, shape)).astype(self.dtype)
+        return self.values.normal(key, shape, self.dtype, deviation)
 
 
 def total_bytes(tree: Any) -> int:
@@ -78,18 +88,10 @@ class _WithWeights(Case):
     recipe: Recipe
 
     def weight(self, key: Array, device_kind: str | None, *shape: int) -> Weight:
-        *leading, depth, columns = shape
         kind, group_size = self.recipe.kind, self.recipe.group_size
         if kind is None:
-            return self.normal(key, *shape, deviation=depth**-0.5)
-        codes_key, scales_key = jax.random.split(key)
-        spare_bits = 4 if kind == "int4" else 0
-        codes = jax.random.bits(codes_key, shape, jnp.uint8).view(jnp.int8) >> spare_bits
-        groups = -(-depth // (group_size or depth))
-        scales = jax.random.uniform(scales_key, (*leading, groups, columns), minval=0.5, maxval=1.5)
-        scales *= depth**-0.5 / (64 >> spare_bits)
-        weight = QArray.from_codes(codes, scales, kind, axis=-2, group_size=group_size)
-        return mj.pack(weight, device_kind=device_kind)
+            return self.normal(key, *shape, deviation=shape[-2] ** -0.5)
+        return self.values.quantized(key, shape, kind, group_size, device_kind)
 
 
 class _Chained(_WithWeights):
@@ -114,7 +116,7 @@ class Route(Case):
         logits = jax.random.normal(logits_key, (self.tokens, self.experts))
         return logits, bias if self.scoring == "sigmoid" else None
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         logits, bias = operands
         routing = mj.route(
             logits,
@@ -144,7 +146,7 @@ class ChooseExperts(Route):
         logits, bias = super().operands(key, device_kind)
         return jax.nn.sigmoid(logits), jax.nn.sigmoid(logits) + bias
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         scores, biased = operands
         groups = self.num_groups, self.top_groups
         return mj.compat.noaux_tc(
@@ -165,7 +167,7 @@ class Dispatch(Case):
         experts = self.choose_experts(self.tokens, self.experts, self.top_k)
         return self.normal(key, self.tokens, self.hidden), jnp.asarray(experts)
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         x, experts = operands
         return mj.dispatch(
             x,
@@ -196,7 +198,7 @@ class Combine(Case):
             jax.random.uniform(weights_key, experts.shape),
         )
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         return mj.combine(*operands, implementation=implementation)
 
 
@@ -212,7 +214,7 @@ class Matmul(_WithWeights):
         w = self.weight(w_key, device_kind, self.depth, self.columns)
         return self.normal(x_key, self.rows, self.depth), w
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         group = self.recipe.activation_group
         return mj.matmul(*operands, activation_group=group, implementation=implementation)
 
@@ -241,7 +243,7 @@ class GroupedMatmul(_WithWeights):
         w = self.weight(w_key, device_kind, len(self.sizes), self.depth, self.columns)
         return x, w, jnp.array(self.sizes, jnp.int32)
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         return mj.grouped_matmul(
             *operands,
             activation_group=self.recipe.activation_group,
@@ -281,7 +283,7 @@ class MoeFfn(_Chained):
             self.weight(keys[4], device_kind, self.experts, self.width, self.hidden),
         )
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         group = self.recipe.activation_group
         return mj.moe_ffn(*operands, activation_group=group, implementation=implementation)
 
@@ -313,7 +315,7 @@ class PostProjection(_Chained):
             self.weight(keys[2], device_kind, self.heads * self.value, self.hidden),
         )
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         group = self.recipe.activation_group
         return mj.post_projection(*operands, activation_group=group, implementation=implementation)
 

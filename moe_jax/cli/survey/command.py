@@ -14,7 +14,7 @@ from moe_jax.cli.survey.trial import Result
 _MOST_DEFAULT_JOBS = 16  # each job holds a CUDA context of about 0.5 GB
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
     return int(text)
@@ -29,13 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--jobs",
-        type=_positive,
+        type=positive,
         default=min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS),
         help="workloads that compile at once (default: %(default)s); one at a time runs",
     )
     parser.add_argument(
         "--timeout",
-        type=_positive,
+        type=positive,
         default=300,
         metavar="SECONDS",
         help="the longest a workload may take to compile (default: %(default)s); "

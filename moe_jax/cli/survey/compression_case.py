@@ -31,5 +31,5 @@ class NsaCompress(Case):
         weight = jax.random.normal(weight_key, (self.block, self.heads))
         return x, weight, jnp.array(self.lengths, jnp.int32)
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         return mj.nsa_compress(*operands, stride=self.stride, implementation=implementation)[0]

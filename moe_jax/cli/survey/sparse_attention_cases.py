@@ -24,7 +24,7 @@ class NsaCompressedAttention(PagedAttention):
     def keys_in(self, tokens: ArrayLike) -> np.ndarray:
         return np.maximum((np.asarray(tokens) - _BLOCK) // _STRIDE + 1, 0)
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         return mj.nsa_compressed_attention(
             *operands[:-1],
             scale=self.head_size**-0.5,
@@ -62,7 +62,7 @@ class NsaSelectedAttention(PagedAttention):
         blocks = stretches + jax.random.randint(key, shape, 0, (own + 1) // _NUM_SELECTED)
         return blocks, *super().operands(key, device_kind)
 
-    def call(self, *operands: Any, implementation: Implementation) -> Any:
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         blocks, q, k_cache, v_cache, table, kv_lens, q_lens = operands
         return mj.nsa_selected_attention(
             *(q, k_cache, v_cache, table, kv_lens),

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+
+K = TypeVar("K")
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 15
 _ENOUGH_SECONDS = 0.15
@@ -48,10 +50,20 @@ class Timer:
         runs: list[Timing] = []
         deadline = time.perf_counter() + _ENOUGH_SECONDS
         while len(runs) < (_MOST_RUNS if time.perf_counter() < deadline else _FEWEST_RUNS):
-            self._flush().block_until_ready()
-            runs.append(self._time_once(run))
+            runs.append(self.once(run))
         median = statistics.median_low(run.seconds for run in runs)
         return next(run for run in runs if run.seconds == median)
+
+    def once(self, run: Callable[[], Any]) -> Timing:
+        self._flush().block_until_ready()
+        return self._time_once(run)
+
+    def in_turns(self, runs: Mapping[K, Callable[[], Any]], rounds: int) -> dict[K, list[float]]:
+        """The seconds of each run in each round. Taking turns, all meet the same drift."""
+        taken = [
+            {name: self.once(run).seconds for name, run in runs.items()} for _ in range(rounds)
+        ]
+        return {name: [seconds[name] for seconds in taken] for name in runs}
 
 
 def _wall_time(run: Callable[[], Any]) -> Timing:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 import moe_jax as mj
 from moe_jax.cli.survey import timing
-from moe_jax.cli.survey.cases import Case, total_bytes
+from moe_jax.cli.survey.cases import Case
 from moe_jax.ops import backends
 from moe_jax.ops.call import Implementation
 from moe_jax.ops.explain import trace_calls
@@ -91,7 +91,7 @@ class Trial:
             workload=workload,
             op=case.op,
             implementation="xla",
-            bytes=total_bytes((self._specs, out)) - case.unread_bytes(*self._specs),
+            bytes=case.least_bytes(self._specs, out),
             operations=case.operations(),
         )
         kernels = self._kernel_variants(common)
@@ -156,8 +156,7 @@ class Trial:
         self._poison = _compile(poison)
 
     def _judge(self, result: Result, errors: Any) -> Result:
-        rank = -1 - self._case.undecided_rows()
-        error = max(float(np.sort(leaf)[rank]) for leaf in jax.tree.leaves(jax.device_get(errors)))
+        error = self._case.worst_error(errors)
         result = dataclasses.replace(result, error=error if math.isfinite(error) else None)
         if error > (tolerance := self._case.tolerance()):
             return result.failed(f"error {error:.1e} is over {tolerance:.0e}")

@@ -1,7 +1,7 @@
 """Named workloads: DeepSeek-V3 and V2-Lite sizes for accelerators, and small ones for a CPU."""
 
 import fnmatch
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -152,8 +152,11 @@ CPU = _named(
 
 
 def select(platform: str, patterns: Sequence[str]) -> dict[str, Case]:
-    """The platform's workloads whose names contain any of these globs; all, if there are none."""
-    available = CPU if platform == "cpu" else ACCELERATOR
+    return matching(CPU if platform == "cpu" else ACCELERATOR, patterns)
+
+
+def matching(available: Mapping[str, Case], patterns: Sequence[str]) -> dict[str, Case]:
+    """The workloads whose names contain any of these globs; all, if there are none."""
     chosen: set[str] = set()
     for pattern in patterns or ["*"]:
         matches = fnmatch.filter(available, f"*{pattern}*")

@@ -94,6 +94,8 @@ MOE_EXPORT(compress);
 MOE_EXPORT(attention);
 MOE_EXPORT(compressed_attention);
 MOE_EXPORT(selected_attention);
+MOE_EXPORT(probe_read);
+MOE_EXPORT(probe_arithmetic);
 
 // Returns the name of the set now in use, or null if this processor cannot run the one asked for.
 extern "C" const char* moe_jax_select_instruction_set(const char* name) {

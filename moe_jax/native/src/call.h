@@ -35,4 +35,8 @@ void attention(Call& call);
 void compressed_attention(Call& call);
 void selected_attention(Call& call);
 
+// And moe_jax/native/probes.py those of these.
+void probe_read(Call& call);
+void probe_arithmetic(Call& call);
+
 }  // namespace moe

@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "kernels/attention.h"
+#include "kernels/probes.h"
 #include "kernels/products.h"
 #include "kernels/routing.h"
 
@@ -22,7 +23,7 @@ struct Window {
   const float* weights;  // [block][heads]
 };
 
-struct Kernels : ProductKernels, AttentionKernels, RoutingKernels {
+struct Kernels : ProductKernels, AttentionKernels, RoutingKernels, ProbeKernels {
   const char* name;
 
   void (*to_float)(const byte* from, DType dtype, int64_t count, float* to);

@@ -6,6 +6,7 @@
 #include "attention.h"
 #include "compression.h"
 #include "routing.h"
+#include "probes.h"
 
 template <class Int8Dot, class Int4Dot>
 constexpr Kernels make_kernels(const char* name) {
@@ -13,6 +14,7 @@ constexpr Kernels make_kernels(const char* name) {
       product_kernels<Int8Dot, Int4Dot>(),
       kAttentionKernels,
       kRoutingKernels,
+      probe_kernels<Int8Dot>(),
       name,
       to_float,
       from_float,

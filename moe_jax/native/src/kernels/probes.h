@@ -1,0 +1,14 @@
+// Loops that do nothing but arithmetic in registers, to find the most that a kernel could reach.
+#pragma once
+
+#include "rows.h"
+
+namespace moe {
+
+// Each runs its loop `steps` times, and returns how many multiplications and additions that was.
+struct ProbeKernels {
+  int64_t (*spin_float32)(int64_t steps);
+  int64_t (*spin_int8)(int64_t steps);
+};
+
+}  // namespace moe
