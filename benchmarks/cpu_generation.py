@@ -1,5 +1,7 @@
-"""Prefill and decode speed of Granite in int8, taking turns with llama.cpp's Q8_0.
+"""Prefill and decode speed of whole models, taking turns with llama.cpp on the same weights.
 
+int8 stands against Q8_0, and int4 against Q4_0 experts with the rest in Q8_0. The long context is
+the prompt's cache repeated, on both sides, because prefilling it would take minutes.
 docs/cpu.md says how to build the peer's environment.
 """
 
@@ -7,121 +9,162 @@ import argparse
 import functools
 import json
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax
 import numpy as np
-from tokenizers import Tokenizer
+import peer_models
+from llama_cpp_client import EXPERT_TYPES, SETTINGS, Call, llama_cpp
+from moe_jax_session import Session, model_sizes
+from peer_measures import timed_turn
 
 import moe_jax as mj
+from moe_jax.models import Decoder
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-HERE = Path(__file__).parent
-# Real text, because random tokens would spread over the experts unlike any real prompt.
-TEXT = HERE.parent / "LICENSE"
-PAGE_SIZE = 64
+OURS = "moe-jax"
+PHASES = ("prefill", "decode", "long-decode")
+# Both sides' threads spin for some milliseconds after their last work, and then sleep.
+PAUSE_SECONDS = 0.1
+# Two 4-bit roundings of one model stay above this, and a wrong conversion falls far below.
+LEAST_CORRELATION = 0.9
 
-Run = Callable[[list[int], list[int]], dict[str, Any]]
+Row = dict[str, Any]
+Turn = Callable[[int, list[list[int]]], tuple[float, np.ndarray]]
 
 
-def ours(folder: Path, length: int) -> Run:
-    model = mj.load(folder, quantize="int8")
-    pages = -(-length // PAGE_SIZE)
-    table = np.arange(pages, dtype=np.int32)[None]
-    cache = model.init_cache(pages, PAGE_SIZE)
-    weights, structure = jax.tree.flatten(model)  # Once, rather than at every step.
+def agreement(ours: np.ndarray, theirs: np.ndarray) -> dict[str, float]:
+    """Compares logits, a row for each step. NaN counts as disagreement."""
+    correlation = np.mean([np.corrcoef(a, b)[0, 1] for a, b in zip(ours, theirs, strict=True)])
+    if not correlation >= LEAST_CORRELATION:
+        raise SystemExit(f"the two sides disagree: their logits correlate by {correlation:.3f}")
+    same = np.mean(ours.argmax(-1) == theirs.argmax(-1))
+    return {"logit_correlation": float(correlation), "same_top_token": float(same)}
 
-    @functools.partial(jax.jit, donate_argnums=1)
-    def step(weights: Any, cache: Any, tokens: Any, table: Any, kv_lens: Any) -> Any:
-        q_lens = None if len(tokens) == 1 else np.int32([len(tokens)])
-        return structure.unflatten(weights).step(tokens, cache, table, kv_lens, q_lens=q_lens)
 
-    def feed(ids: list[int], total: int) -> int:
-        nonlocal cache
-        logits, cache = step(weights, cache, np.int32(ids), table, np.int32([total]))
-        return int(np.asarray(logits).argmax())
+def race(contenders: dict[str, Turn], start: int, steps: list[list[int]], rounds: int) -> Row:
+    """One untimed turn each, which compiles and checks, and then `rounds` timed ones."""
+    logits = {name: turn(start, steps)[1] for name, turn in contenders.items()}
+    agreements = {name: agreement(logits[OURS], logits[name]) for name in SETTINGS}
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, turn in contenders.items():
+            time.sleep(PAUSE_SECONDS)
+            rates[name].append(turn(start, steps)[0])
+    return {"context": start, "tokens_per_second": rates, "agreement": agreements}
 
-    def run(prompt: list[int], continuation: list[int]) -> dict[str, Any]:
-        start = time.perf_counter()
-        predictions = [feed(prompt, len(prompt))]
-        middle = time.perf_counter()
-        predictions += [feed([token], n) for n, token in enumerate(continuation, len(prompt) + 1)]
-        return {
-            "prefill": len(prompt) / (middle - start),
-            "decode": len(continuation) / (time.perf_counter() - middle),
-            "predictions": predictions,
+
+def races(
+    model: Decoder, peer: Call, ids: list[int], phases: list[str], args: argparse.Namespace
+) -> Iterator[tuple[str, Row]]:
+    prompt, continuation = ids[: args.prompt], [[token] for token in ids[args.prompt :]]
+    ours = Session(model, len(ids))
+    theirs = {name: peer("open", len(ids), settings) for name, settings in SETTINGS.items()}
+
+    def contenders() -> dict[str, Turn]:
+        turns = {name: functools.partial(peer, "turn", index) for name, index in theirs.items()}
+        return {OURS: functools.partial(timed_turn, ours), **turns}
+
+    # With no rounds, this only fills the caches.
+    prefill = race(contenders(), 0, [prompt], args.rounds if "prefill" in phases else 0)
+    if "prefill" in phases:
+        yield "prefill", prefill
+    if "decode" in phases:
+        yield "decode", race(contenders(), len(prompt), continuation, args.decode_rounds)
+    if "long-decode" in phases:
+        copies = -(-args.context // len(prompt))
+        repeat = (len(prompt), copies, copies * len(prompt) + len(continuation))
+        ours = ours.repeated(*repeat)
+        theirs = {n: peer("open_repeated", i, *repeat, SETTINGS[n]) for n, i in theirs.items()}
+        yield "long-decode", race(contenders(), args.context, continuation, args.decode_rounds)
+
+
+def summarized(row: Row) -> Row:
+    """Adds the ratio to the fastest llama.cpp and, in decode, the rate of reading weights."""
+    medians = {name: statistics.median(rates) for name, rates in row["tokens_per_second"].items()}
+    row = row | {"ratio": medians[OURS] / max(medians[name] for name in SETTINGS)}
+    if row["phase"] != "prefill":
+        row["gigabytes_per_second"] = {
+            name: rate * row["sizes"][name]["bytes_per_step"] / 1e9
+            for name, rate in medians.items()
         }
-
-    return run
-
-
-def peers(python: Path, folder: Path, gguf: Path, length: int) -> dict[str, Run]:
-    gguf.parent.mkdir(parents=True, exist_ok=True)
-    command = [python, HERE / "llama_cpp_peer.py", folder, gguf, str(length)]
-    peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-    def reply() -> Any:
-        return json.loads(peer.stdout.readline() or sys.exit("the llama.cpp peer failed"))
-
-    def run(flash: bool, prompt: list[int], continuation: list[int]) -> dict[str, Any]:
-        request = {"flash_attention": flash, "prompt": prompt, "continuation": continuation}
-        print(json.dumps(request), file=peer.stdin, flush=True)
-        return reply()
-
-    print(reply())
-    return {
-        "llama.cpp": functools.partial(run, False),
-        "llama.cpp, flash attention": functools.partial(run, True),
-    }
+    return row
 
 
-def report(results: dict[str, list[dict[str, Any]]]) -> None:
-    """Prints medians and ranges, and compares each phase with the faster llama.cpp."""
-    for phase in ("prefill", "decode"):
-        rates = {name: [run[phase] for run in runs] for name, runs in results.items()}
-        medians = {name: statistics.median(values) for name, values in rates.items()}
-        for name, values in rates.items():
-            spread = f"({min(values):.1f} to {max(values):.1f})"
-            print(f"{phase:8} {name:28} {medians[name]:7.1f} tokens/s {spread}")
-        print(f"{phase:8} {'ratio':28} {medians.pop('moe-jax') / max(medians.values()):7.2f}")
-    predictions = [results[name][0]["predictions"] for name in ("moe-jax", "llama.cpp")]
-    agreement = np.equal(*predictions)
-    print(f"the two predict the same next token at {agreement.sum()} of {agreement.size} steps")
+def print_sizes(side: str, sizes: dict[str, float]) -> None:
+    print(
+        f"  {side}: {sizes['bits_per_weight']:.2f} bits per weight, "
+        f"{sizes['bits_per_expert_weight']:.2f} in routed experts; "
+        f"a decode step reads {sizes['bytes_per_step'] / 1e6:.0f} MB of weights"
+    )
+
+
+def print_row(row: Row) -> None:
+    print(f"  {row['phase']}: {row['ratio']:.2f} times the fastest llama.cpp")
+    for name, rates in row["tokens_per_second"].items():
+        spread = f"({min(rates):.1f} to {max(rates):.1f})"
+        line = f"    {name:42} {statistics.median(rates):6.1f} tokens/s {spread:16}"
+        if "gigabytes_per_second" in row:
+            line += f" {row['gigabytes_per_second'][name]:4.1f} GB/s"
+        if name != OURS:
+            line += f"  logits correlate by {row['agreement'][name]['logit_correlation']:.4f}"
+        print(line.rstrip(), flush=True)
+
+
+def compare(name: str, weights: str, phases: list[str], args: argparse.Namespace) -> Iterator[Row]:
+    checkpoint = peer_models.checkpoint(name, args.folder)
+    ids = peer_models.tokens(name, checkpoint, args.prompt + args.generate)
+    with llama_cpp(args.peer_python, checkpoint, args.folder / name, weights) as peer:
+        model = mj.load(checkpoint, quantize=weights)
+        sizes = {OURS: model_sizes(model)} | dict.fromkeys(SETTINGS, peer("sizes"))
+        about = {"model": name, "weights": weights, "sizes": sizes, "peer": peer("build")}
+        print(f"{name}, {weights} against {EXPERT_TYPES[weights]} experts")
+        for side in (OURS, "llama.cpp"):
+            print_sizes(side, sizes[side])
+        for phase, result in races(model, peer, ids, phases, args):
+            yield summarized(about | {"phase": phase} | result)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer_python", type=Path, help="a Python that has llama-cpp-python")
-    parser.add_argument("--gguf", type=Path, default=HERE.parent / "build" / "granite-q8_0.gguf")
-    parser.add_argument("--prompt", type=int, default=512, help="tokens to prefill")
-    parser.add_argument("--generate", type=int, default=64, help="tokens to decode")
-    parser.add_argument("--rounds", type=int, default=5)
+    option = parser.add_argument
+    option("peer_python", type=Path, help="a Python that has llama-cpp-python")
+    option("--models", nargs="+", choices=peer_models.MODELS, default=peer_models.MODELS)
+    option("--weights", nargs="+", choices=list(EXPERT_TYPES), default=list(EXPERT_TYPES))
+    option("--phases", nargs="+", choices=PHASES, default=PHASES, help="long-decode is V2-Lite's")
+    option("--prompt", type=positive, default=512, help="tokens to prefill")
+    option("--generate", type=positive, default=16, help="tokens to decode in a turn")
+    option("--context", type=positive, default=8192, help="tokens cached in long-decode")
+    option("--rounds", type=positive, default=3, help="of prefill")
+    option("--decode-rounds", type=positive, default=7)
+    option("--folder", type=Path, default=peer_models.DEFAULT_FOLDER, help="keeps converted files")
+    option("--json", type=Path, metavar="FILE", help="write every round's rate here")
     args = parser.parse_args()
+    if not args.peer_python.is_file():
+        parser.error(f"there is no Python at {args.peer_python}")
 
-    patterns = ["*.json", "*.safetensors"]
-    folder = Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=patterns))
-    text = " ".join(TEXT.read_text().split())
-    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-    length = args.prompt + args.generate
-    ids = np.resize(ids, length).tolist()
-    prompt, continuation = ids[: args.prompt], ids[args.prompt :]
-
-    print(f"jax {jax.__version__}")
-    contenders = {"moe-jax": ours(folder, length)}
-    contenders |= peers(args.peer_python, folder, args.gguf, length)
-    results: dict[str, list[dict[str, Any]]] = {name: [] for name in contenders}
-    for run in contenders.values():
-        run(prompt, continuation[:2])  # Compiles, and pages the weights in.
-    for _ in range(args.rounds):
-        for name, run in contenders.items():
-            results[name].append(run(prompt, continuation))
-    report(results)
+    rows = []
+    for name in args.models:
+        phases = [p for p in args.phases if p != "long-decode" or name == peer_models.V2_LITE]
+        for weights in args.weights if phases else ():
+            for row in compare(name, weights, phases, args):
+                print_row(row)
+                rows.append(row)
+                if args.json:
+                    lengths = {"prompt": args.prompt, "generate": args.generate}
+                    results = {"jax": jax.__version__, **lengths, "rows": rows}
+                    args.json.write_text(json.dumps(results, indent=1) + "\n")
+    if not rows:
+        parser.error(f"only {peer_models.V2_LITE} has the phase long-decode")
+    print(f"jax {jax.__version__}; {rows[0]['peer']}")
 
 
 if __name__ == "__main__":
