@@ -55,6 +55,12 @@ def _messages() -> Iterator[str]:
             line = input("> " if is_terminal else "")
         except EOFError:
             return
+        except KeyboardInterrupt:
+            if not is_terminal:
+                raise
+            # It may have been meant for an answer that had just ended.
+            print("\n(Ctrl-D or /exit ends the conversation)", file=sys.stderr)
+            continue
         if line := line.removeprefix("\ufeff").strip():
             yield line
 

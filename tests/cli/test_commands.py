@@ -3,6 +3,7 @@
 import io
 import json
 import types
+from unittest import mock
 
 import jax
 import numpy as np
@@ -90,6 +91,16 @@ def test_chat_remembers_until_it_is_reset(folder, model, monkeypatch, capsys):
     assert out.splitlines() == wanted
     assert wanted[1] != wanted[2]
     assert err.count("not sent") == 1
+
+
+@pytest.mark.parametrize(("is_terminal", "status", "reads"), [(True, 0, 2), (False, 130, 1)])
+def test_ctrl_c_between_answers_ends_only_a_piped_chat(is_terminal, status, reads, folder):
+    with (
+        mock.patch("sys.stdin", isatty=lambda: is_terminal),
+        mock.patch("builtins.input", side_effect=[KeyboardInterrupt, EOFError]) as read,
+    ):
+        assert run("chat", folder) == status
+    assert read.call_count == reads
 
 
 def test_perplexity_and_kl_are_those_of_the_windows(folder, model, tmp_path, capsys):
