@@ -51,9 +51,11 @@ def _parse(line: str, where: str) -> PromptLine:
         raise ValueError(f'{where}: "{name}" must be {wanted}, got {json.dumps(fields[name]):.40}')
     if not fields[name]:
         raise ValueError(f'{where}: "{name}" is empty')
-    for message in fields.get("messages", ()):
-        if not isinstance(message, dict) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise ValueError(f'{where}: each message needs the strings "role" and "content"')
+    if name == "messages":
+        from moe_jax.serving.tokenizer import check_messages
+
+        try:
+            check_messages(fields[name])
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
     return PromptLine(where, fields)

@@ -11,7 +11,7 @@ def keep_compiled_programs() -> None:
 
     This changes JAX's settings for the whole process, so it is for commands, not for the library.
     """
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = Path(home, "moe-jax", "compiled").expanduser()
