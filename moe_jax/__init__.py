@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from moe_jax import compat, parallel
 from moe_jax.ops import (
     Dispatch,
     Routing,
@@ -29,7 +28,7 @@ from moe_jax.ops.explain import explain
 from moe_jax.quant import QArray, dequantize, quantize
 
 if TYPE_CHECKING:
-    from moe_jax import nn
+    from moe_jax import compat, nn, parallel
     from moe_jax.models import load, save
     from moe_jax.serving import Completion, DisaggregatedEngine, Engine, Update
 
@@ -68,6 +67,7 @@ __all__ = [
     "write_cache",
 ]
 
+_PACKAGES_IMPORTED_ON_USE = ("compat", "nn", "parallel")
 # These bring in Flax and the Hugging Face libraries, which the ops do not need.
 _IMPORTED_ON_USE = {
     "load": "models",
@@ -80,8 +80,8 @@ _IMPORTED_ON_USE = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return importlib.import_module("moe_jax.nn")
+    if name in _PACKAGES_IMPORTED_ON_USE:
+        return importlib.import_module(f"moe_jax.{name}")
     if name in _IMPORTED_ON_USE:
         return getattr(importlib.import_module(f"moe_jax.{_IMPORTED_ON_USE[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """What `generate` and `chat` share: their flags, and turning users' prompts into token ids."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from moe_jax.cli.model_options import load_model
 
 SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop")
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +52,9 @@ class Speaker:
     """The engine that the flags ask for."""
 
     def __init__(self, args: argparse.Namespace, *, max_batch: int):
+        # Importing and tracing make many lasting objects, which Python would scan over and over.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
         from moe_jax.serving import Engine
         from moe_jax.serving.compilation_cache import keep_compiled_programs
 

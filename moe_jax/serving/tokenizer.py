@@ -108,13 +108,18 @@ class Tokenizer:
     @functools.cached_property
     def _literal(self) -> Any:
         """The same tokenizer, blind to control tokens."""
-        return self._build(read_json(self._path) | {"added_tokens": []})
+        return self._build(read_json(self._path), added_tokens=[])
 
-    def _build(self, description: dict[str, Any]) -> Any:
+    def _build(self, description: dict[str, Any], **changes: Any) -> Any:
         # Settings left over from training would silently cut or pad prompts.
-        description = description | {"truncation": None, "padding": None}
+        changes |= {"truncation": None, "padding": None}
+        if any(description.get(key) != value for key, value in changes.items()):
+            text = json.dumps(description | changes)
+        else:  # Writing out a vocabulary takes far longer than reading the file again.
+            stored = self._path.read_bytes()
+            text = stored.decode(json.detect_encoding(stored), errors="replace")
         try:
-            tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+            tokenizer: Any = tokenizers.Tokenizer.from_str(text)
             return tokenizer if _OLD_API else tokenizer.compile()
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(f"{self._path} is not a tokenizer: {error}") from None
@@ -122,12 +127,14 @@ class Tokenizer:
 
 def check_messages(messages: Sequence[Mapping[str, str]]) -> None:
     if not isinstance(messages, Sequence) or not messages:
-        raise ValueError(f"messages must be a non-empty list, got {messages!r}")
+        raise ValueError(f"messages must be a non-empty list, got {messages!r:.60}")
     for message in messages:
         if not isinstance(message, Mapping) or not all(
             isinstance(message.get(key), str) for key in ("role", "content")
         ):
-            raise ValueError(f'a message needs the strings "role" and "content": {message!r}')
+            raise ValueError(
+                f'each message needs the strings "role" and "content", got {message!r:.60}'
+            )
 
 
 def _checked(text: str) -> str:

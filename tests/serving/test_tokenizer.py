@@ -1,5 +1,7 @@
 """Text, and chat templates."""
 
+import json
+
 import pytest
 
 from moe_jax.serving.tokenizer import NoChatTemplate, Tokenizer
@@ -43,6 +45,15 @@ def test_a_template_reads_the_same_wherever_it_is_kept(tmp_path):
 def test_templates_run_in_the_sandbox(template, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         chat(add_tokenizer(tmp_path, template))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_tokenizer_reads_the_same_without_its_training_settings(encoding, tmp_path):
+    wanted = chat(add_tokenizer(tmp_path), "café <|end|>")
+    path = tmp_path / "tokenizer.json"
+    description = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+    path.write_text(json.dumps(description, ensure_ascii=False), encoding)
+    assert chat(tmp_path, "café <|end|>") == wanted
 
 
 def test_a_base_model_has_no_template(tmp_path):

@@ -1,0 +1,48 @@
+"""Times `moe-jax generate` from the start of its process to the first byte of its answer.
+
+A first run, which is not counted, fills the page cache and the caches of bytecode and programs.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+
+def run(model: str, prompt: str, max_tokens: int) -> float:
+    command = [sys.executable, "-m", "moe_jax.cli", "generate", prompt, "--model", model]
+    command += ["--max-tokens", str(max_tokens)]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("moe-jax generate failed")
+    # Linux counts kibibytes of memory, and blocks of 512 bytes.
+    print(
+        f"first token after {seconds:.2f} s; in all {usage.ru_utime:.1f} s user, "
+        f"{usage.ru_stime:.1f} s system, {usage.ru_inblock * 512 / 1e6:.0f} MB from disk, "
+        f"peak resident memory {usage.ru_maxrss * 1024 / 1e9:.2f} GB",
+        flush=True,
+    )
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a folder that `moe-jax quantize` wrote")
+    parser.add_argument("--prompt", default="Why is the sky blue?")
+    parser.add_argument("--max-tokens", type=int, default=1)
+    parser.add_argument("--runs", type=int, default=5)
+    args = parser.parse_args()
+    times = [run(args.model, args.prompt, args.max_tokens) for _ in range(args.runs + 1)][1:]
+    print(f"median {statistics.median(times):.2f} s, from {min(times):.2f} to {max(times):.2f}")
+
+
+if __name__ == "__main__":
+    main()
