@@ -22,7 +22,7 @@ _ROWS_PER_TILE = 192
 # Decode wants long runs of memory, the more so from row-major floats; prefill wants small tasks.
 _INTEGER_COLUMNS = {"decode": 256, "prefill": 64}
 _FLOAT_COLUMNS = {"decode": 1024, "prefill": 256}
-_ATTENTION_TILES = {"rows": 96, "keys": 128}
+_ATTENTION_TILES = {"rows": 96, "keys": 96}
 
 
 def phase(rows: int, w: Weight | None = None) -> str:

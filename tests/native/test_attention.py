@@ -48,6 +48,7 @@ def ragged_sequences(rng, pages):
     ("heads", "kv_heads", "width", "value_width", "page_size", "dtype", "options"),
     [
         (4, 2, 64, 64, 64, jnp.bfloat16, {}),
+        (10, 2, 290, 150, 16, jnp.bfloat16, {"window": 110}),
         (3, 3, 13, 37, 1, jnp.float16, {"window": 150}),
         (9, 1, 5, 3, 300, jnp.float32, {"causal": False, "window": 7}),
     ],

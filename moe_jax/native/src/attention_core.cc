@@ -1,5 +1,6 @@
 #include "attention_core.h"
 
+#include <atomic>
 #include <numeric>
 
 namespace moe {
@@ -15,7 +16,7 @@ constexpr int64_t kRunsPerThread = 64;
 // Few query rows are limited by memory: short blocks keep every head's share of them in L1.
 constexpr int64_t kStreamedKeys = 32;
 // One token's many rows also wait for memory: a block of every head, and the next, must fit in L2.
-constexpr int64_t kDecodedKeys = 64;
+constexpr int64_t kDecodedKeys = 48;
 
 // Scratch memory that serves one task after another.
 template <class T>
@@ -33,25 +34,34 @@ class Reused {
   int64_t capacity_ = 0;
 };
 
-void multiply(float* __restrict x, const float* __restrict factors, int64_t begin, int64_t end) {
-  for (int64_t i = begin; i < end; ++i) x[i] *= factors[i];
+// The kernels would fetch a first block out of order, a little of each row at a time.
+void prefetch_all(const Upcoming& upcoming) {
+  for (const Span* span = upcoming.later - 1; span->begin != span->end; ++span) {
+    for (uintptr_t line = span->begin; line != span->end; line += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line), /*write=*/0, /*locality=*/2);
+      asm volatile("");  // GCC drops a call that does nothing but prefetch.
+    }
+  }
 }
 
 }  // namespace
 
-// A task's running state: one row per key/value head, then token, then query head.
+// A task's running state: for each key/value head, a padded row per token and query head.
 struct Attention::Partial {
   Task task;
-  std::vector<Softmax> softmax;
-  Reused<float> sums;
+  Reused<float> memory;
+  RunningSoftmax softmax;
+  Rows sums;
   // For an observer, [block][row][key], so that the keys are multiplied only once. Probabilities
   // would save an exponential, but each block's have their own scale, which breaks ties.
   Reused<float> logits;
 };
 
 struct Attention::Workspace {
-  Reused<float> queries, scores, scales, panels, merged, weights;
-  Reused<int64_t> query_rows, slots, upcoming;
+  Reused<float> queries, scores, scales, panel, weights;
+  Reused<int64_t> slots;
+  Reused<int32_t> bounds;
+  Reused<Span> spans;
   std::vector<Softmax> totals;  // of one query's heads, over all splits
 };
 
@@ -95,9 +105,11 @@ Attention::Attention(Call& call, Mask mask)
     } else {
       cache.require_floats(vectors * width);
     }
-    parts_.push_back({queries, cache, width});
-    key_width_ += round_up(width, kPanel);
+    parts_.push_back({queries, {cache, width}});
+    key_width_ += round_up(width, kKeyPadding);
+    if (cache.data != values_.data) caches_.push_back({cache, width});
   }
+  caches_.push_back({values_, value_width_});
 }
 
 std::vector<QueryTile> Attention::tile_sequences(Call& call) const {
@@ -144,51 +156,48 @@ void Attention::run(const std::vector<QueryTile>& tiles, Splitting splitting,
     used_tokens = std::max(used_tokens, tile.first_token + tile.tokens);
   }
 
-  // Any tile that is too large a share of the work is split along the keys, and merged afterwards.
-  struct Merge {
-    int64_t head, first_partial, splits;
+  // Any tile that is too large a share of the work is split along the keys. Whichever thread ends
+  // the last of its splits merges them.
+  struct Job {
+    Task task;
+    int64_t splits, first_partial, partial;
   };
-  std::vector<Merge> merges;
-  std::vector<Partial> partials;
-  std::vector<std::pair<Task, int64_t>> tasks;  // each with its index in `partials`, or -1
-  tasks.reserve(tiles.size());
+  std::vector<Job> jobs;
+  int64_t split_count = 0;
+  jobs.reserve(tiles.size());
   for (const QueryTile& tile : tiles) {
     const auto [_, begin, end] = whole(tile);
     const int64_t shares = std::ceil(work(tile) * kTasksPerThread * threads / std::max(total, 1.0));
     const int64_t each = std::max<int64_t>((end - begin) / kKeysPerSpareSplit / threads, 1);
     const int64_t splits = std::min({shares, each * threads, (end - begin) / kFewestKeysPerSplit});
     if (splits <= 1) {
-      tasks.push_back({{&tile, begin, end}, -1});
+      jobs.push_back({{&tile, begin, end}, 1, 0, 0});
       continue;
     }
-    for (int64_t head = 0; head < tile.heads; ++head) {
-      merges.push_back({head, int64_t(partials.size()), splits});
-    }
-    const int64_t panels = ceil_div(end - begin, kPanel);
+    const int64_t panels = ceil_div(end - begin, kPanel), first_partial = split_count;
     for (int64_t split = 0; split < splits; ++split) {
       const Task task{&tile, begin + panels * split / splits * kPanel,
                       std::min(end, begin + panels * (split + 1) / splits * kPanel)};
-      tasks.push_back({task, partials.size()});
-      partials.emplace_back();
+      jobs.push_back({task, splits, first_partial, split_count++});
     }
   }
 
-  const int64_t count = tasks.size(), runs = std::min(count, kRunsPerThread * threads);
+  std::vector<Partial> partials(split_count);
+  std::vector<std::atomic<int64_t>> ended(split_count);
+  const int64_t count = jobs.size(), runs = std::min(count, kRunsPerThread * threads);
   pool_.for_each(runs, [&](int64_t run) {
     Workspace space;
     Partial unsplit;
     for (int64_t index = count * run / runs; index < count * (run + 1) / runs; ++index) {
-      const auto& [task, partial] = tasks[index];
-      attend(task, bool(observe), space, partial < 0 ? unsplit : partials[partial]);
-      for (int64_t head = 0; partial < 0 && head < task.tile->heads; ++head) {
-        finish(head, &unsplit, 1, observe, space);
+      const Job& job = jobs[index];
+      const bool is_split = job.splits > 1;
+      attend(job.task, bool(observe), space, is_split ? partials[job.partial] : unsplit);
+      if (is_split && ++ended[job.first_partial] < job.splits) continue;
+      for (int64_t head = 0; head < job.task.tile->heads; ++head) {
+        finish(head, is_split ? &partials[job.first_partial] : &unsplit, job.splits, observe,
+               space);
       }
     }
-  });
-  pool_.for_each(merges.size(), [&](int64_t index) {
-    const Merge& merge = merges[index];
-    Workspace space;
-    finish(merge.head, &partials[merge.first_partial], merge.splits, observe, space);
   });
   const int64_t used = used_tokens * query_heads_;
   std::fill(out_.at(used * value_width_), out_.at(out_.size()), byte{0});
@@ -219,158 +228,179 @@ void Attention::find_slots(const QueryTile& tile, int64_t first, int64_t count,
   std::fill(slots + real, slots + count, slots[real - 1]);
 }
 
-// One head's vectors are spread thinly over pages of memory. Asking for the start of each at once
-// overlaps the address translations, which would otherwise stall the products one by one.
-void Attention::translate(const int64_t* vectors, int64_t count) const {
-  for (int64_t i = 0; i < count; ++i) {
-    for (const Part& part : parts_) __builtin_prefetch(part.cache.at(vectors[i] * part.width));
-    __builtin_prefetch(values_.at(vectors[i] * value_width_));
-    asm volatile("");  // GCC drops a call that does nothing but prefetch.
-  }
+CacheRows Attention::cache_rows(const Cache& cache, int64_t head, const int64_t* slots) const {
+  const Array& array = cache.array;
+  return {array.at(head * cache.width), array.dtype, cache.width,
+          kv_heads_ * cache.width * array.item_bytes, slots};
 }
 
-// `slots` goes on with those of the next block.
-void Attention::load_scales(const int64_t* slots, int64_t count, float* scales) const {
-  for (int64_t i = 0; i < count; ++i) {
-    scales[i] = scales_[slots[i]];
-    __builtin_prefetch(scales_ + slots[count + i]);
+// Everything that a tile reads of some slots, in the order that it lies in.
+Upcoming Attention::find_spans(const QueryTile& tile, const int64_t* slots, int64_t count,
+                               Workspace& space) const {
+  Span *const spans = space.spans.resize(caches_.size() * count + 1), *span = spans;
+  int64_t pieces = 0;
+  for (const Cache& cache : caches_) {
+    const CacheRows rows = cache_rows(cache, tile.first_head, slots);
+    const int64_t bytes = tile.heads * cache.width * cache.array.item_bytes;
+    for (int64_t i = 0; i < count && bytes > 0;) {
+      const uintptr_t begin = uintptr_t(rows[i++]) / kCacheLine * kCacheLine;
+      while (bytes == rows.stride && i < count && slots[i] == slots[i - 1] + 1) ++i;
+      const uintptr_t length = (uintptr_t(rows[i - 1]) + bytes - begin + kPiece - 1) / kPiece;
+      *span++ = {begin, begin + length * kPiece};
+      pieces += length;
+    }
   }
+  *span = {};
+  return {*spans, spans + 1, pieces};
 }
 
 // Scaled and packed, by head and then part.
 void Attention::load_queries(const QueryTile& tile, Workspace& space) const {
-  const int64_t rows = tile.tokens * sharing_;
-  float* packed = space.queries.resize(tile.heads * packed_rows(rows) * key_width_);
-  int64_t* indices = space.query_rows.resize(rows);
+  const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
+  float* packed = space.queries.resize(tile.heads * padded * key_width_);
+  int64_t* indices = space.slots.resize(rows + kPanel);
   for (int64_t head = 0; head < tile.heads; ++head) {
     for (int64_t token = 0; token < tile.tokens; ++token) {
       std::iota(indices + token * sharing_, indices + (token + 1) * sharing_,
                 global_row(tile, head, token));
     }
-    for (const Part& part : parts_) {
-      const Array& queries = part.queries;
-      simd_.pack_queries({queries.data, queries.dtype, part.width, 1, 0, indices, nullptr, rows},
-                         scale_, packed);
-      packed += packed_rows(rows) * round_up(part.width, kPanel);
+    std::fill_n(indices + rows, kPanel, indices[rows - 1]);
+    for (const auto& [queries, keys] : parts_) {
+      const int64_t stride = keys.width * queries.item_bytes;
+      simd_.pack_queries({queries.data, queries.dtype, keys.width, stride, indices}, rows, scale_,
+                         keys.array.dtype, packed);
+      packed += padded * round_up(keys.width, kKeyPadding);
     }
   }
+}
+
+void Attention::start(const Task& task, Partial& partial) const {
+  const int64_t rows = task.tile->heads * padded_rows(task.tile->tokens * sharing_);
+  // The extra panel keeps the rows of a tile in different sets of the processor's cache.
+  const int64_t stride = round_up(value_width_, kValuePadding) + kPanel;
+  float* sums = partial.memory.resize(rows * (stride + 3));
+  float* softmax = sums + rows * stride;
+  partial.task = task;
+  partial.sums = {sums, rows, stride};
+  partial.softmax = {/*max=*/softmax + rows, /*sum=*/softmax, /*decay=*/softmax + 2 * rows};
+  std::fill(sums, partial.softmax.max, 0.0f);
+  std::fill_n(partial.softmax.max, rows, -kInfinity);
+}
+
+// Room for the scores of keys [first, first + count), with the range that each row sees.
+Scores Attention::mask_block(const QueryTile& tile, int64_t first, int64_t count,
+                             Workspace& space) const {
+  const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
+  int32_t *begins = space.bounds.resize(2 * padded), *ends = begins + padded;
+  const bool is_all_seen =
+      mask_.begin(tile, tile.tokens - 1) <= first && mask_.end(tile, 0) >= first + count;
+  for (int64_t token = 0, row = 0; row < padded; ++token) {
+    const int64_t next = is_all_seen || token == tile.tokens - 1 ? padded : row + sharing_;
+    std::fill(begins + row, begins + next,
+              std::clamp<int64_t>(mask_.begin(tile, token) - first, 0, count));
+    std::fill(ends + row, ends + next,
+              std::clamp<int64_t>(mask_.end(tile, token) - first, 0, count));
+    row = next;
+  }
+  const int64_t capacity = round_up(count, kPanel) + kPanel;
+  return {space.scores.resize(padded * capacity), rows, count, capacity, begins, ends};
 }
 
 void Attention::attend(const Task& task, bool keeps_logits, Workspace& space,
                        Partial& partial) const {
-  load_queries(*task.tile, space);
-  sweep(task, keeps_logits, /*is_apart=*/false, space, partial);
-  if (task.tile->tokens > 1 && has_nan(*task.tile, partial)) {
-    sweep(task, keeps_logits, /*is_apart=*/true, space, partial);
-  }
-}
-
-// One pass over a task's keys. With `is_apart` each query reads only the values that it may see.
-// The sums keep their order, so a query that sees no NaN gets the same bits either way.
-void Attention::sweep(const Task& task, bool keeps_logits, bool is_apart, Workspace& space,
-                      Partial& partial) const {
   const QueryTile& tile = *task.tile;
-  const int64_t rows = tile.tokens * sharing_, all_rows = tile.heads * rows;
-  const int64_t block = keys_per_block(tile);
+  const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
+  const int64_t block = std::min(keys_per_block(tile), task.key_end - task.key_begin);
+  start(task, partial);
+  if (block <= 0) return;
+  load_queries(tile, space);
+  const int64_t kept_stride = keys_per_block(tile);
   const int64_t blocks = ceil_div(task.key_end - task.key_begin, block);
-  float* kept = keeps_logits ? partial.logits.resize(blocks * all_rows * block) : nullptr;
-  const Rows scores{space.scores.resize(rows * block), rows, block};
-  float* panels = space.panels.resize(attention_scratch(rows, block, key_width_));
-  float* scales = scales_ ? space.scales.resize(block) : nullptr;
-  int64_t* slots = space.slots.resize(2 * block);
-  int64_t* upcoming = space.upcoming.resize(block * tile.heads);
-  partial.task = task;
-  partial.softmax.assign(all_rows, {});
-  std::fill_n(partial.sums.resize(all_rows * sum_stride()), all_rows * sum_stride(), 0.0f);
+  float* kept =
+      keeps_logits ? partial.logits.resize(blocks * tile.heads * rows * kept_stride) : nullptr;
+  float* panel = rows < kManyRows ? nullptr : space.panel.resize(block * kValuePadding);
+  float* scales = scales_ ? space.scales.resize(block + kPanel) : nullptr;
+  int64_t* slots = space.slots.resize(2 * block + kPanel);
 
   for (int64_t first = task.key_begin; first < task.key_end; first += block) {
-    const int64_t count = std::min(block, task.key_end - first), padded = round_up(count, kPanel);
-    find_slots(tile, first, 2 * count, slots);
-    // Heads are read one after another, but the next block is prefetched in the order it lies in.
-    for (int64_t key = 0, *next = upcoming; key < count; ++key, next += tile.heads) {
-      std::iota(next, next + tile.heads, slots[count + key] * kv_heads_ + tile.first_head);
+    const int64_t count = std::min(block, task.key_end - first);
+    const int64_t next_count = std::min(block, task.key_end - first - count);
+    find_slots(tile, first, count + next_count + kPanel, slots);
+    if (first == task.key_begin) prefetch_all(find_spans(tile, slots, count, space));
+    for (int64_t i = 0; scales && i < round_up(count, kPanel); ++i) {
+      scales[i] = scales_[slots[i]];
+      if (i < next_count) __builtin_prefetch(scales_ + slots[count + i]);
     }
-    if (tile.heads < kv_heads_) translate(upcoming, count);
-    if (scales) load_scales(slots, count, scales);
+    // Each product prefetches a share of the next block that matches its share of the work.
+    Upcoming upcoming = find_spans(tile, slots + count, next_count, space);
+    int64_t pieces = upcoming.pieces;
+    const float rate =
+        float(pieces) / std::max<int64_t>(tile.heads * (key_width_ + value_width_), 1);
+    const auto share = [&](int64_t width) -> Upcoming& {
+      upcoming.pieces = std::min<int64_t>(width * rate + 0.999f, pieces);
+      pieces -= upcoming.pieces;
+      return upcoming;
+    };
+    const Scores scores = mask_block(tile, first, count, space);
     const float* queries = space.queries.get();
-    for (int64_t head = 0; head < tile.heads; ++head) {
-      const auto cached = [&](const Array& cache, int64_t width, int64_t begin, int64_t end) {
-        return CacheRows{cache.data,
-                         cache.dtype,
-                         width,
-                         kv_heads_,
-                         tile.first_head + head,
-                         slots + begin,
-                         upcoming + head * count + begin,
-                         end - begin};
-      };
-      std::fill(scores[0], scores[rows], 0.0f);
+    for (int64_t head = 0, top = 0; head < tile.heads; ++head, top += padded) {
       for (const Part& part : parts_) {
-        simd_.score_keys(queries, cached(part.cache, part.width, 0, count), panels, scores);
-        queries += packed_rows(rows) * round_up(part.width, kPanel);
-        if (part.cache.dtype != DType::kInt8) continue;
-        for (int64_t row = 0; row < rows; ++row) multiply(scores[row], scales, 0, count);
+        const bool is_first = &part == &parts_.front();
+        const int64_t width = round_up(part.keys.width, kKeyPadding);
+        simd_.score_keys(queries, cache_rows(part.keys, tile.first_head + head, slots), !is_first,
+                         share(width), scores);
+        if (scales && is_first) simd_.scale_scores(scales, scores);
+        queries += padded * width;
       }
-      if (kept) kept = std::copy(scores[0], scores[rows], kept);
-      const Rows sums{partial.sums.get() + head * rows * sum_stride(), rows, sum_stride()};
-      for (int64_t token = 0; token < tile.tokens; ++token) {
-        const int64_t begin = std::clamp<int64_t>(mask_.begin(tile, token) - first, 0, count);
-        const int64_t end = std::clamp<int64_t>(mask_.end(tile, token) - first, 0, count);
-        const int64_t top = token * sharing_;
-        for (int64_t row = top; row < top + sharing_; ++row) {
-          std::fill(scores[row], scores[row] + begin, -kInfinity);
-          std::fill(scores[row] + end, scores[row] + padded, -kInfinity);
-          simd_.update_softmax(scores[row], padded, partial.softmax[head * rows + row], sums[row],
-                               value_width_);
-          if (scales) multiply(scores[row], scales, begin, end);
-        }
-        if (is_apart && begin < end) {
-          simd_.sum_values({scores[top] + begin, sharing_, block},
-                           cached(values_, value_width_, begin, end), panels,
-                           {sums[top], sharing_, sums.stride});
-        }
-      }
-      if (is_apart) continue;
-      simd_.sum_values(scores, cached(values_, value_width_, 0, count), panels, sums);
+      if (kept) simd_.copy_scores(scores, {kept, rows, kept_stride}), kept += rows * kept_stride;
+      const auto [max, sum, decay] = partial.softmax;
+      simd_.fold_scores(scores, {max + top, sum + top, decay + top});
+      if (scales) simd_.scale_scores(scales, scores);
+      simd_.sum_values(scores, decay + top,
+                       cache_rows(caches_.back(), tile.first_head + head, slots),
+                       share(value_width_), panel, {partial.sums[top], rows, partial.sums.stride});
     }
   }
 }
 
-// A NaN or Inf among the values reaches every row of a head, even through a masked key's zero
-// probability, so the first row tells.
-bool Attention::has_nan(const QueryTile& tile, const Partial& partial) const {
-  for (int64_t head = 0; head < tile.heads; ++head) {
-    const float* row = partial.sums.get() + head * tile.tokens * sharing_ * sum_stride();
-    if (std::any_of(row, row + value_width_, [](float x) { return !std::isfinite(x); }))
-      return true;
+// Merges one row of a tile's splits by log-sum-exp, into the sums of the first.
+Softmax Attention::merge(const Partial* partials, int64_t splits, int64_t row) const {
+  if (splits == 1) return {partials->softmax.max[row], partials->softmax.sum[row]};
+  Softmax total;
+  for (int64_t s = 0; s < splits; ++s)
+    total.max = std::max(total.max, partials[s].softmax.max[row]);
+  const int64_t width = round_up(value_width_, kValuePadding);
+  float* merged = partials->sums[row];
+  for (int64_t s = 0; s < splits; ++s) {
+    const float own = partials[s].softmax.max[row];
+    const float share = own == total.max ? 1 : std::exp(own - total.max);
+    total.sum += share * partials[s].softmax.sum[row];
+    if (s > 0) {
+      simd_.add_scaled(partials[s].sums[row], share, width, merged);
+    } else if (share != 1) {
+      for (int64_t i = 0; i < width; ++i) merged[i] *= share;
+    }
   }
-  return false;
+  return total;
 }
 
-// Merges one head of a tile's splits by log-sum-exp, and writes its results.
+// Writes the results of one head of a tile.
 void Attention::finish(int64_t head, const Partial* partials, int64_t splits,
                        const Observer& observe, Workspace& space) const {
   const QueryTile& tile = *partials->task.tile;
-  float* merged = space.merged.resize(value_width_);
   space.totals.resize(sharing_);
-  for (int64_t token = 0, row = head * tile.tokens * sharing_; token < tile.tokens; ++token) {
+  int64_t row = head * padded_rows(tile.tokens * sharing_);
+  for (int64_t token = 0; token < tile.tokens; ++token) {
     int64_t target = global_row(tile, head, token);
     for (Softmax& total : space.totals) {
-      total = {};
-      for (int64_t s = 0; s < splits; ++s) {
-        total.max = std::max(total.max, partials[s].softmax[row].max);
+      total = merge(partials, splits, row);
+      byte* out = out_.at(target * value_width_);
+      if (total.sum == 0) {
+        std::fill_n(out, value_width_ * out_.item_bytes, byte{0});
+      } else {
+        simd_.write_sums(partials->sums[row], 1 / total.sum, values_.dtype, value_width_,
+                         out_.dtype, out);
       }
-      const auto share = [&](int64_t s) {
-        const float own = partials[s].softmax[row].max;
-        return own == total.max ? 1 : std::exp(own - total.max);
-      };
-      for (int64_t s = 0; s < splits; ++s) total.sum += share(s) * partials[s].softmax[row].sum;
-      std::fill_n(merged, value_width_, 0.0f);
-      for (int64_t s = 0; s < splits && total.sum != 0; ++s) {
-        simd_.add_scaled(partials[s].sums.get() + row * sum_stride(), share(s) / total.sum,
-                         value_width_, merged);
-      }
-      simd_.from_float(merged, value_width_, out_.dtype, out_.at(target * value_width_));
       lse_[target] = total.max + std::log(total.sum);
       ++row, ++target;
     }
@@ -388,7 +418,7 @@ void Attention::add_weights(const Partial& partial, int64_t head, int64_t token,
                             Workspace& space) const {
   const Task& task = partial.task;
   const int64_t block = keys_per_block(*task.tile);
-  const int64_t step = partial.softmax.size() * block;
+  const int64_t step = task.tile->heads * task.tile->tokens * sharing_ * block;
   int64_t offset = (head * task.tile->tokens + token) * sharing_ * block;
   for (int64_t first = task.key_begin; first < task.key_end; first += block, offset += step) {
     simd_.sum_probabilities({partial.logits.get() + offset, sharing_, block}, step,

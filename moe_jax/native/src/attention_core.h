@@ -69,9 +69,13 @@ class Attention {
            const Observer& observe = nullptr) const;
 
  private:
-  struct Part {
-    Array queries, cache;
+  struct Cache {
+    Array array;
     int64_t width;
+  };
+  struct Part {
+    Array queries;
+    Cache keys;
   };
   struct Task {
     const QueryTile* tile;
@@ -80,17 +84,17 @@ class Attention {
   struct Partial;
   struct Workspace;
 
-  int64_t sum_stride() const { return round_up(value_width_, kPanel) + kPanel; }
   int64_t keys_per_block(const QueryTile& tile) const;
   int64_t global_row(const QueryTile& tile, int64_t head, int64_t token) const;
   void find_slots(const QueryTile& tile, int64_t first, int64_t count, int64_t* slots) const;
-  void translate(const int64_t* vectors, int64_t count) const;
-  void load_scales(const int64_t* slots, int64_t count, float* scales) const;
+  CacheRows cache_rows(const Cache& cache, int64_t head, const int64_t* slots) const;
+  Upcoming find_spans(const QueryTile& tile, const int64_t* slots, int64_t count,
+                      Workspace& space) const;
   void load_queries(const QueryTile& tile, Workspace& space) const;
+  void start(const Task& task, Partial& partial) const;
+  Scores mask_block(const QueryTile& tile, int64_t first, int64_t count, Workspace& space) const;
   void attend(const Task& task, bool keeps_logits, Workspace& space, Partial& partial) const;
-  void sweep(const Task& task, bool keeps_logits, bool is_apart, Workspace& space,
-             Partial& partial) const;
-  bool has_nan(const QueryTile& tile, const Partial& partial) const;
+  Softmax merge(const Partial* partials, int64_t splits, int64_t row) const;
   void finish(int64_t head, const Partial* partials, int64_t splits, const Observer& observe,
               Workspace& space) const;
   void add_weights(const Partial& partial, int64_t head, int64_t token, Workspace& space) const;
@@ -103,10 +107,11 @@ class Attention {
   const int64_t tile_rows_, tile_keys_;
   const float scale_;
   int64_t sharing_;        // query heads per key/value head
-  int64_t key_width_ = 0;  // of all parts, each rounded up to kPanel
+  int64_t key_width_ = 0;  // of all parts, each rounded up to kKeyPadding
   float* lse_;
   const float* scales_ = nullptr;  // of int8 values
   std::vector<Part> parts_;
+  std::vector<Cache> caches_;  // each once, with the values last
 };
 
 }  // namespace moe

@@ -83,7 +83,7 @@ def _ffn_candidates(*operands: Any, **options: Any) -> list[Tiles]:
 
 
 def _attention_candidates(*operands: Any, **options: Any) -> list[Tiles]:
-    return _grid(rows=(48, 192), keys=(64, 256))
+    return _grid(rows=(48, 192), keys=(48, 192))
 
 
 _KERNELS = {

@@ -1,18 +1,52 @@
-// The inner loops of attention.
+// The inner loops of attention. Each takes one block of keys and the query rows of one key head.
 #pragma once
 
 #include "rows.h"
 
 namespace moe {
 
-// One head's vectors in a cache of [slots][heads][width] values.
+// Scratch rows are padded to whole multiples of these, which suit every instruction set.
+constexpr int64_t kKeyPadding = 2 * kPanel;
+constexpr int64_t kValuePadding = 4 * kPanel;
+
+constexpr int64_t padded_rows(int64_t rows) {
+  return rows < kManyRows ? rows : round_up(rows, kPanel);
+}
+
+// Vectors of `width` values, of which number i starts at data + slots[i] * stride. After the last
+// of the slots come kPanel more that can be read, so tiles need no edge case.
 struct CacheRows {
   const byte* data;
   DType dtype;
-  int64_t width, heads, head;
+  int64_t width, stride;
   const int64_t* slots;
-  const int64_t* upcoming;  // for each of `slots`, a slot * heads + head to prefetch
-  int64_t count;
+  const byte* operator[](int64_t index) const { return data + slots[index] * stride; }
+};
+
+// Memory to prefetch, in pieces of two cache lines.
+constexpr int64_t kPiece = 2 * kCacheLine;
+struct Span {
+  uintptr_t begin, end;  // a whole number of pieces apart, and never equal
+};
+struct Upcoming {
+  Span rest;
+  const Span* later;  // ends with an empty one
+  int64_t pieces;     // how many the next kernel is to prefetch while it works
+};
+
+// A block's logits, and later its probabilities, in an order that only the kernels know.
+struct Scores {
+  float* data;  // padded_rows(rows) * capacity
+  int64_t rows, keys;
+  int64_t capacity;  // whole panels, and at least one more than the keys need
+  // Each padded row sees keys [begin, end). Neither bound falls from one row to the next.
+  const int32_t *begins, *ends;
+};
+
+// An online softmax, with one of each for every padded row. `decay` is the factor by which the
+// latest block shrank all earlier probabilities.
+struct RunningSoftmax {
+  float *max, *sum, *decay;
 };
 
 struct Softmax {
@@ -21,29 +55,32 @@ struct Softmax {
 };
 
 struct AttentionKernels {
-  // Scales queries into the form that score_keys takes: packed_rows(count) times their width,
-  // rounded up to kPanel.
-  void (*pack_queries)(const CacheRows& queries, float scale, float* packed);
-  // scores += queries x keys^T, and out += probabilities x values. Each element of `out` adds its
-  // terms in the order of the keys. attention_scratch gives the size of `panels`.
-  void (*score_keys)(const float* packed, const CacheRows& keys, float* panels, Rows scores);
-  void (*sum_values)(Rows probabilities, const CacheRows& values, float* panels, Rows out);
-  // Folds a block of scores, padded with -inf to whole panels, into an online softmax. Leaves
-  // unnormalized probabilities in their place and rescales `out` to match.
-  void (*update_softmax)(float* scores, int64_t count, Softmax& state, float* out, int64_t width);
+  // Scales queries into the form that score_keys takes with keys of that dtype: padded_rows(rows)
+  // times their width, padded.
+  void (*pack_queries)(const CacheRows& queries, int64_t rows, float scale, DType keys,
+                       float* packed);
+  // scores = queries x keys^T, or with `adds`, scores += that.
+  void (*score_keys)(const float* packed, const CacheRows& keys, bool adds, Upcoming& upcoming,
+                     const Scores& scores);
+  // Multiplies each key's scores by its factor. The factors are padded to whole panels.
+  void (*scale_scores)(const float* factors, const Scores& scores);
+  // Writes the scores as plain rows, of whole panels.
+  void (*copy_scores)(const Scores& scores, Rows out);
+  // Folds logits into the softmax, and leaves unnormalized probabilities in their place.
+  void (*fold_scores)(const Scores& scores, RunningSoftmax softmax);
+  // sums = sums * decay + probabilities x values. A row never touches a value that it does not see,
+  // because a NaN would spread through its zero weight. `sums` has padded rows and columns, and an
+  // order of columns that depends on the values' dtype. `panel` has room for kValuePadding columns
+  // of the values.
+  void (*sum_values)(const Scores& probabilities, const float* decay, const CacheRows& values,
+                     Upcoming& upcoming, float* panel, Rows sums);
+  // Writes one row of sums times `factor`, in the natural order.
+  void (*write_sums)(const float* sums, float factor, DType values, int64_t width, DType dtype,
+                     byte* out);
   // weights += each row's probabilities under its finished softmax, in whole panels. Prefetches the
   // logits that lie `ahead` values further on.
   void (*sum_probabilities)(Rows logits, int64_t ahead, const Softmax* totals, int64_t count,
                             float* weights);
 };
-
-constexpr int64_t packed_rows(int64_t rows) {
-  return rows < kManyRows ? rows : round_up(rows, kPanel);
-}
-// Room for a few keys and a block's transposed scores, or for two panels of values. `keys` and
-// `key_width` are whole panels.
-constexpr int64_t attention_scratch(int64_t rows, int64_t keys, int64_t key_width) {
-  return rows < kManyRows ? 0 : kPanel * key_width + keys * std::max(packed_rows(rows), 2 * kPanel);
-}
 
 }  // namespace moe
