@@ -18,7 +18,7 @@ from moe_jax.cli.survey.cases import Operands
 from moe_jax.cli.survey.values import place
 from moe_jax.quant import QArray
 
-Grouped = tuple[Int8[Array, "E G group O"], Float[Array, "E G O"]]
+Grouped = tuple[Int8[Array, "E G O group"], Float[Array, "E G O"]]
 
 
 def contender(case: Any, operands: Operands) -> Callable[[], Any]:
@@ -118,19 +118,19 @@ def mla_attention(
 
 def _product(x: Float[Array, "M I"], w: Grouped, expert: Array) -> Float[Array, "M O"]:
     w_codes, w_scales = w
-    _, groups, group_size, columns = w_codes.shape
+    _, groups, columns, group_size = w_codes.shape
     codes, scales = _quantize(x.reshape(len(x), groups, group_size))
     if not _on_cpu():
         left = (codes * scales).astype(jnp.bfloat16)
-        right = (w_codes[expert] * w_scales[expert][:, None]).astype(jnp.bfloat16)
-        return jnp.einsum("mgi,gio->mo", left, right, preferred_element_type=jnp.float32)
-    # XLA has no fast int8 product for a lone row. Float32 is exact for one group too.
-    factors, sums = (jnp.float32, jnp.float32) if len(x) == 1 else (jnp.int8, jnp.int32)
+        right = (w_codes[expert] * w_scales[expert][..., None]).astype(jnp.bfloat16)
+        return jnp.einsum("mgi,goi->mo", left, right, preferred_element_type=jnp.float32)
+    if len(x) == 1:  # XLA's fast int8 product needs two rows.
+        codes = jnp.concatenate([codes, codes])
 
     def add_group(group: Array, total: Array) -> Array:
-        left, right = codes[:, group].astype(factors), w_codes[expert, group].astype(factors)
-        exact = jnp.matmul(left, right, preferred_element_type=sums)
-        return total + exact * scales[:, group] * w_scales[expert, group]
+        left, right = codes[:, group], w_codes[expert, group]
+        exact = jnp.einsum("mi,oi->mo", left, right, preferred_element_type=jnp.int32)
+        return total + exact[: len(x)] * scales[:, group] * w_scales[expert, group]
 
     return lax.fori_loop(0, groups, add_group, jnp.zeros((len(x), columns), jnp.float32))
 
@@ -142,9 +142,11 @@ def _quantize(x: Array) -> tuple[Array, Array]:
 
 def _grouped(w: QArray) -> Grouped:
     """A byte for each code, int4 too: XLA takes longer to split nibbles than to read them."""
-    experts, groups, columns = w.scales.shape
-    codes = jax.jit(lambda w: w.codes.reshape(experts, groups, -1, columns))(w)
-    return _stored(codes), w.scales
+    scales = jax.jit(lambda w: w.scales)(w)  # which leaves the codes undecoded
+    experts, groups, columns = scales.shape
+    first = jax.tree.map(lambda leaf: leaf[0], w)  # `RepeatedValues` gives all the same codes.
+    codes = first.codes.reshape(groups, -1, columns).swapaxes(1, 2)
+    return place(codes, jax.ShapeDtypeStruct((experts, *codes.shape), codes.dtype)), scales
 
 
 def _stored(x: Array) -> Array:

@@ -84,8 +84,8 @@ def title(machine: Machine) -> str:
     return f"{name}{kernels}, jax {machine.jax_version}"
 
 
-def as_json(machine: Machine, rows: Sequence[Any]) -> str:
-    document = {"version": FORMAT_VERSION, "machine": machine, "rows": rows}
+def as_json(machine: Machine, rows: Sequence[Any], **more: Any) -> str:
+    document = {"version": FORMAT_VERSION, "machine": machine, **more, "rows": rows}
     return json.dumps(document, default=dataclasses.asdict, indent=1)
 
 

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from moe_jax.cli.survey.cases import (
 )
 from moe_jax.cli.survey.compression_case import NsaCompress
 from moe_jax.cli.survey.sparse_attention_cases import NsaCompressedAttention, NsaSelectedAttention
+
+T = TypeVar("T")
 
 RECIPES = {
     "bf16": Recipe(),
@@ -155,7 +157,7 @@ def select(platform: str, patterns: Sequence[str]) -> dict[str, Case]:
     return matching(CPU if platform == "cpu" else ACCELERATOR, patterns)
 
 
-def matching(available: Mapping[str, Case], patterns: Sequence[str]) -> dict[str, Case]:
+def matching(available: Mapping[str, T], patterns: Sequence[str]) -> dict[str, T]:
     """The workloads whose names contain any of these globs; all, if there are none."""
     chosen: set[str] = set()
     for pattern in patterns or ["*"]:
