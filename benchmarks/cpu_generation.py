@@ -28,7 +28,7 @@ OURS = "moe-jax"
 PHASES = ("prefill", "decode", "long-decode")
 # Both sides' threads spin for some milliseconds after their last work, and then sleep.
 PAUSE_SECONDS = 0.1
-# Two 4-bit roundings of one model stay above this, and a wrong conversion falls far below.
+# Of the two sides' logits. Their different rounding alone leaves about 0.98 or more.
 LEAST_CORRELATION = 0.9
 
 Row = dict[str, Any]
@@ -45,14 +45,18 @@ def agreement(ours: np.ndarray, theirs: np.ndarray) -> dict[str, float]:
 
 
 def race(contenders: dict[str, Turn], start: int, steps: list[list[int]], rounds: int) -> Row:
-    """One untimed turn each, which compiles and checks, and then `rounds` timed ones."""
-    logits = {name: turn(start, steps)[1] for name, turn in contenders.items()}
-    agreements = {name: agreement(logits[OURS], logits[name]) for name in SETTINGS}
+    """After a warm-up, the contenders take `rounds` turns each at feeding `steps`."""
+    for name, turn in contenders.items():
+        # We compile each shape. llama.cpp has its weights in memory, and one token readies it.
+        turn(start, [steps[0] if name == OURS else steps[0][:1]])
     rates: dict[str, list[float]] = {name: [] for name in contenders}
+    logits = {}
     for _ in range(rounds):
         for name, turn in contenders.items():
             time.sleep(PAUSE_SECONDS)
-            rates[name].append(turn(start, steps)[0])
+            rate, logits[name] = turn(start, steps)
+            rates[name].append(rate)
+        agreements = {name: agreement(logits[OURS], logits[name]) for name in SETTINGS}
     return {"context": start, "tokens_per_second": rates, "agreement": agreements}
 
 
@@ -67,8 +71,8 @@ def races(
         turns = {name: functools.partial(peer, "turn", index) for name, index in theirs.items()}
         return {OURS: functools.partial(timed_turn, ours), **turns}
 
-    # With no rounds, this only fills the caches.
-    prefill = race(contenders(), 0, [prompt], args.rounds if "prefill" in phases else 0)
+    # Decoding needs this too, to fill the caches.
+    prefill = race(contenders(), 0, [prompt], args.rounds if "prefill" in phases else 1)
     if "prefill" in phases:
         yield "prefill", prefill
     if "decode" in phases:
@@ -141,7 +145,7 @@ def main() -> None:
     option("--weights", nargs="+", choices=list(EXPERT_TYPES), default=list(EXPERT_TYPES))
     option("--phases", nargs="+", choices=PHASES, default=PHASES, help="long-decode is V2-Lite's")
     option("--prompt", type=positive, default=512, help="tokens to prefill")
-    option("--generate", type=positive, default=16, help="tokens to decode in a turn")
+    option("--generate", type=positive, default=8, help="tokens to decode in a turn")
     option("--context", type=positive, default=8192, help="tokens cached in long-decode")
     option("--rounds", type=positive, default=3, help="of prefill")
     option("--decode-rounds", type=positive, default=7)

@@ -20,6 +20,7 @@ SETTINGS = {
 # The caller's own values of these come first.
 ENVIRONMENT = {
     "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))),
+    "OMP_PROC_BIND": "true",
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages, as our weights have.
 }
 
