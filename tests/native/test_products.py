@@ -17,6 +17,10 @@ GROUP_SIZES = np.array([1, 2, 3, 0, 4, 5, 7, 8, 16, 17, 19, 20, 520], np.int32)
         ("int8", 300, 150, 128, 128, True),
         ("int8", 37, 67, 5, 3, False),
         ("int8", 1, 1, None, None, True),
+        # Several passes along the inputs, which cut some groups and end inside a line.
+        ("int8", 2500, 70, 1101, None, True),
+        ("int4", 4500, 17, None, 2077, True),
+        ("int4", 2100, 70, 32, 32, True),
         ("int4", 200, 81, 32, 128, True),
         ("int4", 77, 70, None, 50, False),
         ("float32", 270, 149, None, None, False),
@@ -36,7 +40,7 @@ def test_every_tile_shape(kind, inputs, outputs, weight_group, activation_group,
 @pytest.mark.parametrize(("kind", "limit"), [("int8", 128), ("int4", 8)])
 def test_extreme_codes_multiply_exactly(kind, limit):
     rng = np.random.default_rng(0)
-    sizes, inputs, outputs = np.array([1, 2, 5, 20], np.int32), 1000, 64
+    sizes, inputs, outputs = np.array([1, 2, 5, 9, 20], np.int32), 5000, 64
     x = rng.choice([-128, 127], (sizes.sum(), inputs)).astype(np.int8)
     codes = rng.choice([-limit, limit - 1], (len(sizes), inputs, outputs)).astype(np.int8)
     x[np.cumsum(sizes) - 1], codes[..., 0], codes[..., 1] = -128, -limit, limit - 1
@@ -44,7 +48,7 @@ def test_extreme_codes_multiply_exactly(kind, limit):
     rows = mj.QArray.from_codes(x, np.ones((len(x), 1)), "int8", axis=-1)
     expected = np.einsum("mi,mio->mo", x.astype(np.int64), np.repeat(codes, sizes, axis=0))
     for actual in harness.on_each_instruction_set(native(mj.grouped_matmul), rows, w, sizes):
-        np.testing.assert_array_equal(actual, expected)
+        np.testing.assert_array_equal(actual, expected.astype(np.float32))
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

@@ -56,22 +56,27 @@ struct Array {
 
 constexpr int64_t kCacheLine = 64;
 
-// Uninitialized memory that starts on a cache line.
+// Memory that starts on a cache line. It may be given back on any thread, with the same size.
+void* borrow_memory(size_t bytes);
+void give_back_memory(void* memory, size_t bytes) noexcept;
+
+// Uninitialized values.
 template <class T>
 class Scratch {
  public:
   explicit Scratch(int64_t count)
-      : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {}
+      : data_(count ? static_cast<T*>(borrow_memory(count * sizeof(T))) : nullptr,
+              GiveBack{count * sizeof(T)}) {}
   T* get() const { return data_.get(); }
   T* operator+(int64_t offset) const { return get() + offset; }
   T& operator[](int64_t index) const { return get()[index]; }
 
  private:
-  static constexpr std::align_val_t kAlignment{kCacheLine};
-  struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+  struct GiveBack {
+    size_t bytes;
+    void operator()(T* data) const { give_back_memory(data, bytes); }
   };
-  std::unique_ptr<T, Free> data_;
+  std::unique_ptr<T, GiveBack> data_;
 };
 
 }  // namespace moe

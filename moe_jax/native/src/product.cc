@@ -80,20 +80,27 @@ Product::Product(Call& call, std::string_view name) : values_(call.operand()) {
 }
 
 void Product::plan_segments() {
-  prepared_bytes_ = 0;
+  int64_t encoded_bytes = 0;
   segments_.reserve(weight_groups_ + activation_groups());
   for (int64_t begin = 0, weight_group = 0, activation_group = 0; begin < inputs_;) {
     const int64_t weight_end = (weight_group + 1) * weight_group_;
     const int64_t activation_end = (activation_group + 1) * activation_group_;
-    const int64_t end = std::min({weight_end, activation_end, inputs_});
-    const int64_t first_line = begin * bits_ / 32, lines = ceil_div(end * bits_, 32) - first_line;
-    segments_.push_back({begin, end, first_line, lines, weight_group, activation_group});
-    prepared_bytes_ += sizeof(SegmentHeader) + lines * integer_kernels().encoded_line_bytes;
+    const int64_t scale_end = std::min({weight_end, activation_end, inputs_});
+    const int64_t first_line = begin * bits_ / 32;
+    const int64_t end = std::min(scale_end, (first_line + kPassLines) * line_codes());
+    const int64_t lines = ceil_div(end * bits_, 32) - first_line;
+    const bool resumes = begin > 0 && segments_.back().suspends;
+    segments_.push_back({begin, end, first_line, lines, weight_group, activation_group,
+                         encoded_bytes, resumes, end < scale_end});
+    encoded_bytes += lines * integer_kernels().encoded_line_bytes;
     longest_segment_ = std::max(longest_segment_, lines);
     weight_group += end == weight_end;
     activation_group += end == activation_end;
     begin = end;
   }
+  const int64_t header_bytes = segments_.size() * sizeof(SegmentHeader);
+  for (Segment& segment : segments_) segment.offset += header_bytes;
+  prepared_bytes_ = header_bytes + encoded_bytes;
 }
 
 bool Product::prepares_like(const Product& other) const {
@@ -135,7 +142,7 @@ void Product::encode(const int8_t* codes, const float* scales, byte* prepared) c
   const IntegerKernels& integer = integer_kernels();
   const int64_t per_line = line_codes();
   auto* header = reinterpret_cast<SegmentHeader*>(prepared);
-  byte* encoded = prepared + segments_.size() * sizeof(SegmentHeader);
+  int32_t offset = 0;
   std::vector<int8_t> padded;
   for (const Segment& segment : segments_) {
     const int8_t* lines = codes + segment.begin;
@@ -144,8 +151,9 @@ void Product::encode(const int8_t* codes, const float* scales, byte* prepared) c
       std::copy(lines, codes + segment.end, padded.begin() + segment.begin % per_line);
       lines = padded.data();
     }
-    *header++ = {scales[segment.activation_group], integer.encode(lines, segment.lines, encoded)};
-    encoded += segment.lines * integer.encoded_line_bytes;
+    offset += integer.encode(lines, segment.lines, prepared + segment.offset);
+    *header++ = {scales[segment.activation_group], offset};
+    if (!segment.suspends) offset = 0;
   }
 }
 

@@ -82,54 +82,19 @@ MOE_INLINE unsigned lane_mask(Ints x) { return _mm256_movemask_ps(__m256(x)); }
 
 #include "../simd/all.h"
 
-// Int4 weights as unsigned nibbles against int8 activations. vpmaddubsw cannot saturate on these,
-// and eight of its results (each at most 2 * 15 * 128) still fit in int16.
-struct NibbleDot {
-  static constexpr int kEncodedLineBytes = 8;
-  static constexpr int kSteps = 2;
-  static constexpr bool kNeedsOffset = true;
-  static constexpr int kDirectRows = 4;
-  static constexpr int kExpandedRows = 6;
-  static constexpr int kShortSegment = 4;  // lines between widenings to int32
-
-  static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
-    std::memcpy(encoded, codes, 8 * lines);
-    int32_t sum = 0;
-    for (int64_t i = 0; i < 8 * lines; ++i) sum += codes[i];
-    return 8 * sum;
+struct ByteMultiply {
+  MOE_INLINE static Shorts multiply(Shorts nibbles, Shorts codes) {
+    return Shorts(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(codes)));
   }
-
-  MOE_INLINE static Shorts expand(const byte* line, int step, int vector) {
-    return Shorts(load<UnsignedShorts>(line + vector * sizeof(Shorts)) >> 4 * step & 0x0f0f);
+  MOE_INLINE static void add(Shorts& sum, Shorts products) {
+    asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(products));
   }
-
-  struct AddProducts {
-    MOE_INLINE void operator()(Shorts& sum, Shorts nibbles, Shorts codes) const {
-      const Shorts products = Shorts(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(codes)));
-      asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(products));
-    }
-  };
-
-  template <class Tile>
-  MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
-                                    typename Tile::template Grid<Ints>& sums) {
-    do {
-      typename Tile::template Grid<Shorts> narrow = {};
-      const int64_t count = lines < kShortSegment ? lines : kShortSegment;
-      const int64_t end = tile.offset + count * kEncodedLineBytes;
-      do {
-        tile.template add_line<Shorts>(narrow, AddProducts{});
-      } while (tile.offset != end);
-      MOE_UNROLL for (int row = 0; row < Tile::kRows; ++row) {
-        MOE_UNROLL for (int v = 0; v < Tile::kPanels * kPanelVectors; ++v) {
-          sums[row][v] += Ints(_mm256_madd_epi16(__m256i(narrow[row][v]), _mm256_set1_epi16(1)));
-        }
-      }
-    } while (!Tile::kHasShortSegments && (lines -= kShortSegment) > 0);
+  MOE_INLINE static Ints sum_pairs(Shorts x) {
+    return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1)));
   }
 };
 
-constexpr Kernels kKernels = make_kernels<WideningDot<8>, NibbleDot>("avx2");
+constexpr Kernels kKernels = make_kernels<WideningDot<8>, NibbleDot<ByteMultiply>>("avx2");
 
 }  // namespace
 }  // namespace moe::avx2

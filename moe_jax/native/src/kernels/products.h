@@ -8,6 +8,8 @@ namespace moe {
 // A panel of integer weights is a run of lines, each holding four bytes of every column: four int8
 // codes, or eight int4 codes plus 8, the first four in the low nibbles.
 constexpr int64_t kLineBytes = 4 * kPanel;
+// The most lines of a panel that are worked on in one go.
+constexpr int64_t kPassLines = 256;
 
 // A stretch of the input axis over which both scales are constant. Neighbours may share a line;
 // each then has its own copy of the activations, with zeros for the other's.
@@ -15,6 +17,11 @@ struct Segment {
   int64_t begin, end;
   int64_t first_line, lines;
   int64_t weight_group, activation_group;
+  int64_t offset;  // of its encoded activations in a prepared row
+  // A stretch of over kPassLines lines is cut into parts, which hand their integer sums on.
+  bool resumes, suspends;
+
+  int64_t end_line() const { return first_line + lines; }
 };
 
 // A prepared row of integer activations is one header per segment, then the encoded segments.
@@ -29,6 +36,16 @@ struct IntegerPanels {
   int64_t count, lines, groups;
   const Segment* segments;
   int64_t segment_count, longest_segment;  // the latter in lines
+
+  const byte* panel_codes(int64_t panel) const { return codes + panel * lines * kLineBytes; }
+  const float* panel_scales(int64_t panel) const { return scales + panel * groups * kPanel; }
+  // The end of the segments from `begin` on that lie within kPassLines lines.
+  int64_t end_of_pass(int64_t begin) const {
+    const int64_t limit = segments[begin].first_line + kPassLines;
+    if (lines <= limit) return segment_count;
+    const auto fits = [=](const Segment& segment) { return segment.end_line() <= limit; };
+    return std::partition_point(segments + begin, segments + segment_count, fits) - segments;
+  }
 };
 
 struct IntegerKernels {

@@ -1,7 +1,9 @@
 // Builds an instruction set's table of kernels from its primitives.
 
 #include "elementwise.h"
+#include "tiles.h"
 #include "float_product.h"
+#include "integer_dots.h"
 #include "integer_product.h"
 #include "attention.h"
 #include "compression.h"

@@ -1,22 +1,5 @@
 // Float products, accumulated in float32.
 
-// Calls body(first row, height as a constant) over tiles of nearly equal height.
-template <int kMaxRows, class Body>
-MOE_INLINE void with_height(int64_t first, int64_t height, Body& body) {
-  if (height == kMaxRows) return body(first, std::integral_constant<int, kMaxRows>{});
-  if constexpr (kMaxRows > 1) with_height<kMaxRows - 1>(first, height, body);
-}
-
-template <int kMaxRows, class Body>
-MOE_INLINE void for_tiles(int64_t rows, Body body) {
-  for (int64_t first = 0; first < rows;) {
-    const int64_t left = rows - first;
-    const int64_t height = left <= kMaxRows ? left : left < 2 * kMaxRows ? left / 2 : kMaxRows;
-    with_height<kMaxRows>(first, height, body);
-    first += height;
-  }
-}
-
 // out[kRows][kPanel] += rows[kRows][depth] x panel[depth][kPanel]. With kStreams, the panel is
 // part of a matrix in memory, and the `depth` rows below it are prefetched.
 template <int kRows, class Format, bool kStreams>
@@ -49,21 +32,37 @@ MOE_INLINE void float_tile(const float* const (&rows)[kRows], int64_t depth, con
   }
 }
 
-// out += rows x panels, where `panels` is float32 [columns / kPanel][depth][kPanel].
-template <class RowAt>
-void multiply_panels(RowAt row_at, int64_t depth, const float* panels, int64_t columns, Rows out) {
-  for (int64_t column = 0; column < columns; column += kPanel) {
-    const byte* panel = reinterpret_cast<const byte*>(panels + column * depth);
-    for_tiles<kTileRows>(out.count, [&](int64_t first, auto height) {
-      const float* rows[height];
-      for (int row = 0; row < height; ++row) rows[row] = row_at(first + row);
-      float_tile<height, Float32, false>(rows, depth, panel, kPanel * sizeof(float),
-                                         out[first] + column, out.stride);
-    });
+// out[kRows][panels] += rows[kRows][depth] x panels[depth], where a panel starts `panel_bytes`
+// after its neighbour and has a line every `line_bytes`. It may prefetch the next `depth` lines.
+template <int kRows, class Format, bool kPrefetches>
+MOE_INLINE void product_tile(const byte* const* rows, int64_t first_input, int64_t depth,
+                             const byte* weights, int64_t panel_bytes, int64_t line_bytes,
+                             const PanelChoice<kTilePanels> panels, float* out, int64_t stride) {
+  constexpr int kVectors = kTilePanels * kPanelVectors;
+  const float* x[kRows];
+  const byte* lines[kTilePanels];
+  Floats sums[kRows][kVectors];
+  MOE_UNROLL for (int row = 0; row < kRows; ++row) {
+    x[row] = reinterpret_cast<const float*>(rows[row]) + first_input;
   }
+  MOE_UNROLL for (int i = 0; i < kTilePanels; ++i) lines[i] = weights + panels[i] * panel_bytes;
+  MOE_FOR_GRID(kRows, kVectors) sums[row][v] = load<Floats>(out + row * stride + panels.column(v));
+  MOE_UNROLL_TWICE for (int64_t k = 0, offset = 0; k < depth; ++k, offset += line_bytes) {
+    Floats w[kVectors];
+    MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const int64_t within = v % kPanelVectors * kLanes * Format::kBytes;
+      const byte* from = lines[v / kPanelVectors] + offset + within;
+      if (kPrefetches && v * kLanes * Format::kBytes % kCacheLine == 0) {
+        prefetch(uintptr_t(from) + depth * line_bytes);
+      }
+      w[v] = Format::read(from);
+    }
+    MOE_FOR_GRID(kRows, kVectors) sums[row][v] = multiply_add(splat(x[row][k]), w[v], sums[row][v]);
+  }
+  MOE_FOR_GRID(kRows, kVectors) store(out + row * stride + panels.column(v), sums[row][v]);
 }
 
-// Writes one row of the panels that multiply_panels reads.
+// Writes one row of float32 panels, [columns / kPanel][depth][kPanel].
 template <class Format>
 MOE_INLINE void spread_row(const byte* row, int64_t columns, int64_t depth, float* panels) {
   int64_t column = 0;
@@ -81,26 +80,19 @@ MOE_INLINE void spread_row(const byte* row, int64_t columns, int64_t depth, floa
   }
 }
 
-MOE_INLINE void prefetch_bytes(uintptr_t address, int64_t count) {
-  for (int64_t i = 0; i < count; i += kCacheLine) prefetch(address + i);
-}
-
 // Few rows: memory is the limit, so sweep a few rows of weights at a time where they lie.
 template <class Format>
 void stream_floats(const byte* const* rows, const FloatMatrix& weights, int64_t columns, Rows out) {
-  constexpr int64_t kDepth = 8;
-  const int64_t stride = weights.stride * Format::kBytes;
-  for (int64_t k = 0; k < weights.rows; k += kDepth) {
-    const int64_t depth = std::min(kDepth, weights.rows - k);
+  const int64_t stride = weights.stride * Format::kBytes, panels = columns / kPanel;
+  // Narrow rows are swept more at a time, or the prefetches would come too late.
+  const int64_t sweep = std::clamp<int64_t>(4096 / (columns * Format::kBytes), 8, 64);
+  for (int64_t k = 0; k < weights.rows; k += sweep) {
+    const int64_t depth = std::min(sweep, weights.rows - k);
     for_tiles<kTileRows>(out.count, [&](int64_t first, auto height) {
-      const float* tile[height];
-      for (int row = 0; row < height; ++row) {
-        tile[row] = reinterpret_cast<const float*>(rows[first + row]) + k;
-      }
-      for (int64_t column = 0; column < columns; column += kPanel) {
-        float_tile<height, Format, true>(tile, depth,
-                                         weights.data + k * stride + column * Format::kBytes,
-                                         stride, out[first] + column, out.stride);
+      for (int64_t panel = 0; panel < panels; panel += kTilePanels) {
+        product_tile<height, Format, true>(rows + first, k, depth, weights.data + k * stride,
+                                           kPanel * Format::kBytes, stride, {panel, 1, panels},
+                                           out[first], out.stride);
       }
     });
   }
@@ -121,8 +113,14 @@ void block_floats(const byte* const* rows, const FloatMatrix& weights, int64_t b
         prefetch_bytes(uintptr_t(row) + kRowsAhead * stride, width * Format::kBytes);
         spread_row<Format>(row, width, depth, panels + i * kPanel);
       }
-      multiply_panels([=](int64_t row) { return reinterpret_cast<const float*>(rows[row]) + k; },
-                      depth, panels.get(), width, {out.data + column, out.count, out.stride});
+      const int64_t count = ceil_div(width, kPanel), line_bytes = kPanel * sizeof(float);
+      for (int64_t panel = 0; panel < count; panel += kTilePanels) {
+        for_tiles<kTileRows>(out.count, [&](int64_t first, auto height) {
+          product_tile<height, Float32, false>(
+              rows + first, k, depth, reinterpret_cast<const byte*>(panels.get()),
+              depth * line_bytes, line_bytes, {panel, 1, count}, out[first] + column, out.stride);
+        });
+      }
     }
   }
 }

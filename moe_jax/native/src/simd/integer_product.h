@@ -1,211 +1,255 @@
-// Exact integer products. A "Dot" says how one line of weights meets the activations: in kSteps
-// steps, each multiplying a vector of weights by four broadcast bytes of encoded activations.
+// Exact integer products, written once over the Dots of integer_dots.h.
 
-// A tile of kRows rows and kPanels panels, and where it has got to along the input axis. Its
-// weights are either as stored, or a single panel that Dot::expand has been applied to already.
-template <class Dot, int kRowCount, int kPanelCount, bool kExpanded, bool kShort>
+// How a tile comes by its weights.
+enum class Source {
+  kStreamed,  // as stored, and read this once: memory is the limit
+  kStored,    // as stored, and shared by a few tiles
+  kExpanded,  // after Dot::expand, and shared by many: [line][step][panel]
+};
+
+// How far ahead of its use a streamed line is asked for.
+constexpr int64_t kStreamLead = 8 * kCacheLine;
+
+// The weights that a tile prefetches for the pass after its own.
+struct Prefetch {
+  uintptr_t codes;  // of the first panel; moves by `pace` bytes per line
+  int64_t pace, panel_bytes;
+};
+
+// A tile of kRows rows and kPanels panels, and where it has got to along the input axis.
+template <class Dot, int kRowCount, int kPanelCount, Source kSource, bool kShort>
 struct Tile {
   static constexpr bool kHasShortSegments = kShort;  // none longer than Dot::kShortSegment lines
   static constexpr int kRows = kRowCount, kPanels = kPanelCount;
-  static constexpr int kWeightLineBytes = kExpanded ? Dot::kSteps * kLineBytes : kLineBytes;
+  static constexpr bool kIsExpanded = kSource == Source::kExpanded;
+  static constexpr int kWeightLineBytes = (kIsExpanded ? Dot::kSteps * kPanels : 1) * kLineBytes;
   template <class Vector>
   using Grid = Vector[kRows][kPanels * kPanelVectors];
 
   const byte* rows[kRows];
   int64_t offset;  // into each row
-  const byte* line;
-  int64_t panel_bytes;
-  uintptr_t upcoming;  // weights to prefetch, moving by `pace` bytes per line
-  int64_t pace;
+  const byte* panels[kPanels];
+  int64_t line;  // in bytes, into each panel
+  Prefetch ahead;
 
-  // Calls add(sum, weights, activations) for each sum and every step of one line.
+  MOE_INLINE Shorts weights(int panel, int step, int vector) const {
+    if (!kIsExpanded) return Dot::expand(panels[panel] + line, step, vector);
+    return load<Shorts>(panels[0] + line + (step * kPanels + panel) * kLineBytes +
+                        vector * sizeof(Shorts));
+  }
+
+  // Calls add(sum, weights, activations) for each sum and every step of one line. If there is a
+  // `start`, it takes the first step.
   template <class Vector, class AddProducts>
   MOE_INLINE void add_line(Grid<Vector>& sums, AddProducts add) {
-    MOE_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+    add_line<Vector>(sums, add, add);
+  }
+  template <class Vector, class AddProducts, class Start>
+  MOE_INLINE void add_line(Grid<Vector>& sums, AddProducts add, Start start) {
+    // A streaming tile may have more panels than there are registers for their weights.
+    constexpr int kVectors = std::min(kPanels, kTilePanels) * kPanelVectors;
+    MOE_UNROLL for (int first = 0; first < kPanels * kPanelVectors; first += kVectors) {
       MOE_UNROLL for (int step = 0; step < Dot::kSteps; ++step) {
-        Shorts weights[kPanelVectors];
-        MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          weights[v] = kExpanded ? load<Shorts>(line + step * kLineBytes + v * sizeof(Shorts))
-                                 : Dot::expand(line + panel * panel_bytes, step, v);
-          keep_in_register(weights[v]);
+        Shorts w[kVectors];
+        MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+          w[v] = weights((first + v) / kPanelVectors, step, v % kPanelVectors);
+          keep_in_register(w[v]);
         }
         MOE_UNROLL for (int row = 0; row < kRows; ++row) {
           const Shorts codes = Shorts(splat(load<int32_t>(rows[row] + offset + 4 * step)));
-          MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            add(sums[row][panel * kPanelVectors + v], weights[v], codes);
+          MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+            Vector& sum = sums[row][first + v];
+            step == 0 ? start(sum, w[v], codes) : add(sum, w[v], codes);
           }
         }
       }
     }
+    MOE_UNROLL for (int i = 0; i < kPanels; ++i) {
+      if (kSource == Source::kStreamed) {
+        prefetch(uintptr_t(panels[i]) + line + kStreamLead);
+      } else {
+        prefetch_far(ahead.codes + i * ahead.panel_bytes);
+      }
+    }
+    ahead.codes += ahead.pace;
     offset += Dot::kEncodedLineBytes;
     line += kWeightLineBytes;
-    if (kPanels == 1) prefetch(upcoming += pace);
   }
 };
 
-// Widens both sides to int16. A step takes codes 0 and 2, or 1 and 3, of a column's four.
-template <int kBits>
-struct WideningDot {
-  static constexpr int kSteps = 16 / kBits;
-  static constexpr int kEncodedLineBytes = 4 * kSteps;
-  static constexpr bool kNeedsOffset = false;
-  static constexpr int kDirectRows = kTileRows < 4 ? kTileRows : 4;
-  static constexpr int kExpandedRows = kTileRows;
-  static constexpr int kShortSegment = 0;
-
-  static int32_t encode(const int8_t* __restrict codes, int64_t lines, byte* __restrict encoded) {
-    int16_t* wide = reinterpret_cast<int16_t*>(encoded);
-    for (int64_t i = 0; i < lines * 2 * kSteps; i += 4) {
-      wide[i] = codes[i];
-      wide[i + 1] = codes[i + 2];
-      wide[i + 2] = codes[i + 1];
-      wide[i + 3] = codes[i + 3];
-    }
-    return 0;
-  }
-
-  MOE_INLINE static Shorts expand(const byte* line, int step, int vector) {
-    const auto bytes = load<UnsignedShorts>(line + vector * sizeof(Shorts));
-    if (kBits == 8) return Shorts(step ? bytes : bytes << 8) >> 8;
-    return Shorts(bytes >> (step % 2 * 8 + step / 2 * 4) & 15) - 8;
-  }
-
-  struct AddProducts {
-    MOE_INLINE void operator()(Ints& sum, Shorts a, Shorts b) const {
-      add_pair_products(sum, a, b);
-    }
-  };
-
-  template <class Tile>
-  MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
-                                    typename Tile::template Grid<Ints>& sums) {
-    const int64_t end = tile.offset + lines * kEncodedLineBytes;
-    do {
-      tile.template add_line<Ints>(sums, AddProducts{});
-    } while (tile.offset != end);
-  }
+// Some panels over segments [begin, end): few enough weights to stay in cache, even expanded.
+template <int kPanels>
+struct Pass {
+  PanelChoice<kPanels> panels;
+  int64_t begin, end;
+  int64_t scales_ahead;  // in values, from a scale to the one to prefetch
+  Prefetch ahead{};
+  const byte* expanded = nullptr;  // starts at the first line of segment `begin`
 };
 
-// The weights of one tile, and what it should prefetch meanwhile.
-struct TileWeights {
-  const byte* codes;
-  const float* scales;
-  uintptr_t upcoming;
-  int64_t pace;
-  int64_t panel_step = 0;  // from one of the tile's panels to the next
-};
-
-template <class Dot, int kRows, int kPanels, bool kExpanded, bool kShort>
-__attribute__((noinline)) void sum_segments(const IntegerPanels& shape, const TileWeights& weights,
-                                            const byte* const* rows, float* out,
-                                            int64_t out_stride) {
+// Adds the sums of a part of a long segment to those of its earlier parts, which `unscaled` holds.
+template <int kPanels>
+__attribute__((noinline)) void join_parts(const Segment& part, const PanelChoice<kPanels>& panels,
+                                          int64_t rows, Ints* sums, int32_t* unscaled,
+                                          int64_t stride) {
   constexpr int kVectors = kPanels * kPanelVectors;
-  Tile<Dot, kRows, kPanels, kExpanded, kShort> tile;
+  for (int64_t row = 0; row < rows; ++row, sums += kVectors, unscaled += stride) {
+    for (int v = 0; v < kVectors && part.resumes; ++v) {
+      sums[v] += load<Ints>(unscaled + panels.column(v));
+    }
+    for (int v = 0; v < kVectors; ++v) store(unscaled + panels.column(v), sums[v]);
+  }
+}
+
+// `unscaled` is laid out like `out`.
+template <class Dot, int kRows, int kPanels, Source kSource, bool kShort>
+__attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const Pass<kPanels> pass,
+                                            const byte* const* rows, float* out, int32_t* unscaled,
+                                            int64_t stride) {
+  constexpr int kVectors = kPanels * kPanelVectors;
+  const Segment* segment = weights.segments + pass.begin;
+  Tile<Dot, kRows, kPanels, kSource, kShort> tile;
+  const float* scales[kPanels];
   MOE_UNROLL for (int row = 0; row < kRows; ++row) tile.rows[row] = rows[row];
-  tile.offset = shape.segment_count * sizeof(SegmentHeader);
-  tile.panel_bytes = weights.panel_step * shape.lines * kLineBytes;
-  tile.upcoming = weights.upcoming;
-  tile.pace = weights.pace;
+  MOE_UNROLL for (int i = 0; i < kPanels; ++i) {
+    tile.panels[i] = tile.kIsExpanded ? pass.expanded : weights.panel_codes(pass.panels[i]);
+    scales[i] = weights.panel_scales(pass.panels[i]);
+  }
+  tile.offset = segment->offset;
+  tile.ahead = pass.ahead;
+  const int64_t origin = tile.kIsExpanded ? segment->first_line : 0;
+
   Floats totals[kRows][kVectors];
-  MOE_UNROLL for (auto& row : totals) {
-    MOE_UNROLL for (Floats& total : row) total = Floats{};  // `= {}` would become a slow memset
-  }
-  for (int64_t index = 0; index < shape.segment_count; ++index) {
-    const Segment& segment = shape.segments[index];
-    tile.line = weights.codes + segment.first_line * tile.kWeightLineBytes;
-    Ints sums[kRows][kVectors] = {};
-    Dot::accumulate(tile, segment.lines, sums);
-    asm("" : "+m"(totals));  // keeps them in memory: the loop above needs every register
-    MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-      const auto* header = reinterpret_cast<const SegmentHeader*>(tile.rows[row]) + index;
-      MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const int64_t panel = v / kPanelVectors * weights.panel_step;
-        const int64_t group = panel * shape.groups + segment.weight_group;
-        const auto scales =
-            load<Floats>(weights.scales + group * kPanel + v % kPanelVectors * kLanes);
-        const Ints exact = sums[row][v] - (Dot::kNeedsOffset ? header->offset : 0);
-        totals[row][v] = multiply_add(__builtin_convertvector(exact, Floats) * header->scale,
-                                      scales, totals[row][v]);
-      }
-    }
-  }
-  MOE_UNROLL for (int row = 0; row < kRows; ++row) {
+  MOE_FOR_GRID(kRows, kVectors) totals[row][v] = Floats{};  // `= {}` would become a slow memset
+  asm("" : "+m"(totals));
+  for (int64_t row = 0; row < kRows && pass.begin > 0; ++row) {
     MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int64_t panel = v / kPanelVectors * weights.panel_step;
-      store(out + row * out_stride + panel * kPanel + v % kPanelVectors * kLanes, totals[row][v]);
+      totals[row][v] = load<Floats>(out + row * stride + pass.panels.column(v));
+    }
+  }
+  for (int64_t index = pass.begin; index < pass.end; ++index, ++segment) {
+    tile.line = (segment->first_line - origin) * tile.kWeightLineBytes;
+    Ints sums[kRows][kVectors] = {};
+    Dot::accumulate(tile, segment->lines, sums);
+    asm("" : "+m"(totals));  // keeps them in memory: the loop above needs every register
+    if (!kShort && __builtin_expect(segment->resumes || segment->suspends, 0)) {
+      Ints joined[kRows * kVectors];
+      MOE_FOR_GRID(kRows, kVectors) joined[row * kVectors + v] = sums[row][v];
+      join_parts(*segment, pass.panels, kRows, joined, unscaled, stride);
+      if (segment->suspends) continue;
+      MOE_FOR_GRID(kRows, kVectors) sums[row][v] = joined[row * kVectors + v];
+    }
+    const int64_t group = segment->weight_group * kPanel;
+    MOE_UNROLL for (const float* panel : scales) {
+      prefetch(uintptr_t(panel + group) + pass.scales_ahead * sizeof(float));
+    }
+    MOE_FOR_GRID(kRows, kVectors) {
+      const auto* header = reinterpret_cast<const SegmentHeader*>(tile.rows[row]) + index;
+      const float* scale = scales[v / kPanelVectors] + group + v % kPanelVectors * kLanes;
+      const Ints exact = sums[row][v] - (Dot::kNeedsOffset ? header->offset : 0);
+      totals[row][v] = multiply_add(__builtin_convertvector(exact, Floats) * header->scale,
+                                    load<Floats>(scale), totals[row][v]);
+    }
+  }
+  asm("" : "+m"(totals));
+  MOE_FOR_GRID(kRows, kVectors) store(out + row * stride + pass.panels.column(v), totals[row][v]);
+}
+
+template <class Dot, int kRows, Source kSource, int kPanels>
+MOE_INLINE void integer_tile(const IntegerPanels& weights, const Pass<kPanels>& pass,
+                             const byte* const* rows, int64_t first, Rows out, int32_t* unscaled) {
+  constexpr bool kMayBeShort = Dot::kShortSegment > 0;
+  (weights.longest_segment <= Dot::kShortSegment
+       ? sum_segments<Dot, kRows, kPanels, kSource, kMayBeShort>
+       : sum_segments<Dot, kRows, kPanels, kSource, false>)(weights, pass, rows + first, out[first],
+                                                            unscaled + first * out.stride,
+                                                            out.stride);
+}
+
+// Memory is the limit. A few long streams side by side keep more of it in flight than one does.
+template <class Dot, int kRows>
+void stream_panels(const IntegerPanels& weights, const byte* const* rows, Rows out,
+                   int32_t* unscaled) {
+  constexpr int kStreams = std::clamp(kRegisters / 2 / kPanelVectors / kRows, kTilePanels, 4);
+  const int64_t length = ceil_div(weights.count, kStreams);
+  for (int64_t panel = 0; panel < length; ++panel) {
+    Pass<kStreams> pass{{panel, length, weights.count}, 0, 0, /*scales_ahead=*/4 * kPanel};
+    for (; pass.begin < weights.segment_count; pass.begin = pass.end) {
+      pass.end = weights.end_of_pass(pass.begin);
+      integer_tile<Dot, kRows, Source::kStreamed>(weights, pass, rows, 0, out, unscaled);
     }
   }
 }
 
-template <class Dot, int kRows, int kPanels, bool kExpanded>
-MOE_INLINE void integer_tile(const IntegerPanels& shape, const TileWeights& weights,
-                             const byte* const* rows, float* out, int64_t out_stride) {
-  constexpr bool kMayBeShort = Dot::kShortSegment > 0;
-  (shape.longest_segment <= Dot::kShortSegment
-       ? sum_segments<Dot, kRows, kPanels, kExpanded, kMayBeShort>
-       : sum_segments<Dot, kRows, kPanels, kExpanded, false>)(shape, weights, rows, out,
-                                                              out_stride);
-}
-
-// Memory is the limit. A few long streams side by side keep more of it in flight than one does,
-// with or without prefetch instructions. Returns how many panels it did.
-template <class Dot, int kRows>
-int64_t stream_panels(const IntegerPanels& panels, const byte* const* rows, Rows out) {
-  constexpr int kStreams = std::max(8 / kPanelVectors / kRows, 1);
-  const int64_t length = panels.count / kStreams;
-  for (int64_t panel = 0; panel < length; ++panel) {
-    const byte* codes = panels.codes + panel * panels.lines * kLineBytes;
-    const float* scales = panels.scales + panel * panels.groups * kPanel;
-    integer_tile<Dot, kRows, kStreams, false>(panels, {codes, scales, uintptr_t(codes), 0, length},
-                                              rows, out.data + panel * kPanel, out.stride);
-  }
-  return length * kStreams;
-}
-
 template <class Dot>
-void expand_panel(const byte* codes, int64_t lines, byte* expanded) {
-  for (const byte* line = codes; line != codes + lines * kLineBytes; line += kLineBytes) {
+void expand_panels(const IntegerPanels& weights, const Pass<kTilePanels>& pass, byte* expanded) {
+  const int64_t first = weights.segments[pass.begin].first_line * kLineBytes;
+  const int64_t end = weights.segments[pass.end - 1].end_line() * kLineBytes;
+  const byte* panels[kTilePanels];
+  for (int i = 0; i < kTilePanels; ++i) panels[i] = weights.panel_codes(pass.panels[i]);
+  for (int64_t line = first; line < end; line += kLineBytes) {
     MOE_UNROLL for (int step = 0; step < Dot::kSteps; ++step) {
-      MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v, expanded += sizeof(Shorts)) {
-        store(expanded, Dot::expand(line, step, v));
+      MOE_UNROLL for (int v = 0; v < kTilePanels * kPanelVectors; ++v, expanded += sizeof(Shorts)) {
+        store(expanded, Dot::expand(panels[v / kPanelVectors] + line, step, v % kPanelVectors));
       }
     }
   }
 }
 
-// Arithmetic is the limit. Between them a panel's tiles prefetch the next panel.
-template <class Dot, int kMaxRows, bool kExpanded>
-void tile_panels(const IntegerPanels& panels, int64_t first_panel, const byte* const* rows,
-                 Rows out) {
-  const int64_t panel_bytes = panels.lines * kLineBytes, panel_scales = panels.groups * kPanel;
-  const Scratch<byte> expanded(kExpanded ? Dot::kSteps * panel_bytes : 0);
-  for (int64_t panel = first_panel; panel < panels.count; ++panel) {
-    const byte* codes = panels.codes + panel * panel_bytes;
-    TileWeights weights{codes, panels.scales + panel * panel_scales, uintptr_t(codes) + panel_bytes,
-                        ceil_div(kLineBytes, ceil_div(out.count, kMaxRows))};
-    prefetch_bytes(uintptr_t(weights.scales + panel_scales), panel_scales * sizeof(float));
-    if (kExpanded) {
-      expand_panel<Dot>(codes, panels.lines, expanded.get());
-      weights.codes = expanded.get();
+// Arithmetic is the limit. Between them the tiles of a pass prefetch the weights of the next.
+template <class Dot, Source kSource, int kMaxRows>
+void tile_panels(const IntegerPanels& weights, const byte* const* rows, Rows out,
+                 int32_t* unscaled) {
+  constexpr bool kExpands = kSource == Source::kExpanded;
+  const int64_t pass_lines = std::min(weights.lines, kPassLines);
+  const Scratch<byte> expanded(kExpands ? pass_lines * Dot::kSteps * kTilePanels * kLineBytes : 0);
+  const int64_t pace = ceil_div(kLineBytes, ceil_div(out.count, kMaxRows));
+  for (int64_t begin = 0, end; begin < weights.segment_count; begin = end) {
+    end = weights.end_of_pass(begin);
+    const Segment& own = weights.segments[begin];
+    const int64_t lines = weights.segments[end - 1].end_line() - own.first_line;
+    for (int64_t panel = 0; panel < weights.count; panel += kTilePanels) {
+      // After the last pass come the panels that the caller is likely to ask for next.
+      const bool is_last = panel + kTilePanels >= weights.count;
+      const bool wraps = is_last && end < weights.segment_count;
+      const int64_t next_panel = wraps ? 0 : panel + kTilePanels;
+      const Segment& next = weights.segments[wraps ? end : is_last ? 0 : begin];
+      const int64_t groups_ahead =
+          (next_panel - panel) * weights.groups + next.weight_group - own.weight_group;
+      const uintptr_t codes =
+          uintptr_t(weights.codes) + (next_panel * weights.lines + next.first_line) * kLineBytes;
+      Pass<kTilePanels> pass{{panel, 1, weights.count},
+                             begin,
+                             end,
+                             groups_ahead * kPanel,
+                             {codes, pace, weights.lines * kLineBytes},
+                             expanded.get()};
+      if (kExpands) expand_panels<Dot>(weights, pass, expanded.get());
+      for_tiles<kMaxRows>(out.count, [&](int64_t first, auto height) {
+        integer_tile<Dot, height, kSource>(weights, pass, rows, first, out, unscaled);
+        pass.ahead.codes += pace * lines;
+      });
     }
-    for_tiles<kMaxRows>(out.count, [&](int64_t first, auto height) {
-      integer_tile<Dot, height, 1, kExpanded>(panels, weights, rows + first,
-                                              out[first] + panel * kPanel, out.stride);
-      weights.upcoming += weights.pace * panels.lines;
-    });
   }
 }
 
 template <class Dot>
-void multiply_integers(const IntegerPanels& panels, const byte* const* rows, Rows out) {
+void multiply_integers(const IntegerPanels& weights, const byte* const* rows, Rows out) {
   constexpr int64_t kRowsWorthExpanding = 17;
-  if (out.count >= kRowsWorthExpanding) {
-    return tile_panels<Dot, Dot::kExpandedRows, true>(panels, 0, rows, out);
+  // Expanding in registers takes some of those that would hold sums.
+  constexpr int kStoredRows = kRegisters > 16 ? kTileRows : std::min(kTileRows, 4);
+  constexpr int kStreamedRows = kTilePanels > 1 ? kStoredRows : 2;
+  const bool suspends = weights.longest_segment == kPassLines;
+  const Scratch<int32_t> unscaled(suspends ? out.count * out.stride : 0);
+  if (out.count <= kStreamedRows) {
+    for_tiles<kStreamedRows>(out.count, [&](int64_t, auto height) {
+      stream_panels<Dot, height>(weights, rows, out, unscaled.get());
+    });
+  } else if (out.count < kRowsWorthExpanding) {
+    tile_panels<Dot, Source::kStored, kStoredRows>(weights, rows, out, unscaled.get());
+  } else {
+    tile_panels<Dot, Source::kExpanded, kTileRows>(weights, rows, out, unscaled.get());
   }
-  const int64_t done = out.count == 1   ? stream_panels<Dot, 1>(panels, rows, out)
-                       : out.count == 2 ? stream_panels<Dot, 2>(panels, rows, out)
-                                        : 0;
-  if (done < panels.count) tile_panels<Dot, Dot::kDirectRows, false>(panels, done, rows, out);
 }
 
 template <class Int8Dot, class Int4Dot>

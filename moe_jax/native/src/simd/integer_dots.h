@@ -1,0 +1,93 @@
+// A "Dot" says how one line of weights meets the activations: in kSteps steps, each multiplying a
+// vector of weights by four broadcast bytes of encoded activations. These two are built on an
+// instruction set's primitives; a set with a dot-product instruction brings its own.
+
+// Widens both sides to int16. A step takes codes 0 and 2, or 1 and 3, of a column's four.
+template <int kBits>
+struct WideningDot {
+  static constexpr int kSteps = 16 / kBits;
+  static constexpr int kEncodedLineBytes = 4 * kSteps;
+  static constexpr bool kNeedsOffset = false;
+  static constexpr int kShortSegment = 0;
+
+  static int32_t encode(const int8_t* __restrict codes, int64_t lines, byte* __restrict encoded) {
+    int16_t* wide = reinterpret_cast<int16_t*>(encoded);
+    for (int64_t i = 0; i < lines * 2 * kSteps; i += 4) {
+      wide[i] = codes[i];
+      wide[i + 1] = codes[i + 2];
+      wide[i + 2] = codes[i + 1];
+      wide[i + 3] = codes[i + 3];
+    }
+    return 0;
+  }
+
+  MOE_INLINE static Shorts expand(const byte* line, int step, int vector) {
+    const auto bytes = load<UnsignedShorts>(line + vector * sizeof(Shorts));
+    if (kBits == 8) return Shorts(step ? bytes : bytes << 8) >> 8;
+    return Shorts(bytes >> (step % 2 * 8 + step / 2 * 4) & 15) - 8;
+  }
+
+  struct AddProducts {
+    MOE_INLINE void operator()(Ints& sum, Shorts a, Shorts b) const {
+      add_pair_products(sum, a, b);
+    }
+  };
+
+  template <class Tile>
+  MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
+                                    typename Tile::template Grid<Ints>& sums) {
+    const int64_t end = tile.offset + lines * kEncodedLineBytes;
+    do {
+      tile.template add_line<Ints>(sums, AddProducts{});
+    } while (tile.offset != end);
+  }
+};
+
+// Int4 weights as unsigned nibbles against int8 activations. x86's byte multiply cannot saturate on
+// these, and eight of its results (each at most 2 * 15 * 128) still fit in int16.
+template <class ByteMultiply>
+struct NibbleDot {
+  static constexpr int kSteps = 2;
+  static constexpr int kEncodedLineBytes = 8;
+  static constexpr bool kNeedsOffset = true;
+  static constexpr int kShortSegment = 4;  // lines between widenings to int32
+
+  static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
+    std::memcpy(encoded, codes, 8 * lines);
+    int32_t sum = 0;
+    for (int64_t i = 0; i < 8 * lines; ++i) sum += codes[i];
+    return 8 * sum;
+  }
+
+  MOE_INLINE static Shorts expand(const byte* line, int step, int vector) {
+    return Shorts(load<UnsignedShorts>(line + vector * sizeof(Shorts)) >> 4 * step & 0x0f0f);
+  }
+
+  struct StartProducts {
+    MOE_INLINE void operator()(Shorts& sum, Shorts nibbles, Shorts codes) const {
+      sum = ByteMultiply::multiply(nibbles, codes);
+    }
+  };
+  struct AddProducts {
+    MOE_INLINE void operator()(Shorts& sum, Shorts nibbles, Shorts codes) const {
+      ByteMultiply::add(sum, ByteMultiply::multiply(nibbles, codes));
+    }
+  };
+
+  template <class Tile>
+  MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
+                                    typename Tile::template Grid<Ints>& sums) {
+    do {
+      typename Tile::template Grid<Shorts> narrow = {};
+      const int64_t count = lines < kShortSegment ? lines : kShortSegment;
+      const int64_t end = tile.offset + count * kEncodedLineBytes;
+      // Not adding the first products to zero saves a twentieth of the arithmetic, for more code.
+      constexpr bool kPeels = Tile::kIsExpanded && Tile::kHasShortSegments;
+      if (kPeels) tile.template add_line<Shorts>(narrow, AddProducts{}, StartProducts{});
+      while (tile.offset != end) tile.template add_line<Shorts>(narrow, AddProducts{});
+      MOE_FOR_GRID(Tile::kRows, Tile::kPanels * kPanelVectors) {
+        sums[row][v] += ByteMultiply::sum_pairs(narrow[row][v]);
+      }
+    } while (!Tile::kHasShortSegments && (lines -= kShortSegment) > 0);
+  }
+};
