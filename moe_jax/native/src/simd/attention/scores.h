@@ -1,7 +1,9 @@
 // Queries times keys.
 
-// A tile of scores is two vectors of rows by this many keys, which takes 3/4 of the registers.
+// A tile of scores takes 3/4 of the registers: two vectors of rows by this many keys. With enough
+// rows and registers it is twice as high and half as wide, which needs fewer loads.
 constexpr int kTileKeys = kRegisters * 3 / 8;
+constexpr int kMostScoreVectors = kRegisters / 8;
 // Keys are widened this many values at a time, so that they and the queries' share stay in L1.
 constexpr int64_t kTileDepth = 128;
 constexpr int kUnrolledDepth = 4;
@@ -67,12 +69,12 @@ void widen_keys(const CacheRows& keys, int64_t first, int64_t d, int64_t depth, 
   }
 }
 
-// The scores of kVectors vectors of rows and kTileKeys keys, over a padded depth.
-template <int kVectors>
+// The scores of kVectors vectors of rows and kKeys keys, over a padded depth.
+template <int kVectors, int kKeys = kTileKeys>
 MOE_INLINE void score_tile(const float* queries, int64_t query_stride, const float* keys,
                            int64_t depth, bool adds, float* out, int64_t out_stride,
                            Prefetcher& prefetcher) {
-  Floats sums[kVectors][kTileKeys];
+  Floats sums[kVectors][kKeys];
   MOE_UNROLL for (int v = 0; v < kVectors; ++v) clear(sums[v]);
   for (const float* end = keys + depth; keys != end;) {
     prefetcher.step();
@@ -82,8 +84,12 @@ MOE_INLINE void score_tile(const float* queries, int64_t query_stride, const flo
         Floats rows[kVectors];
         MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
           rows[v] = load<Floats>(queries + v * query_stride + d * kLanes);
+          // So many queries come from L2, but a prefetch is only worth a whole line.
+          if (kVectors == 2 && sizeof(Floats) == kCacheLine) {
+            prefetch(uintptr_t(queries + v * query_stride + d * kLanes) + 8 * kCacheLine);
+          }
         }
-        MOE_UNROLL for (int key = 0; key < kTileKeys; ++key) {
+        MOE_UNROLL for (int key = 0; key < kKeys; ++key) {
           const Floats x = splat(keys[key * kTileDepth + d]);
           MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
             sums[v][key] = multiply_add(x, rows[v], sums[v][key]);
@@ -93,7 +99,7 @@ MOE_INLINE void score_tile(const float* queries, int64_t query_stride, const flo
     }
   }
   MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-    MOE_UNROLL for (int key = 0; key < kTileKeys; ++key) {
+    MOE_UNROLL for (int key = 0; key < kKeys; ++key) {
       float* to = out + v * out_stride + key * kLanes;
       store(to, adds ? sums[v][key] + load<Floats>(to) : sums[v][key]);
     }
@@ -112,13 +118,21 @@ void score_many(const float* packed, const CacheRows& keys, bool adds, Upcoming&
       with_cache_format(keys.dtype, [&](auto format) {
         widen_keys<decltype(format)>(keys, first, d, depth, widened);
       });
-      for (int64_t row = 0; row < rows; row += kPair) {
-        const int64_t last = std::min(row + kPair, rows) - 1;
-        if (first >= scores.ends[last] || first + kTileKeys <= scores.begins[row]) continue;
+      for (int64_t row = 0, height; row < rows; row += height) {
+        constexpr int64_t kHighest = kMostScoreVectors * kLanes;
+        height = rows - row >= kHighest ? kHighest : std::min<int64_t>(rows - row, kPair);
+        if (first >= scores.ends[row + height - 1] || first + kTileKeys <= scores.begins[row])
+          continue;
         const float* queries = packed + row * width + d * kLanes;
         float* out = scores.data + row * scores.capacity + first * kLanes;
         const int64_t stride = scores.capacity * kLanes;
-        if (rows - row > kLanes) {
+        if (kHighest > kPair && height == kHighest) {
+          for (int key = 0; key < kTileKeys; key += kTileKeys / 2) {
+            score_tile<kMostScoreVectors, kTileKeys / 2>(queries, width * kLanes,
+                                                         widened + key * kTileDepth, depth, adds,
+                                                         out + key * kLanes, stride, prefetcher);
+          }
+        } else if (height > kLanes) {
           score_tile<2>(queries, width * kLanes, widened, depth, adds, out, stride, prefetcher);
         } else {
           score_tile<1>(queries, width * kLanes, widened, depth, adds, out, stride, prefetcher);

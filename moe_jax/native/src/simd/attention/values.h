@@ -83,6 +83,13 @@ void sum_many(const Scores& scores, const float* decay, const CacheRows& values,
         const size_t row = 2 * (first + i);
         weights[i] = scores.data + (row - row % kLanes) * scores.capacity + row % kLanes;
       }
+      // The next tile's sums are in L2, and it cannot start without them.
+      MOE_UNROLL for (int row = 2 * kTwos; row < 4 * kTwos; ++row) {
+        const uintptr_t next =
+            uintptr_t(sums[2 * first] + column) + row * sums.stride * sizeof(float);
+        MOE_UNROLL for (size_t i = 0; i < sizeof(float[kSumColumns]); i += kCacheLine)
+            prefetch(next + i);
+      }
       const auto weight = [&](int row, int64_t key) __attribute__((always_inline)) {
         return weights[row / 2][key * kLanes + row % 2];
       };

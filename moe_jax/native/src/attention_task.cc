@@ -1,0 +1,180 @@
+// One task of attention: a tile of queries takes a range of keys, a block at a time.
+#include <numeric>
+
+#include "attention_state.h"
+
+namespace moe {
+namespace {
+
+// Few query rows are limited by memory: short blocks keep every head's share of them in L1.
+constexpr int64_t kStreamedKeys = 32;
+// One token's many rows also wait for memory: a block of every head, and the next, must fit in L2.
+constexpr int64_t kDecodedKeys = 48;
+
+// The kernels would fetch a first block out of order, a little of each row at a time.
+void prefetch_all(const Upcoming& upcoming) {
+  for (const Span* span = upcoming.later - 1; span->begin != span->end; ++span) {
+    for (uintptr_t line = span->begin; line != span->end; line += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line), /*write=*/0, /*locality=*/2);
+      asm volatile("");  // GCC drops a call that does nothing but prefetch.
+    }
+  }
+}
+
+}  // namespace
+
+int64_t Attention::keys_per_block(const QueryTile& tile) const {
+  if (tile.tokens * sharing_ < kManyRows) return kStreamedKeys;
+  return tile.tokens == 1 && kv_heads_ > 1 ? std::min(tile_keys_, kDecodedKeys) : tile_keys_;
+}
+
+// The slots of keys [first, first + count). Those past the tile's last key repeat it.
+void Attention::find_slots(const QueryTile& tile, int64_t first, int64_t count,
+                           int64_t* slots) const {
+  const int32_t* page = tile.pages + first / page_size_;
+  const int64_t real = std::min(count, mask_.end(tile, tile.tokens - 1) - first);
+  for (int64_t i = 0, offset = first % page_size_; i < real; offset = 0, ++page) {
+    const int64_t run = std::min(page_size_ - offset, real - i);
+    std::iota(slots + i, slots + i + run,
+              std::clamp<int64_t>(*page, 0, pages_ - 1) * page_size_ + offset);
+    i += run;
+  }
+  std::fill(slots + real, slots + count, slots[real - 1]);
+}
+
+CacheRows Attention::cache_rows(const Cache& cache, int64_t head, const int64_t* slots) const {
+  const Array& array = cache.array;
+  return {array.at(head * cache.width), array.dtype, cache.width,
+          kv_heads_ * cache.width * array.item_bytes, slots};
+}
+
+// Everything that a tile reads of some slots, in the order that it lies in.
+Upcoming Attention::find_spans(const QueryTile& tile, const int64_t* slots, int64_t count,
+                               Workspace& space) const {
+  Span *const spans = space.spans.resize(caches_.size() * count + 1), *span = spans;
+  int64_t pieces = 0;
+  for (const Cache& cache : caches_) {
+    const CacheRows rows = cache_rows(cache, tile.first_head, slots);
+    const int64_t bytes = tile.heads * cache.width * cache.array.item_bytes;
+    for (int64_t i = 0; i < count && bytes > 0;) {
+      const uintptr_t begin = uintptr_t(rows[i++]) / kCacheLine * kCacheLine;
+      while (bytes == rows.stride && i < count && slots[i] == slots[i - 1] + 1) ++i;
+      const uintptr_t length = (uintptr_t(rows[i - 1]) + bytes - begin + kPiece - 1) / kPiece;
+      *span++ = {begin, begin + length * kPiece};
+      pieces += length;
+    }
+  }
+  *span = {};
+  return {*spans, spans + 1, pieces};
+}
+
+// Scaled and packed, by head and then part.
+void Attention::load_queries(const QueryTile& tile, Workspace& space) const {
+  const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
+  float* packed = space.queries.resize(tile.heads * padded * key_width_);
+  int64_t* indices = space.slots.resize(rows + kPanel);
+  for (int64_t head = 0; head < tile.heads; ++head) {
+    for (int64_t token = 0; token < tile.tokens; ++token) {
+      std::iota(indices + token * sharing_, indices + (token + 1) * sharing_,
+                global_row(tile, head, token));
+    }
+    std::fill_n(indices + rows, kPanel, indices[rows - 1]);
+    for (const auto& [queries, keys] : parts_) {
+      const int64_t stride = keys.width * queries.item_bytes;
+      simd_.pack_queries({queries.data, queries.dtype, keys.width, stride, indices}, rows, scale_,
+                         keys.array.dtype, packed);
+      packed += padded * round_up(keys.width, kKeyPadding);
+    }
+  }
+}
+
+void Attention::start(const Task& task, Partial& partial) const {
+  const int64_t rows = task.tile->heads * padded_rows(task.tile->tokens * sharing_);
+  // The extra panel keeps the rows of a tile in different sets of the processor's cache.
+  const int64_t stride = round_up(value_width_, kValuePadding) + kPanel;
+  float* sums = partial.memory.resize(rows * (stride + 3));
+  float* softmax = sums + rows * stride;
+  partial.task = task;
+  partial.sums = {sums, rows, stride};
+  partial.softmax = {/*max=*/softmax + rows, /*sum=*/softmax, /*decay=*/softmax + 2 * rows};
+  std::fill(sums, partial.softmax.max, 0.0f);
+  std::fill_n(partial.softmax.max, rows, -kInfinity);
+}
+
+// Room for the scores of keys [first, first + count), with the range that each row sees.
+Scores Attention::mask_block(const QueryTile& tile, int64_t first, int64_t count,
+                             Workspace& space) const {
+  const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
+  int32_t *begins = space.bounds.resize(2 * padded), *ends = begins + padded;
+  const bool is_all_seen =
+      mask_.begin(tile, tile.tokens - 1) <= first && mask_.end(tile, 0) >= first + count;
+  for (int64_t token = 0, row = 0; row < padded; ++token) {
+    const int64_t next = is_all_seen || token == tile.tokens - 1 ? padded : row + sharing_;
+    std::fill(begins + row, begins + next,
+              std::clamp<int64_t>(mask_.begin(tile, token) - first, 0, count));
+    std::fill(ends + row, ends + next,
+              std::clamp<int64_t>(mask_.end(tile, token) - first, 0, count));
+    row = next;
+  }
+  const int64_t capacity = round_up(count, kPanel) + kPanel;
+  return {space.scores.resize(padded * capacity), rows, count, capacity, begins, ends};
+}
+
+void Attention::attend(const Task& task, bool keeps_logits, Workspace& space,
+                       Partial& partial) const {
+  const QueryTile& tile = *task.tile;
+  const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
+  const int64_t block = std::min(keys_per_block(tile), task.key_end - task.key_begin);
+  start(task, partial);
+  if (block <= 0) return;
+  load_queries(tile, space);
+  const int64_t kept_stride = keys_per_block(tile);
+  const int64_t blocks = ceil_div(task.key_end - task.key_begin, block);
+  float* kept =
+      keeps_logits ? partial.logits.resize(blocks * tile.heads * rows * kept_stride) : nullptr;
+  float* panel = rows < kManyRows ? nullptr : space.panel.resize(block * kValuePadding);
+  float* scales = scales_ ? space.scales.resize(block + kPanel) : nullptr;
+  int64_t* slots = space.slots.resize(2 * block + kPanel);
+
+  for (int64_t first = task.key_begin; first < task.key_end; first += block) {
+    const int64_t count = std::min(block, task.key_end - first);
+    const int64_t next_count = std::min(block, task.key_end - first - count);
+    find_slots(tile, first, count + next_count + kPanel, slots);
+    if (first == task.key_begin) prefetch_all(find_spans(tile, slots, count, space));
+    for (int64_t i = 0; scales && i < round_up(count, kPanel); ++i) {
+      scales[i] = scales_[slots[i]];
+      if (i < next_count) __builtin_prefetch(scales_ + slots[count + i]);
+    }
+    // Each product prefetches a share of the next block that matches its share of the work.
+    Upcoming upcoming = find_spans(tile, slots + count, next_count, space);
+    int64_t pieces = upcoming.pieces;
+    const float rate =
+        float(pieces) / std::max<int64_t>(tile.heads * (key_width_ + value_width_), 1);
+    const auto share = [&](int64_t width) -> Upcoming& {
+      upcoming.pieces = std::min<int64_t>(width * rate + 0.999f, pieces);
+      pieces -= upcoming.pieces;
+      return upcoming;
+    };
+    const Scores scores = mask_block(tile, first, count, space);
+    const float* queries = space.queries.get();
+    for (int64_t head = 0, top = 0; head < tile.heads; ++head, top += padded) {
+      for (const Part& part : parts_) {
+        const bool is_first = &part == &parts_.front();
+        const int64_t width = round_up(part.keys.width, kKeyPadding);
+        simd_.score_keys(queries, cache_rows(part.keys, tile.first_head + head, slots), !is_first,
+                         share(width), scores);
+        if (scales && is_first) simd_.scale_scores(scales, scores);
+        queries += padded * width;
+      }
+      if (kept) simd_.copy_scores(scores, {kept, rows, kept_stride}), kept += rows * kept_stride;
+      const auto [max, sum, decay] = partial.softmax;
+      simd_.fold_scores(scores, {max + top, sum + top, decay + top});
+      if (scales) simd_.scale_scores(scales, scores);
+      simd_.sum_values(scores, decay + top,
+                       cache_rows(caches_.back(), tile.first_head + head, slots),
+                       share(value_width_), panel, {partial.sums[top], rows, partial.sums.stride});
+    }
+  }
+}
+
+}  // namespace moe
