@@ -51,6 +51,18 @@ def test_extreme_codes_multiply_exactly(kind, limit):
         np.testing.assert_array_equal(actual, expected.astype(np.float32))
 
 
+def test_every_pair_of_activations_multiplies_exactly():
+    """x86's byte multiply saturates once neighbours add up to over 128 in size."""
+    values = np.arange(-128, 128, dtype=np.int8)
+    pairs = np.stack(np.meshgrid(values, values), -1).reshape(-1, 2)
+    x = np.random.default_rng(0).permutation(pairs).reshape(-1, 128)
+    codes = np.tile(np.int8([[127, -128, 127, -128], [127, -128, -128, 127]]), (64, 1))
+    w = harness.quantized(codes, np.ones((1, 4), np.float32), "int8", None, True)
+    rows = mj.QArray.from_codes(x, np.ones((len(x), 1)), "int8", axis=-1)
+    for actual in harness.on_each_instruction_set(native(mj.matmul), rows, w):
+        np.testing.assert_array_equal(actual, x.astype(np.int64) @ codes)
+
+
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_decode_streams_several_panels_at_once(kind):
     rng = np.random.default_rng(0)

@@ -100,7 +100,10 @@ void Product::plan_segments() {
   }
   const int64_t header_bytes = segments_.size() * sizeof(SegmentHeader);
   for (Segment& segment : segments_) segment.offset += header_bytes;
-  prepared_bytes_ = header_bytes + encoded_bytes;
+  remainders_offset_ = header_bytes + encoded_bytes;
+  const int64_t most_remainders = integer_kernels().split ? lines_ + segments_.size() : 0;
+  prepared_bytes_ = remainders_offset_ + most_remainders * sizeof(Remainder);
+  require(prepared_bytes_ <= std::numeric_limits<uint32_t>::max(), "rows are too long");
 }
 
 bool Product::prepares_like(const Product& other) const {
@@ -143,6 +146,8 @@ void Product::encode(const int8_t* codes, const float* scales, byte* prepared) c
   const int64_t per_line = line_codes();
   auto* header = reinterpret_cast<SegmentHeader*>(prepared);
   int32_t offset = 0;
+  auto* remainders = reinterpret_cast<Remainder*>(prepared + remainders_offset_);
+  const auto place = [&] { return uint32_t(reinterpret_cast<byte*>(remainders) - prepared); };
   std::vector<int8_t> padded;
   for (const Segment& segment : segments_) {
     const int8_t* lines = codes + segment.begin;
@@ -152,7 +157,11 @@ void Product::encode(const int8_t* codes, const float* scales, byte* prepared) c
       lines = padded.data();
     }
     offset += integer.encode(lines, segment.lines, prepared + segment.offset);
-    *header++ = {scales[segment.activation_group], offset};
+    const uint32_t begin = place();
+    if (integer.split) {
+      remainders = integer.split(prepared + segment.offset, segment.lines, remainders);
+    }
+    *header++ = {scales[segment.activation_group], offset, begin, place()};
     if (!segment.suspends) offset = 0;
   }
 }

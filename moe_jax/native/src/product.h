@@ -68,6 +68,7 @@ class Product {
   int64_t bits_, experts_, inputs_, outputs_, weight_group_, activation_group_;
   bool is_packed_;
   int64_t lines_ = 0, weight_groups_ = 0, longest_segment_ = 0, prepared_bytes_;
+  int64_t remainders_offset_ = 0;
   std::vector<Segment> segments_;
 };
 

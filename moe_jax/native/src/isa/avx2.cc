@@ -78,8 +78,6 @@ MOE_INLINE auto reduce(Vector x, Combine combine) {
   return combine(x, Vector(_mm256_permute_ps(__m256(x), 0xb1)))[0];
 }
 
-MOE_INLINE unsigned lane_mask(Ints x) { return _mm256_movemask_ps(__m256(x)); }
-
 #include "../simd/all.h"
 
 struct ByteMultiply {

@@ -81,23 +81,24 @@ MOE_INLINE auto reduce(Vector x, Combine combine) {
   return combine(x, Vector(_mm512_permute_ps(__m512(x), 0xb1)))[0];
 }
 
-MOE_INLINE unsigned lane_mask(Ints x) { return _mm512_movepi32_mask(__m512i(x)); }
-
 #include "../simd/all.h"
 
 struct ByteMultiply {
-  MOE_INLINE static Shorts multiply(Shorts nibbles, Shorts codes) {
-    return Shorts(_mm512_maddubs_epi16(__m512i(nibbles), __m512i(codes)));
+  MOE_INLINE static Shorts multiply(Shorts weights, Shorts codes) {
+    return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(codes)));
   }
   MOE_INLINE static void add(Shorts& sum, Shorts products) {
     asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(products));
+  }
+  MOE_INLINE static unsigned nonzero_lanes(Shorts x) {
+    return _mm512_test_epi32_mask(__m512i(x), __m512i(x));
   }
   MOE_INLINE static Ints sum_pairs(Shorts x) {
     return Ints(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1)));
   }
 };
 
-constexpr Kernels kKernels = make_kernels<WideningDot<8>, NibbleDot<ByteMultiply>>("avx512");
+constexpr Kernels kKernels = make_kernels<PairDot<ByteMultiply>, NibbleDot<ByteMultiply>>("avx512");
 
 }  // namespace
 }  // namespace moe::avx512

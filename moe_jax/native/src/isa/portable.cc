@@ -65,8 +65,6 @@ MOE_INLINE auto reduce(Vector x, Combine combine) {
   return combine(x, Vector{x[1], x[0], x[3], x[2]})[0];
 }
 
-MOE_INLINE unsigned lane_mask(Ints x) { return (x[0] & 1) | (x[1] & 2) | (x[2] & 4) | (x[3] & 8); }
-
 #include "../simd/all.h"
 
 constexpr Kernels kKernels = make_kernels<WideningDot<8>, WideningDot<4>>("portable");

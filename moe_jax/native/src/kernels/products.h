@@ -24,10 +24,18 @@ struct Segment {
   int64_t end_line() const { return first_line + lines; }
 };
 
-// A prepared row of integer activations is one header per segment, then the encoded segments.
+// A prepared row of integer activations is one header per segment, then the encoded segments, then
+// any remainders.
 struct SegmentHeader {
   float scale;
   int32_t offset;  // what weights that are multiplied as unsigned add to every sum
+  uint32_t remainders_begin, remainders_end;  // in bytes, into the row
+};
+
+// Activations taken out of a line of a segment, to be multiplied on their own.
+struct Remainder {
+  int32_t line;
+  uint32_t codes;
 };
 
 struct IntegerPanels {
@@ -51,6 +59,9 @@ struct IntegerPanels {
 struct IntegerKernels {
   int64_t encoded_line_bytes;  // of the activations that meet one line of weights
   int32_t (*encode)(const int8_t* codes, int64_t lines, byte* encoded);  // returns the offset
+  // Null, or moves what `multiply` cannot take in one go out of an encoded segment. There is room
+  // for a remainder per line. Returns their end.
+  Remainder* (*split)(byte* encoded, int64_t lines, Remainder* remainders);
   void (*multiply)(const IntegerPanels& panels, const byte* const* prepared_rows, Rows out);
 };
 

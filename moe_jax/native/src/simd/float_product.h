@@ -1,37 +1,5 @@
 // Float products, accumulated in float32.
 
-// out[kRows][kPanel] += rows[kRows][depth] x panel[depth][kPanel]. With kStreams, the panel is
-// part of a matrix in memory, and the `depth` rows below it are prefetched.
-template <int kRows, class Format, bool kStreams>
-MOE_INLINE void float_tile(const float* const (&rows)[kRows], int64_t depth, const byte* panel,
-                           int64_t panel_stride, float* out, int64_t out_stride) {
-  Floats sums[kRows][kPanelVectors];
-  MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-    MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      sums[row][v] = load<Floats>(out + row * out_stride + v * kLanes);
-    }
-  }
-  MOE_UNROLL_TWICE for (int64_t k = 0; k < depth; ++k) {
-    const byte* line = panel + k * panel_stride;
-    if (kStreams) prefetch(uintptr_t(line) + depth * panel_stride);
-    Floats weights[kPanelVectors];
-    MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      weights[v] = Format::read(line + v * kLanes * Format::kBytes);
-    }
-    MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-      const Floats x = splat(rows[row][k]);
-      MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        sums[row][v] = multiply_add(x, weights[v], sums[row][v]);
-      }
-    }
-  }
-  MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-    MOE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      store(out + row * out_stride + v * kLanes, sums[row][v]);
-    }
-  }
-}
-
 // out[kRows][panels] += rows[kRows][depth] x panels[depth], where a panel starts `panel_bytes`
 // after its neighbour and has a line every `line_bytes`. It may prefetch the next `depth` lines.
 template <int kRows, class Format, bool kPrefetches>

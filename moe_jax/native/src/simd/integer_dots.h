@@ -1,5 +1,5 @@
 // A "Dot" says how one line of weights meets the activations: in kSteps steps, each multiplying a
-// vector of weights by four broadcast bytes of encoded activations. These two are built on an
+// vector of weights by four broadcast bytes of encoded activations. These are built on an
 // instruction set's primitives; a set with a dot-product instruction brings its own.
 
 // Widens both sides to int16. A step takes codes 0 and 2, or 1 and 3, of a column's four.
@@ -91,3 +91,61 @@ struct NibbleDot {
     } while (!Tile::kHasShortSegments && (lines -= kShortSegment) > 0);
   }
 };
+
+// Int8 weights plus 128, as unsigned bytes, against int8 activations: three instructions where
+// widening takes four. x86's byte multiply adds neighbouring products in int16 and saturates, but
+// only if two neighbouring activations add up to over 128 in size. Few pairs do, since codes are
+// scaled by their group's largest. The second of such a pair becomes a remainder.
+template <class ByteMultiply>
+struct PairDot {
+  static constexpr int kSteps = 1;
+  static constexpr int kEncodedLineBytes = 4;
+  static constexpr bool kNeedsOffset = true;
+  static constexpr int kShortSegment = 0;
+
+  static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
+    std::memcpy(encoded, codes, 4 * lines);
+    int32_t sum = 0;
+    for (int64_t i = 0; i < 4 * lines; ++i) sum += codes[i];
+    return 128 * sum;
+  }
+
+  static Remainder* split(byte* encoded, int64_t lines, Remainder* remainders) {
+    for_vectors(lines, [&](int64_t first, auto left) {
+      byte* at = encoded + first * kEncodedLineBytes;
+      const Shorts pairs = Shorts(read_some(at, left));
+      const Shorts sums = ByteMultiply::multiply(Shorts{} + 0x0101, pairs);
+      const Shorts moved = (sums > 128 || sums < -128) & pairs & int16_t(-256);
+      write_some(at, Floats(pairs ^ moved), left);
+      for (unsigned lanes = ByteMultiply::nonzero_lanes(moved); lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        *remainders++ = {int32_t(first + lane), Words(moved)[lane]};
+      }
+    });
+    return remainders;
+  }
+
+  MOE_INLINE static Shorts expand(const byte* line, int, int vector) {
+    return Shorts(load<Words>(line + vector * sizeof(Shorts)) ^ 0x80808080);
+  }
+
+  struct AddProducts {
+    MOE_INLINE void operator()(Ints& sum, Shorts weights, Shorts codes) const {
+      add_pair_products(sum, ByteMultiply::multiply(weights, codes), Shorts{} + 1);
+    }
+  };
+
+  template <class Tile>
+  MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
+                                    typename Tile::template Grid<Ints>& sums) {
+    const int64_t end = tile.offset + lines * kEncodedLineBytes;
+    do {
+      tile.template add_line<Ints>(sums, AddProducts{});
+    } while (tile.offset != end);
+  }
+};
+
+template <class Dot>
+constexpr bool kHasRemainders = false;
+template <class ByteMultiply>
+constexpr bool kHasRemainders<PairDot<ByteMultiply>> = true;

@@ -75,6 +75,27 @@ struct Tile {
     offset += Dot::kEncodedLineBytes;
     line += kWeightLineBytes;
   }
+
+  MOE_INLINE const SegmentHeader& header(int row, int64_t segment) const {
+    return reinterpret_cast<const SegmentHeader*>(rows[row])[segment];
+  }
+
+  // `first_line` is what `line` was at the start of the segment.
+  MOE_INLINE void add_remainders(Grid<Ints>& sums, int64_t segment, int64_t first_line) {
+    MOE_UNROLL for (int row = 0; row < kRows; ++row) {
+      const byte* end = rows[row] + header(row, segment).remainders_end;
+      const byte* next = rows[row] + header(row, segment).remainders_begin;
+      for (; next != end; next += sizeof(Remainder)) {
+        const auto* remainder = reinterpret_cast<const Remainder*>(next);
+        const Shorts codes = Shorts(Words{} + remainder->codes);
+        line = first_line + remainder->line * kWeightLineBytes;
+        MOE_UNROLL for (int v = 0; v < kPanels * kPanelVectors; ++v) {
+          typename Dot::AddProducts{}(sums[row][v],
+                                      weights(v / kPanelVectors, 0, v % kPanelVectors), codes);
+        }
+      }
+    }
+  }
 };
 
 // Some panels over segments [begin, end): few enough weights to stay in cache, even expanded.
@@ -95,7 +116,7 @@ __attribute__((noinline)) void join_parts(const Segment& part, const PanelChoice
   constexpr int kVectors = kPanels * kPanelVectors;
   for (int64_t row = 0; row < rows; ++row, sums += kVectors, unscaled += stride) {
     for (int v = 0; v < kVectors && part.resumes; ++v) {
-      sums[v] += load<Ints>(unscaled + panels.column(v));
+      sums[v] = Ints(Words(sums[v]) + load<Words>(unscaled + panels.column(v)));
     }
     for (int v = 0; v < kVectors; ++v) store(unscaled + panels.column(v), sums[v]);
   }
@@ -128,9 +149,10 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
     }
   }
   for (int64_t index = pass.begin; index < pass.end; ++index, ++segment) {
-    tile.line = (segment->first_line - origin) * tile.kWeightLineBytes;
+    const int64_t first_line = tile.line = (segment->first_line - origin) * tile.kWeightLineBytes;
     Ints sums[kRows][kVectors] = {};
     Dot::accumulate(tile, segment->lines, sums);
+    if constexpr (kHasRemainders<Dot>) tile.add_remainders(sums, index, first_line);
     asm("" : "+m"(totals));  // keeps them in memory: the loop above needs every register
     if (!kShort && __builtin_expect(segment->resumes || segment->suspends, 0)) {
       Ints joined[kRows * kVectors];
@@ -144,10 +166,12 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
       prefetch(uintptr_t(panel + group) + pass.scales_ahead * sizeof(float));
     }
     MOE_FOR_GRID(kRows, kVectors) {
-      const auto* header = reinterpret_cast<const SegmentHeader*>(tile.rows[row]) + index;
+      const SegmentHeader& header = tile.header(row, index);
       const float* scale = scales[v / kPanelVectors] + group + v % kPanelVectors * kLanes;
-      const Ints exact = sums[row][v] - (Dot::kNeedsOffset ? header->offset : 0);
-      totals[row][v] = multiply_add(__builtin_convertvector(exact, Floats) * header->scale,
+      // With the offset in it, a sum may have wrapped around.
+      const Ints exact =
+          Ints(Words(sums[row][v]) - uint32_t(Dot::kNeedsOffset ? header.offset : 0));
+      totals[row][v] = multiply_add(__builtin_convertvector(exact, Floats) * header.scale,
                                     load<Floats>(scale), totals[row][v]);
     }
   }
@@ -252,9 +276,14 @@ void multiply_integers(const IntegerPanels& weights, const byte* const* rows, Ro
   }
 }
 
+template <class Dot>
+constexpr IntegerKernels integer_kernels() {
+  IntegerKernels kernels{Dot::kEncodedLineBytes, Dot::encode, nullptr, multiply_integers<Dot>};
+  if constexpr (kHasRemainders<Dot>) kernels.split = Dot::split;
+  return kernels;
+}
+
 template <class Int8Dot, class Int4Dot>
 constexpr ProductKernels product_kernels() {
-  return {{Int8Dot::kEncodedLineBytes, Int8Dot::encode, multiply_integers<Int8Dot>},
-          {Int4Dot::kEncodedLineBytes, Int4Dot::encode, multiply_integers<Int4Dot>},
-          multiply_floats};
+  return {integer_kernels<Int8Dot>(), integer_kernels<Int4Dot>(), multiply_floats};
 }
