@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from moe_jax.models import host_memory
 from moe_jax.models.config import Fields, read_json
+from moe_jax.native import host_memory
 
 _DTYPES = {
     "BF16": jnp.bfloat16,

@@ -4,6 +4,7 @@ from typing import TypeVar, cast
 
 import jax
 
+from moe_jax.native import host_memory
 from moe_jax.ops import backends
 from moe_jax.ops.target import Target
 from moe_jax.quant import QArray, to_layout
@@ -32,4 +33,7 @@ def pack(w: W, *, device_kind: str | None = None) -> W:
     layout = "plain"
     if target.backend and not (backend := backends.load(target.backend)).unavailable():
         layout = backend.preferred_layout(w)
-    return cast(W, to_layout(w, layout))
+    packed = to_layout(w, layout)
+    if layout == "cpu" and w.layout != layout:
+        packed = jax.tree.map(host_memory.in_huge_pages, packed)
+    return cast(W, packed)

@@ -55,6 +55,18 @@ def test_the_packed_layout_reads_back(kind):
     jax.tree.map(np.testing.assert_array_equal, to_layout(packed, "plain"), plain)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked for huge pages")
+@pytest.mark.parametrize("committed", [False, True])
+def test_large_packed_weights_start_on_a_huge_page_and_stay_on_their_device(committed):
+    plain = weights(np.random.default_rng(0), (2048, 1024), "int8", packed=False)
+    plain = jax.device_put(plain, jax.devices()[-1]) if committed else plain
+    packed, expected = mj.pack(plain), jax.jit(mj.pack)(plain)
+    codes = packed.stored_codes
+    assert codes.unsafe_buffer_pointer() % 2**21 == 0
+    assert (codes.devices(), codes.committed) == (plain.stored_codes.devices(), committed)
+    jax.tree.map(np.testing.assert_array_equal, packed, expected)
+
+
 def test_calls_from_many_threads_share_the_pool():
     rng = np.random.default_rng(0)
     w, inputs = weights(rng, (64, 512), "int8"), normal(rng, (8, 3, 64))

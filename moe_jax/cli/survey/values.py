@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 import moe_jax as mj
-from moe_jax.models import host_memory
+from moe_jax.native import host_memory
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Kind
 

@@ -5,6 +5,7 @@ import math
 import mmap
 import sys
 
+import jax
 import numpy as np
 
 _ALIGNMENT = 64  # XLA copies an array that starts anywhere else.
@@ -24,3 +25,16 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
     return np.ndarray(shape, dtype, memory, start)
+
+
+def in_huge_pages(array: jax.Array) -> jax.Array:
+    """A copy of a large array on one CPU device, made by `empty`. Any other comes back as it is."""
+    if isinstance(array, jax.core.Tracer) or sys.platform != "linux" or array.nbytes < _HUGE_PAGE:
+        return array
+    device, *others = array.sharding.device_set
+    if others or device.platform != "cpu" or not array.is_fully_addressable:
+        return array
+    memory = empty(array.shape, array.dtype)
+    memory[...] = array
+    with jax.default_device(device):
+        return jax.device_put(memory, array.sharding if array.committed else None)
