@@ -18,7 +18,8 @@ from moe_jax.cli.survey.cases import Operands
 from moe_jax.cli.survey.values import place
 from moe_jax.quant import QArray
 
-Grouped = tuple[Int8[Array, "E G O group"], Float[Array, "E G O"]]
+# The codes are [E, G, O, group], or [E, G, group, O] where they are swept for a single row.
+Grouped = tuple[Int8[Array, "E G _ _"], Float[Array, "E G O"]]
 
 
 def contender(case: Any, operands: Operands) -> Callable[[], Any]:
@@ -28,7 +29,8 @@ def contender(case: Any, operands: Operands) -> Callable[[], Any]:
         function = functools.partial(route, case.top_k, case.num_groups, case.top_groups)
     elif case.op == "moe_ffn":
         x, routing, *weights = operands
-        function, operands = moe_ffn, (x, routing.experts, routing.weights, *map(_grouped, weights))
+        grouped = (_grouped(w, _is_swept(_capacity(routing.experts, w.shape[0]))) for w in weights)
+        function, operands = moe_ffn, (x, routing.experts, routing.weights, *grouped)
     elif case.op == "post_projection":
         attention, w_uv, w_o = operands
         w_uv = _stored(w_uv.astype(jnp.float32)) if _on_cpu() else w_uv
@@ -62,7 +64,7 @@ def moe_ffn(
     down: Grouped,
 ) -> Float[Array, "T H"]:
     """It relies on the even load, so it pays for no padding and visits no idle expert."""
-    capacity = max(experts.size // len(gate[0]), 1)
+    capacity = _capacity(experts, len(gate[0]))
     order = jnp.argsort(experts.ravel())
     used = experts.ravel()[order][::capacity]
     rows = x[order // experts.shape[1]].reshape(len(used), capacity, -1)
@@ -118,21 +120,33 @@ def mla_attention(
 
 def _product(x: Float[Array, "M I"], w: Grouped, expert: Array) -> Float[Array, "M O"]:
     w_codes, w_scales = w
-    _, groups, columns, group_size = w_codes.shape
-    codes, scales = _quantize(x.reshape(len(x), groups, group_size))
+    _, groups, columns = w_scales.shape
+    codes, scales = _quantize(x.reshape(len(x), groups, -1))
     if not _on_cpu():
         left = (codes * scales).astype(jnp.bfloat16)
         right = (w_codes[expert] * w_scales[expert][..., None]).astype(jnp.bfloat16)
         return jnp.einsum("mgi,goi->mo", left, right, preferred_element_type=jnp.float32)
-    if len(x) == 1:  # XLA's fast int8 product needs two rows.
-        codes = jnp.concatenate([codes, codes])
+    if is_swept := _is_swept(len(x)):
+        codes = codes.astype(jnp.float32)
 
     def add_group(group: Array, total: Array) -> Array:
         left, right = codes[:, group], w_codes[expert, group]
-        exact = jnp.einsum("mi,oi->mo", left, right, preferred_element_type=jnp.int32)
-        return total + exact[: len(x)] * scales[:, group] * w_scales[expert, group]
+        if is_swept:
+            exact = sum(left[:, i, None] * right[i] for i in range(len(right)))
+        else:
+            exact = jnp.einsum("mi,oi->mo", left, right, preferred_element_type=jnp.int32)
+        return total + exact * scales[:, group] * w_scales[expert, group]
 
     return lax.fori_loop(0, groups, add_group, jnp.zeros((len(x), columns), jnp.float32))
+
+
+def _capacity(experts: Array, num_experts: int) -> int:
+    return max(experts.size // num_experts, 1)
+
+
+def _is_swept(rows: int) -> bool:
+    """For one row on a CPU, a fused sum of scaled weight rows beats any of XLA's products."""
+    return rows == 1 and _on_cpu()
 
 
 def _quantize(x: Array) -> tuple[Array, Array]:
@@ -140,12 +154,13 @@ def _quantize(x: Array) -> tuple[Array, Array]:
     return jnp.rint(x / scales).astype(jnp.int8), scales
 
 
-def _grouped(w: QArray) -> Grouped:
+def _grouped(w: QArray, is_swept: bool) -> Grouped:
     """A byte for each code, int4 too: XLA takes longer to split nibbles than to read them."""
     scales = jax.jit(lambda w: w.scales)(w)  # which leaves the codes undecoded
     experts, groups, columns = scales.shape
     first = jax.tree.map(lambda leaf: leaf[0], w)  # `RepeatedValues` gives all the same codes.
-    codes = first.codes.reshape(groups, -1, columns).swapaxes(1, 2)
+    codes = first.codes.reshape(groups, -1, columns)
+    codes = codes if is_swept else codes.swapaxes(1, 2)
     return place(codes, jax.ShapeDtypeStruct((experts, *codes.shape), codes.dtype)), scales
 
 
