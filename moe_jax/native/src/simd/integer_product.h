@@ -64,7 +64,8 @@ struct Tile {
         }
       }
     }
-    MOE_UNROLL for (int i = 0; i < kPanels; ++i) {
+    // Expanded weights have enough tiles to share out the panels.
+    MOE_UNROLL for (int i = 0; i < (kIsExpanded ? 1 : kPanels); ++i) {
       if (kSource == Source::kStreamed) {
         prefetch(uintptr_t(panels[i]) + line + kStreamLead);
       } else {
@@ -227,7 +228,10 @@ void tile_panels(const IntegerPanels& weights, const byte* const* rows, Rows out
   constexpr bool kExpands = kSource == Source::kExpanded;
   const int64_t pass_lines = std::min(weights.lines, kPassLines);
   const Scratch<byte> expanded(kExpands ? pass_lines * Dot::kSteps * kTilePanels * kLineBytes : 0);
-  const int64_t pace = ceil_div(kLineBytes, ceil_div(out.count, kMaxRows));
+  // Each of `shares` tiles, or groups of tiles, prefetches a run of lines of every panel.
+  constexpr int64_t kGroup = kExpands ? kTilePanels : 1;
+  const int64_t shares = ceil_div(out.count, kMaxRows) / kGroup,
+                pace = ceil_div(kLineBytes, shares);
   for (int64_t begin = 0, end; begin < weights.segment_count; begin = end) {
     end = weights.end_of_pass(begin);
     const Segment& own = weights.segments[begin];
@@ -249,9 +253,11 @@ void tile_panels(const IntegerPanels& weights, const byte* const* rows, Rows out
                              {codes, pace, weights.lines * kLineBytes},
                              expanded.get()};
       if (kExpands) expand_panels<Dot>(weights, pass, expanded.get());
+      int64_t tile = 0;
       for_tiles<kMaxRows>(out.count, [&](int64_t first, auto height) {
+        const int64_t share = std::min(tile / kGroup, shares - 1);
+        pass.ahead.codes = codes + tile++ % kGroup * pass.ahead.panel_bytes + share * pace * lines;
         integer_tile<Dot, height, kSource>(weights, pass, rows, first, out, unscaled);
-        pass.ahead.codes += pace * lines;
       });
     }
   }
@@ -259,7 +265,7 @@ void tile_panels(const IntegerPanels& weights, const byte* const* rows, Rows out
 
 template <class Dot>
 void multiply_integers(const IntegerPanels& weights, const byte* const* rows, Rows out) {
-  constexpr int64_t kRowsWorthExpanding = 17;
+  constexpr int64_t kRowsWorthExpanding = std::max(17, (kTilePanels - 1) * kTileRows + 1);
   // Expanding in registers takes some of those that would hold sums.
   constexpr int kStoredRows = kRegisters > 16 ? kTileRows : std::min(kTileRows, 4);
   constexpr int kStreamedRows = kTilePanels > 1 ? kStoredRows : 2;
