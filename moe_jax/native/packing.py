@@ -41,7 +41,7 @@ def pack_rows(rows: np.ndarray, bits: int, panels: np.ndarray, first_column: int
     row_bytes = rows.shape[1] * rows.itemsize
     panel_bytes = -(-row_bytes // 4) * 4 * PANEL
     fits = 0 <= first_column <= len(panels) * PANEL - len(rows)
-    if not (fits and panels.flags.c_contiguous and panels.nbytes == len(panels) * panel_bytes):
+    if not (fits and panels.flags.carray and panels.nbytes == len(panels) * panel_bytes):
         raise ValueError(f"{rows.shape} rows do not fit {panels.shape} from {first_column} on")
     sizes = (len(rows), row_bytes, bits, first_column)
     _library().moe_jax_pack_rows(rows.ctypes.data, *sizes, panels.ctypes.data)

@@ -45,7 +45,10 @@ MOE_INLINE void store_float16(void* to, Floats x) {
 }
 
 // Stops the compiler from loading a vector again for each use.
-MOE_INLINE void keep_in_register(Shorts& x) { asm("" : "+x"(x)); }
+template <class Vector>
+MOE_INLINE void keep_in_register(Vector& x) {
+  asm("" : "+x"(x));
+}
 
 // vpmaddwd is exact for every int8 pair, where vpmaddubsw would saturate. Given intrinsics, the
 // compiler regroups the chain of sums and spills the tile; assembly keeps each in its register.

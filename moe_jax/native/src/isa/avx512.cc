@@ -44,7 +44,10 @@ MOE_INLINE void store_float16(void* to, Floats x) {
 }
 
 // Stops the compiler from loading a vector again for each use.
-MOE_INLINE void keep_in_register(Shorts& x) { asm("" : "+v"(x)); }
+template <class Vector>
+MOE_INLINE void keep_in_register(Vector& x) {
+  asm("" : "+v"(x));
+}
 
 MOE_INLINE void add_pair_products(Ints& sum, Shorts a, Shorts b) {
   const Ints products = Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));

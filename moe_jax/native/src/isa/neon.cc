@@ -49,7 +49,8 @@ MOE_INLINE Floats load_float16(const void* from) {
 MOE_INLINE void store_float16(void* to, Floats x) { store(to, vcvt_f16_f32(float32x4_t(x))); }
 
 // No instruction has a memory operand, so a loaded vector stays in its register anyway.
-MOE_INLINE void keep_in_register(Shorts&) {}
+template <class Vector>
+MOE_INLINE void keep_in_register(Vector&) {}
 
 MOE_INLINE void transpose(Floats (&x)[kLanes]) {
   MOE_UNROLL for (int round = 0; round < 2; ++round) {

@@ -46,7 +46,8 @@ MOE_INLINE void store_float16(void* to, Floats x) {
   store_halves(to, half | (Words(x) >> 16 & 0x8000));
 }
 
-MOE_INLINE void keep_in_register(Shorts&) {}
+template <class Vector>
+MOE_INLINE void keep_in_register(Vector&) {}
 
 // Both factors fit in eight bits, so their product fits in sixteen.
 MOE_INLINE void add_pair_products(Ints& sum, Shorts a, Shorts b) {

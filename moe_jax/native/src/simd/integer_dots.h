@@ -82,9 +82,13 @@ struct NibbleDot {
       const int64_t count = lines < kShortSegment ? lines : kShortSegment;
       const int64_t end = tile.offset + count * kEncodedLineBytes;
       // Not adding the first products to zero saves a twentieth of the arithmetic, for more code.
-      constexpr bool kPeels = Tile::kIsExpanded && Tile::kHasShortSegments;
-      if (kPeels) tile.template add_line<Shorts>(narrow, AddProducts{}, StartProducts{});
-      while (tile.offset != end) tile.template add_line<Shorts>(narrow, AddProducts{});
+      if (Tile::kIsExpanded && Tile::kHasShortSegments) {
+        tile.template add_line<Shorts>(narrow, AddProducts{}, StartProducts{});
+        while (tile.offset != end) tile.template add_line<Shorts>(narrow, AddProducts{});
+      } else {
+        do tile.template add_line<Shorts>(narrow, AddProducts{});
+        while (tile.offset != end);
+      }
       MOE_FOR_GRID(Tile::kRows, Tile::kPanels * kPanelVectors) {
         sums[row][v] += ByteMultiply::sum_pairs(narrow[row][v]);
       }
@@ -94,8 +98,9 @@ struct NibbleDot {
 
 // Int8 weights plus 128, as unsigned bytes, against int8 activations: three instructions where
 // widening takes four. x86's byte multiply adds neighbouring products in int16 and saturates, but
-// only if two neighbouring activations add up to over 128 in size. Few pairs do, since codes are
-// scaled by their group's largest. The second of such a pair becomes a remainder.
+// only if two neighbouring activations add up to over 128 in size. The second of such a pair
+// becomes a remainder. Gaussian values leave one in a tenth of the lines, when scaled in groups of
+// 128.
 template <class ByteMultiply>
 struct PairDot {
   static constexpr int kSteps = 1;

@@ -109,17 +109,30 @@ struct Pass {
   const byte* expanded = nullptr;  // starts at the first line of segment `begin`
 };
 
-// Adds the sums of a part of a long segment to those of its earlier parts, which `unscaled` holds.
+MOE_INLINE Floats add_segment(Floats total, Ints sum, int32_t offset, float row_scale,
+                              const float* scales) {
+  // With the offset in it, a sum may have wrapped around.
+  const Ints exact = Ints(Words(sum) - uint32_t(offset));
+  return multiply_add(__builtin_convertvector(exact, Floats) * row_scale, load<Floats>(scales),
+                      total);
+}
+
+// Adds one row's sums over a part of a long segment to those of its earlier parts, which `unscaled`
+// holds. The last part adds them all to the totals.
 template <int kPanels>
-__attribute__((noinline)) void join_parts(const Segment& part, const PanelChoice<kPanels>& panels,
-                                          int64_t rows, Ints* sums, int32_t* unscaled,
-                                          int64_t stride) {
+__attribute__((noinline)) void add_part(const IntegerPanels& weights, const Segment& part,
+                                        const PanelChoice<kPanels>& panels,
+                                        const SegmentHeader& header, Ints* sums, int32_t* unscaled,
+                                        Floats* totals) {
   constexpr int kVectors = kPanels * kPanelVectors;
-  for (int64_t row = 0; row < rows; ++row, sums += kVectors, unscaled += stride) {
-    for (int v = 0; v < kVectors && part.resumes; ++v) {
-      sums[v] = Ints(Words(sums[v]) + load<Words>(unscaled + panels.column(v)));
-    }
-    for (int v = 0; v < kVectors; ++v) store(unscaled + panels.column(v), sums[v]);
+  for (int v = 0; v < kVectors && part.resumes; ++v) {
+    sums[v] = Ints(Words(sums[v]) + load<Words>(unscaled + panels.column(v)));
+  }
+  for (int v = 0; v < kVectors; ++v) store(unscaled + panels.column(v), sums[v]);
+  for (int v = 0; v < kVectors && !part.suspends; ++v) {
+    const float* scales = weights.panel_scales(panels[v / kPanelVectors]) +
+                          part.weight_group * kPanel + v % kPanelVectors * kLanes;
+    totals[v] = add_segment(totals[v], sums[v], header.offset, header.scale, scales);
   }
 }
 
@@ -153,14 +166,19 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
     const int64_t first_line = tile.line = (segment->first_line - origin) * tile.kWeightLineBytes;
     Ints sums[kRows][kVectors] = {};
     Dot::accumulate(tile, segment->lines, sums);
+    // Without this GCC keeps a second copy of each sum inside the loop, for the uses below.
+    if (!kShort) MOE_FOR_GRID(kRows, kVectors) keep_in_register(sums[row][v]);
     if constexpr (kHasRemainders<Dot>) tile.add_remainders(sums, index, first_line);
     asm("" : "+m"(totals));  // keeps them in memory: the loop above needs every register
     if (!kShort && __builtin_expect(segment->resumes || segment->suspends, 0)) {
-      Ints joined[kRows * kVectors];
-      MOE_FOR_GRID(kRows, kVectors) joined[row * kVectors + v] = sums[row][v];
-      join_parts(*segment, pass.panels, kRows, joined, unscaled, stride);
-      if (segment->suspends) continue;
-      MOE_FOR_GRID(kRows, kVectors) sums[row][v] = joined[row * kVectors + v];
+      Ints stored[kRows][kVectors];
+      MOE_FOR_GRID(kRows, kVectors) stored[row][v] = sums[row][v];
+      for (int row = 0; row < kRows; ++row) {
+        const auto* headers = reinterpret_cast<const SegmentHeader*>(rows[row]);
+        add_part(weights, *segment, pass.panels, headers[index], stored[row],
+                 unscaled + row * stride, totals[row]);
+      }
+      continue;
     }
     const int64_t group = segment->weight_group * kPanel;
     MOE_UNROLL for (const float* panel : scales) {
@@ -169,11 +187,8 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
     MOE_FOR_GRID(kRows, kVectors) {
       const SegmentHeader& header = tile.header(row, index);
       const float* scale = scales[v / kPanelVectors] + group + v % kPanelVectors * kLanes;
-      // With the offset in it, a sum may have wrapped around.
-      const Ints exact =
-          Ints(Words(sums[row][v]) - uint32_t(Dot::kNeedsOffset ? header.offset : 0));
-      totals[row][v] = multiply_add(__builtin_convertvector(exact, Floats) * header.scale,
-                                    load<Floats>(scale), totals[row][v]);
+      totals[row][v] = add_segment(totals[row][v], sums[row][v],
+                                   Dot::kNeedsOffset ? header.offset : 0, header.scale, scale);
     }
   }
   asm("" : "+m"(totals));
@@ -184,11 +199,11 @@ template <class Dot, int kRows, Source kSource, int kPanels>
 MOE_INLINE void integer_tile(const IntegerPanels& weights, const Pass<kPanels>& pass,
                              const byte* const* rows, int64_t first, Rows out, int32_t* unscaled) {
   constexpr bool kMayBeShort = Dot::kShortSegment > 0;
+  if (unscaled) unscaled += first * out.stride;
   (weights.longest_segment <= Dot::kShortSegment
        ? sum_segments<Dot, kRows, kPanels, kSource, kMayBeShort>
        : sum_segments<Dot, kRows, kPanels, kSource, false>)(weights, pass, rows + first, out[first],
-                                                            unscaled + first * out.stride,
-                                                            out.stride);
+                                                            unscaled, out.stride);
 }
 
 // Memory is the limit. A few long streams side by side keep more of it in flight than one does.
