@@ -31,7 +31,7 @@ def in_huge_pages(array: jax.Array) -> jax.Array:
     """A copy of a large array on one CPU device, made by `empty`. Any other comes back as it is."""
     if isinstance(array, jax.core.Tracer) or sys.platform != "linux" or array.nbytes < _HUGE_PAGE:
         return array
-    device, *others = array.sharding.device_set
+    device, *others = array.devices()
     if others or device.platform != "cpu" or not array.is_fully_addressable:
         return array
     memory = empty(array.shape, array.dtype)
