@@ -29,7 +29,7 @@ from moe_jax.quant import QArray, dequantize, quantize
 
 if TYPE_CHECKING:
     from moe_jax import compat, nn, parallel
-    from moe_jax.models import load, save
+    from moe_jax.checkpoints import load, save
     from moe_jax.serving import Completion, DisaggregatedEngine, Engine, Update
 
 __all__ = [
@@ -70,8 +70,8 @@ __all__ = [
 _PACKAGES_IMPORTED_ON_USE = ("compat", "nn", "parallel")
 # These bring in Flax and the Hugging Face libraries, which the ops do not need.
 _IMPORTED_ON_USE = {
-    "load": "models",
-    "save": "models",
+    "load": "checkpoints",
+    "save": "checkpoints",
     "Completion": "serving",
     "DisaggregatedEngine": "serving",
     "Engine": "serving",

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import moe_jax as mj
-from moe_jax.models import loading
+from moe_jax.checkpoints import loading
 from moe_jax.nn import adapters, attention, mla, moe, nsa, rotary
 from moe_jax.serving import engine
 from tests.models.helpers import add_tokenizer, copy_of, loaded

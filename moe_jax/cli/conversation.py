@@ -68,7 +68,7 @@ class Speaker:
 
     def prompt(self, text: str) -> list[int]:
         """As a user's message, or as text to continue if the model has no chat template."""
-        from moe_jax.serving.tokenizer import NoChatTemplate
+        from moe_jax.text.tokenizer import NoChatTemplate
 
         if not self._is_raw:
             try:

@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from moe_jax.checkpoints.loading import abstract_model
     from moe_jax.models import memory
-    from moe_jax.models.loading import abstract_model
 
     if args.tokens is not None and args.tokens < 1:
         raise ValueError(f"--tokens must be at least 1, got {args.tokens}")

@@ -51,6 +51,6 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(args: argparse.Namespace) -> "Decoder":
     # Imported here so that the other commands, and --help, do not wait for Flax.
-    from moe_jax.models import load
+    from moe_jax.checkpoints import load
 
     return load(args.model, **load_options(args))

@@ -80,7 +80,7 @@ def _tokens(model: "Decoder", text: str) -> list[int]:
 
 
 def _reference(args: argparse.Namespace, model: "Decoder") -> "Decoder | None":
-    from moe_jax.models import load
+    from moe_jax.checkpoints import load
     from moe_jax.models.config import read_json
 
     config = read_json(model.folder / "config.json") if model.folder else {}

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Imported here so that the other commands, and --help, do not wait for Flax.
-    from moe_jax.models.saving import convert
+    from moe_jax.checkpoints.saving.writer import convert
 
     folder = Path(args.folder).expanduser()
     if not args.overwrite and _holds_an_original(folder, Path(args.model).expanduser()):
@@ -64,9 +64,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _holds_an_original(folder: Path, source: Path) -> bool:
+    from moe_jax.checkpoints.saving.config import QUANT_METHOD
+    from moe_jax.checkpoints.saving.folder import CONFIG, holds_checkpoint
     from moe_jax.models.config import Fields, read_json
-    from moe_jax.models.saving_config import QUANT_METHOD
-    from moe_jax.models.saving_folder import CONFIG, holds_checkpoint
 
     if not holds_checkpoint(folder):
         return False

@@ -52,7 +52,7 @@ def _parse(line: str, where: str) -> PromptLine:
     if not fields[name]:
         raise ValueError(f'{where}: "{name}" is empty')
     if name == "messages":
-        from moe_jax.serving.tokenizer import check_messages
+        from moe_jax.text.tokenizer import check_messages
 
         try:
             check_messages(fields[name])

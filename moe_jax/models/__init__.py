@@ -1,7 +1,5 @@
-"""Whole models: their configs, the decoder, and reading and writing checkpoints."""
+"""Whole models: their configs, the decoder, and how it is split over devices."""
 
 from moe_jax.models.decoder import Decoder
-from moe_jax.models.loading import load
-from moe_jax.models.saving import save
 
-__all__ = ["Decoder", "load", "save"]
+__all__ = ["Decoder"]

@@ -14,7 +14,7 @@ from moe_jax.serving.loop import Loop
 from moe_jax.serving.options import Options, for_each_prompt
 from moe_jax.serving.request import Completion, Request, Update
 from moe_jax.serving.runner import Runner, WholeModelRunner
-from moe_jax.serving.tokenizer import Tokenizer, check_messages
+from moe_jax.text.tokenizer import Tokenizer, check_messages
 
 _MAX_PAGE_SIZE = 4096
 

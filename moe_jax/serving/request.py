@@ -7,8 +7,8 @@ import numpy as np
 
 from moe_jax.serving.options import Options
 from moe_jax.serving.sampling import settings_of
-from moe_jax.serving.text import TextStream
-from moe_jax.serving.tokenizer import Tokenizer
+from moe_jax.text.stream import TextStream
+from moe_jax.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

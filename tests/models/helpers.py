@@ -10,8 +10,8 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
-from moe_jax.models.loading import abstract_model
-from moe_jax.models.locate import find_config
+from moe_jax.checkpoints.loading import abstract_model
+from moe_jax.checkpoints.locate import find_config
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 SAVED_TYPES = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoe"]

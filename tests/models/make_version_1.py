@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import moe_jax as mj
-from moe_jax.models import saving
+from moe_jax.checkpoints.saving import writer
 from moe_jax.nn.basic import Frozen
 from tests.models.helpers import CHECKPOINTS, expected, forward
 
@@ -22,7 +22,7 @@ if __name__ == "__main__":
     model.blocks[0].ffn.gate_up.kernel = Frozen(fp8)
     model.blocks[0].ffn.down.kernel = dense.down.kernel
     model.blocks[1].attention.out.kernel = Frozen(by_row)
-    saving.SHARD_BYTES = 24_000
+    writer.SHARD_BYTES = 24_000
     mj.save(model, folder)
     tokens = expected(source)[0][:, :8]
     np.savez(folder / "expected.npz", tokens=tokens, logits=forward(model, tokens))

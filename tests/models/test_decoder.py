@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
-from moe_jax.models.loading import abstract_model
+from moe_jax.checkpoints.loading import abstract_model
 from tests.models.helpers import SAVED_TYPES, copy_of, expected, forward, loaded, relative_error
 
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import moe_jax as mj
-from moe_jax.models.loading import abstract_model
+from moe_jax.checkpoints.loading import abstract_model
 from tests.models.helpers import CHECKPOINTS, expected, loaded, relative_error
 
 MANUAL = Path(__file__).parents[2] / "docs/finetuning.md"

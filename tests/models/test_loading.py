@@ -11,9 +11,9 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
+from moe_jax.checkpoints.loading import abstract_model
+from moe_jax.checkpoints.locate import shipped_configs
 from moe_jax.models.config import read_config
-from moe_jax.models.loading import abstract_model
-from moe_jax.models.locate import shipped_configs
 from tests.models.helpers import CHECKPOINTS, copy_of, edit_tensors, loaded
 
 ROUTER = "model.layers.1.mlp.gate"

@@ -14,11 +14,12 @@ from jax.sharding import Mesh
 from safetensors.numpy import save_file
 
 import moe_jax as mj
-from moe_jax.models import conversion, host_packing, loading, memory
-from moe_jax.models.checkpoint import Checkpoint
-from moe_jax.models.loading import Reading, abstract_model
-from moe_jax.models.schemes import read_schemes
-from moe_jax.models.sources import StoredTensors
+from moe_jax.checkpoints import conversion, host_packing, loading
+from moe_jax.checkpoints.checkpoint import Checkpoint
+from moe_jax.checkpoints.loading import Reading, abstract_model
+from moe_jax.checkpoints.schemes import read_schemes
+from moe_jax.checkpoints.sources import StoredTensors
+from moe_jax.models import memory
 from moe_jax.native import host_memory, library
 from tests.models.helpers import CHECKPOINTS, forward, relative_error
 from tests.parallel.test_disaggregation import assert_logits_equal, engine_of

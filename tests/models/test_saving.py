@@ -11,9 +11,9 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import moe_jax as mj
+from moe_jax.checkpoints.loading import abstract_model
+from moe_jax.checkpoints.saving import writer
 from moe_jax.cli import main
-from moe_jax.models import saving
-from moe_jax.models.loading import abstract_model
 from moe_jax.parallel import Placement
 from moe_jax.quant import QArray, to_layout
 from tests.models.helpers import (
@@ -68,7 +68,7 @@ def assert_same_weights(actual, wanted):
 
 @pytest.mark.parametrize("name", ["granitemoe", "deepseek_v3"])
 def test_a_quantized_model_reloads_bit_for_bit(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "SHARD_BYTES", 8_000)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 8_000)
     model = loaded(name, **INT4)
     again = mj.load(saved(model, tmp_path))
     assert_same_weights(again, model)

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from moe_jax.models.saving_folder import INDEX, SINGLE, replacing_checkpoint
+from moe_jax.checkpoints.saving.folder import INDEX, SINGLE, replacing_checkpoint
 
 STEPS = ("replace", "symlink", "link", "unlink", "mkdir", "rmdir", "fsync")
 USERS = {"README.md": b"mine", ".git/HEAD": b"ref", "adapters.safetensors": b"trained"}

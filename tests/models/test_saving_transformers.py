@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from moe_jax.models.locate import shipped_configs
+from moe_jax.checkpoints.locate import shipped_configs
 from tests.models.helpers import copy_of, expected, forward, relative_error
 
 transformers = pytest.importorskip("transformers", reason="needs the parity extra")

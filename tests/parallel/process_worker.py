@@ -15,7 +15,7 @@ import numpy as np
 from jax._src.lib import _jax
 
 import moe_jax as mj
-from moe_jax.models.checkpoint import Checkpoint
+from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.parallel.sides import Sides, interleave
 
 DEVICES_EACH = 2

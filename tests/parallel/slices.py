@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import moe_jax as mj
-from moe_jax.models.loading import abstract_model
+from moe_jax.checkpoints.loading import abstract_model
 
 BATCH, PAGES_EACH, PAGE_SIZE, HIDDEN = 32, 64, 64, 7168
 

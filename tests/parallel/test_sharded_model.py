@@ -9,8 +9,8 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import moe_jax as mj
-from moe_jax.models.checkpoint import Checkpoint
-from moe_jax.models.loading import abstract_model
+from moe_jax.checkpoints.checkpoint import Checkpoint
+from moe_jax.checkpoints.loading import abstract_model
 from tests.models.helpers import CHECKPOINTS, expected, forward, loaded, relative_error
 
 

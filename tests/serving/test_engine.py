@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from moe_jax.models.loading import abstract_model
+from moe_jax.checkpoints.loading import abstract_model
 from moe_jax.serving.inputs import Shape
 from moe_jax.serving.runner import _jitted_step
 from tests.models.helpers import add_tokenizer, copy_of, loaded

@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax import ops, quant
-from moe_jax.models import host_packing
-from moe_jax.models.names import Part, Role, Weight
-from moe_jax.models.schemes import INT8_GROUP
+from moe_jax.checkpoints import host_packing
+from moe_jax.checkpoints.names import Part, Role, Weight
+from moe_jax.checkpoints.schemes import INT8_GROUP
+from moe_jax.checkpoints.sources import Source, host_rows, row_widths
 from moe_jax.models.sharding import Sharding, Spread
-from moe_jax.models.sources import Source, host_rows, row_widths
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 from moe_jax.quant.qarray import CODE_DTYPES

@@ -12,8 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from moe_jax.models.checkpoint import DTYPES, Checkpoint, extent
-from moe_jax.models.schemes import Scheme, Schemes
+from moe_jax.checkpoints.checkpoint import DTYPES, Checkpoint, extent
+from moe_jax.checkpoints.schemes import Scheme, Schemes
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 

@@ -5,8 +5,8 @@ import pytest
 
 from moe_jax.serving.options import Options
 from moe_jax.serving.request import Request
-from moe_jax.serving.text import TextStream
-from moe_jax.serving.tokenizer import Tokenizer
+from moe_jax.text.stream import TextStream
+from moe_jax.text.tokenizer import Tokenizer
 from tests.models.helpers import add_tokenizer
 
 

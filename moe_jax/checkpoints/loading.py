@@ -15,19 +15,19 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from moe_jax.models import conversion
-from moe_jax.models.checkpoint import Checkpoint
-from moe_jax.models.companions import read_companions
+from moe_jax.checkpoints import conversion
+from moe_jax.checkpoints.checkpoint import Checkpoint
+from moe_jax.checkpoints.companions import read_companions
+from moe_jax.checkpoints.conversion import Recipe
+from moe_jax.checkpoints.locate import find_config, find_weights
+from moe_jax.checkpoints.names import Weight, weights
+from moe_jax.checkpoints.schemes import Schemes, read_schemes
+from moe_jax.checkpoints.sources import DeclaredTensors, RandomTensors, Source, StoredTensors
 from moe_jax.models.config import FLOAT_DTYPES, Config, Fields, read_config, read_json
-from moe_jax.models.conversion import Recipe
 from moe_jax.models.decoder import Decoder
-from moe_jax.models.locate import find_config, find_weights
 from moe_jax.models.memory import require_room
-from moe_jax.models.names import Weight, weights
 from moe_jax.models.narrow_layers import NarrowMoE
-from moe_jax.models.schemes import Schemes, read_schemes
 from moe_jax.models.sharding import Sharding, Spread
-from moe_jax.models.sources import DeclaredTensors, RandomTensors, Source, StoredTensors
 from moe_jax.nn.basic import Frozen, check_sizes
 from moe_jax.parallel import Placement
 from moe_jax.quant import QArray

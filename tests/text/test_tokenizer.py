@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from moe_jax.serving.tokenizer import NoChatTemplate, Tokenizer
+from moe_jax.text.tokenizer import NoChatTemplate, Tokenizer
 from tests.models.helpers import TEMPLATE, add_tokenizer
 
 START, END = 0, 1

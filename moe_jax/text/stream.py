@@ -1,6 +1,6 @@
 """A request's text as its tokens arrive, up to the first stop string."""
 
-from moe_jax.serving.tokenizer import Tokenizer
+from moe_jax.text.tokenizer import Tokenizer
 
 
 class TextStream:

@@ -16,13 +16,13 @@ from flax import nnx
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from moe_jax.models import conversion, names
+from moe_jax.checkpoints import conversion, names
+from moe_jax.checkpoints.loading import Reading
+from moe_jax.checkpoints.names import Weight
+from moe_jax.checkpoints.saving.config import as_json, companion_files, config_json
+from moe_jax.checkpoints.saving.folder import CONFIG, INDEX, SINGLE, replacing_checkpoint
+from moe_jax.checkpoints.saving.tensors import tensors
 from moe_jax.models.decoder import Decoder
-from moe_jax.models.loading import Reading
-from moe_jax.models.names import Weight
-from moe_jax.models.saving_config import as_json, companion_files, config_json
-from moe_jax.models.saving_folder import CONFIG, INDEX, SINGLE, replacing_checkpoint
-from moe_jax.models.saving_tensors import tensors
 from moe_jax.quant import QArray
 
 SHARD_BYTES = 2**30

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from moe_jax.models.names import Part, Role, Weight
-from moe_jax.models.sources import Source, row_widths
+from moe_jax.checkpoints.names import Part, Role, Weight
+from moe_jax.checkpoints.sources import Source, row_widths
 from moe_jax.native import host_memory, packing
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format

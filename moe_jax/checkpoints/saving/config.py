@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
+from moe_jax.checkpoints.schemes import FORMAT_VERSION
 from moe_jax.models.config import Config, MLAConfig
 from moe_jax.models.decoder import Decoder
-from moe_jax.models.schemes import FORMAT_VERSION
 
 QUANT_METHOD = "moe-jax"
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from moe_jax.models.names import Part, Role, Weight
+from moe_jax.checkpoints.names import Part, Role, Weight
 from moe_jax.models.sharding import Sharding, Spread
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_jax.models import conversion, loading
-from moe_jax.models.conversion import Recipe
+from moe_jax.checkpoints import conversion, loading
+from moe_jax.checkpoints.conversion import Recipe
+from moe_jax.checkpoints.names import Role, Weight
+from moe_jax.checkpoints.sources import Source
 from moe_jax.models.disaggregated import DisaggregatedDecoder
-from moe_jax.models.names import Role, Weight
-from moe_jax.models.sources import Source
 from moe_jax.nn import MoE
 from moe_jax.parallel import Placement
 from moe_jax.parallel.sides import Side, Sides

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from moe_jax.checkpoints.sources import Source, StoredTensors
 from moe_jax.models.config import AttentionConfig, Config, MLAConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.narrow_layers import NarrowMLA
 from moe_jax.models.sharding import Share, Spread
-from moe_jax.models.sources import Source, StoredTensors
 from moe_jax.nn import MLA, Attention, MoE
 from moe_jax.nn.basic import MLP, Linear, RMSNorm
 from moe_jax.quant.layouts import Format

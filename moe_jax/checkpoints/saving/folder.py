@@ -17,7 +17,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from moe_jax.models.companions import TOKENIZER_FILES
+from moe_jax.checkpoints.companions import TOKENIZER_FILES
 from moe_jax.models.config import MODEL_TYPES, Fields, read_json
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"

@@ -1,0 +1,1 @@
+"""Writes a decoder as a checkpoint, and puts it in a folder safely."""
