@@ -67,9 +67,7 @@ class Engine:
         self._loop = Loop(runner, int(max_batch), None if num_pages is None else int(num_pages))
         self._numbers = itertools.count()
         self._mailbox: list[Update] = []  # Of the requests from `add`.
-        folder = self._model.folder
-        has_tokenizer = folder is not None and (folder / "tokenizer.json").is_file()
-        self._tokenizer = Tokenizer(folder) if folder and has_tokenizer else None
+        self._tokenizer = Tokenizer.of(self._model.config.files, str(self._model.folder))
 
     @property
     def compile_seconds(self) -> float:

@@ -6,7 +6,6 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,7 +13,7 @@ import jinja2.ext
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from moe_jax.models.config import Fields, read_json
+from moe_jax.models.config import Fields
 
 # Both are in use: a fresh install gets tokenizers 1, and transformers still requires 0.x.
 _OLD_API = tokenizers.__version__.startswith("0.")
@@ -27,10 +26,15 @@ class NoChatTemplate(ValueError):
 class Tokenizer:
     """Reads tokenizer.json, and the chat template beside it."""
 
-    def __init__(self, folder: Path):
-        self._folder = folder
-        self._path = folder / "tokenizer.json"
-        description = read_json(self._path)
+    @classmethod
+    def of(cls, files: Mapping[str, bytes], source: str) -> "Tokenizer | None":
+        """None if the files hold no vocabulary. `source` names the model in messages."""
+        return cls(files, source) if "tokenizer.json" in files else None
+
+    def __init__(self, files: Mapping[str, bytes], source: str):
+        self._files, self._folder = files, source
+        self._path = f"{source}/tokenizer.json"
+        description = json.loads(files["tokenizer.json"])
         self._tokenizer = self._build(description)
         added = description.get("added_tokens") or []
         self._controls = [token["content"] for token in added if token.get("special")]
@@ -53,8 +57,8 @@ class Tokenizer:
 
     @functools.cached_property
     def chat_template(self) -> str | None:
-        if (path := self._folder / "chat_template.jinja").is_file():
-            return path.read_text(encoding="utf-8-sig")
+        if "chat_template.jinja" in self._files:
+            return self._files["chat_template.jinja"].decode("utf-8-sig")
         template = self._settings.values.get("chat_template")
         if isinstance(template, list):
             named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
@@ -102,13 +106,13 @@ class Tokenizer:
 
     @functools.cached_property
     def _settings(self) -> Fields:
-        path = self._folder / "tokenizer_config.json"
-        return Fields(read_json(path) if path.is_file() else {}, str(path))
+        name = "tokenizer_config.json"
+        return Fields(json.loads(self._files.get(name, b"{}")), f"{self._folder}/{name}")
 
     @functools.cached_property
     def _literal(self) -> Any:
         """The same tokenizer, blind to control tokens."""
-        return self._build(read_json(self._path), added_tokens=[])
+        return self._build(json.loads(self._files["tokenizer.json"]), added_tokens=[])
 
     def _build(self, description: dict[str, Any], **changes: Any) -> Any:
         # Settings left over from training would silently cut or pad prompts.
@@ -116,7 +120,7 @@ class Tokenizer:
         if any(description.get(key) != value for key, value in changes.items()):
             text = json.dumps(description | changes)
         else:  # Writing out a vocabulary takes far longer than reading the file again.
-            stored = self._path.read_bytes()
+            stored = self._files["tokenizer.json"]
             text = stored.decode(json.detect_encoding(stored), errors="replace")
         try:
             tokenizer: Any = tokenizers.Tokenizer.from_str(text)
