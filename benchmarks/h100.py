@@ -15,8 +15,8 @@ from pathlib import Path
 
 from moe_jax.cli import tune
 from moe_jax.cli.survey import command, report
-from moe_jax.cli.survey.runner import Device
-from moe_jax.cli.survey.trial import Result
+from moe_jax.measure.runner import Device
+from moe_jax.measure.trial import Result
 
 # Each gives the most seconds that meet the target, from the work and the copy bandwidth.
 TARGETS: dict[str, tuple[str, Callable[[Result, float], float]]] = {

@@ -27,8 +27,8 @@ from moe_jax.cli.bench.contest import Contest
 from moe_jax.cli.bench.report import OURS, Spread
 from moe_jax.cli.bench.workloads import WORKLOADS
 from moe_jax.cli.survey.command import positive
-from moe_jax.cli.survey.timing import Timer
-from moe_jax.cli.survey.workloads import matching
+from moe_jax.measure.timing import Timer
+from moe_jax.measure.workloads import matching
 from moe_jax.quant import QArray
 
 Linear = Callable[[Tensor], Tensor]

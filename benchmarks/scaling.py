@@ -13,11 +13,11 @@ from moe_jax.cli.bench import report
 from moe_jax.cli.bench.contest import Contest
 from moe_jax.cli.bench.report import Spread
 from moe_jax.cli.bench.workloads import INT8, V3_ROUTER, EvenMoeFfn
-from moe_jax.cli.survey.attention_cases import MlaAttention, PagedAttention
-from moe_jax.cli.survey.cases import Case, Combine, Dispatch, Route
 from moe_jax.cli.survey.command import positive
-from moe_jax.cli.survey.timing import Timer
-from moe_jax.cli.survey.workloads import matching
+from moe_jax.measure.attention_cases import MlaAttention, PagedAttention
+from moe_jax.measure.cases import Case, Combine, Dispatch, Route
+from moe_jax.measure.timing import Timer
+from moe_jax.measure.workloads import matching
 
 
 def tenfold(case: Case, field: str) -> tuple[Case, Case]:

@@ -8,8 +8,8 @@ import argparse
 
 from moe_jax import tuning
 from moe_jax.cli.survey import command, report
-from moe_jax.cli.survey.runner import Device
-from moe_jax.cli.survey.trial import Result
+from moe_jax.measure.runner import Device
+from moe_jax.measure.trial import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,9 @@ import pytest
 from moe_jax.cli import main
 from moe_jax.cli.bench import limits, plain, workloads
 from moe_jax.cli.bench.contest import Contest, binding_limit
-from moe_jax.cli.survey import timing
-from moe_jax.cli.survey.attention_cases import MlaAttention
-from moe_jax.cli.survey.cases import PostProjection, Recipe, Route
+from moe_jax.measure import timing
+from moe_jax.measure.attention_cases import MlaAttention
+from moe_jax.measure.cases import PostProjection, Recipe, Route
 from moe_jax.native import library, probes
 
 needs_native = pytest.mark.skipif(bool(library.unavailable()), reason="the probes are not built")

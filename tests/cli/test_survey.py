@@ -11,9 +11,10 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.cli import main
-from moe_jax.cli.survey import report, runner, workloads
-from moe_jax.cli.survey.cases import Matmul, Recipe, total_bytes
-from moe_jax.cli.survey.trial import Result, Trial, row_errors
+from moe_jax.cli.survey import report
+from moe_jax.measure import runner, workloads
+from moe_jax.measure.cases import Matmul, Recipe, total_bytes
+from moe_jax.measure.trial import Result, Trial, row_errors
 from moe_jax.native.library import unavailable
 
 CPU = runner.Device("cpu", "cpu", jax.__version__, None)

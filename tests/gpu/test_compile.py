@@ -9,7 +9,7 @@ from flax import nnx
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import moe_jax as mj
-from moe_jax.cli.survey.workloads import ACCELERATOR
+from moe_jax.measure.workloads import ACCELERATOR
 from tests.gpu.h100 import DEVICE_KIND, compile_for_h100, spilled_bytes
 from tests.models.helpers import deepseek_v3_in_two_layers
 

@@ -8,7 +8,7 @@ import pytest
 from jax import ShapeDtypeStruct as Spec
 
 import moe_jax as mj
-from moe_jax.cli.survey import workloads
+from moe_jax.measure import workloads
 from moe_jax.ops.backends import tpu
 from moe_jax.ops.explain import trace_calls
 

@@ -10,7 +10,7 @@ import sys
 from moe_jax.cli.bench import report, workloads
 from moe_jax.cli.bench.contest import Bench
 from moe_jax.cli.survey.command import positive
-from moe_jax.cli.survey.workloads import matching
+from moe_jax.measure.workloads import matching
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

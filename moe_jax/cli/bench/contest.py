@@ -13,10 +13,10 @@ import moe_jax as mj
 from moe_jax.cli.bench import limits, plain, report
 from moe_jax.cli.bench.report import OURS, PLAIN, Row, Spread
 from moe_jax.cli.bench.workloads import operations_by_limit
-from moe_jax.cli.survey.cases import Case, Operands
-from moe_jax.cli.survey.timing import Timer
-from moe_jax.cli.survey.trial import row_errors
-from moe_jax.cli.survey.values import RepeatedValues
+from moe_jax.measure.cases import Case, Operands
+from moe_jax.measure.timing import Timer
+from moe_jax.measure.trial import row_errors
+from moe_jax.measure.values import RepeatedValues
 from moe_jax.quant import QArray
 
 Run = Callable[[], Any]

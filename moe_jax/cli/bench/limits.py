@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_jax.cli.survey.timing import Timer
-from moe_jax.cli.survey.values import place
+from moe_jax.measure.timing import Timer
+from moe_jax.measure.values import place
 from moe_jax.native import library, probes
 from moe_jax.native.probes import ReadPattern
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Int8
 
-from moe_jax.cli.survey.cases import Operands
-from moe_jax.cli.survey.values import place
+from moe_jax.measure.cases import Operands
+from moe_jax.measure.values import place
 from moe_jax.quant import QArray
 
 # The codes are [E, G, O, group], or [E, G, group, O] where they are swept for a single row.

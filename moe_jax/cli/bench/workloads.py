@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 import moe_jax as mj
-from moe_jax.cli.survey.attention_cases import MlaAttention
-from moe_jax.cli.survey.cases import Case, MoeFfn, Operands, PostProjection, Recipe, Route
+from moe_jax.measure.attention_cases import MlaAttention
+from moe_jax.measure.cases import Case, MoeFfn, Operands, PostProjection, Recipe, Route
 
 INT8, INT4 = Recipe("int8", 128, 128), Recipe("int4", 32, 32)
 V3_EXPERTS: dict[str, Any] = {"hidden": 7168, "width": 2048, "experts": 32, "top_k": 8}

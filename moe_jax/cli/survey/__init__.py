@@ -1,1 +1,1 @@
-"""What `moe-jax check`, `tune` and `bench` share: named workloads, and ways to run them safely."""
+"""What `moe-jax check` and `tune` share: their options, main loop and table."""

@@ -7,9 +7,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from moe_jax.cli.survey import report, runner, workloads
-from moe_jax.cli.survey.runner import Device
-from moe_jax.cli.survey.trial import Result
+from moe_jax.cli.survey import report
+from moe_jax.measure import runner, workloads
+from moe_jax.measure.runner import Device
+from moe_jax.measure.trial import Result
 
 _MOST_DEFAULT_JOBS = 16  # each job holds a CUDA context of about 0.5 GB
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import moe_jax as mj
-from moe_jax.cli.survey.runner import Device
-from moe_jax.cli.survey.trial import Result
+from moe_jax.measure.runner import Device
+from moe_jax.measure.trial import Result
 
 
 def winners(results: Iterable[Result], device_kind: str) -> list[mj.tuning.Entry]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 import moe_jax as mj
-from moe_jax.cli.survey.cases import Case, Operands
+from moe_jax.measure.cases import Case, Operands
 from moe_jax.ops.call import Implementation
 
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from moe_jax.cli.survey.attention_cases import MlaAttention, PagedAttention
-from moe_jax.cli.survey.cases import (
+from moe_jax.measure.attention_cases import MlaAttention, PagedAttention
+from moe_jax.measure.cases import (
     Case,
     ChooseExperts,
     Combine,
@@ -19,8 +19,8 @@ from moe_jax.cli.survey.cases import (
     Recipe,
     Route,
 )
-from moe_jax.cli.survey.compression_case import NsaCompress
-from moe_jax.cli.survey.sparse_attention_cases import NsaCompressedAttention, NsaSelectedAttention
+from moe_jax.measure.compression_case import NsaCompress
+from moe_jax.measure.sparse_attention_cases import NsaCompressedAttention, NsaSelectedAttention
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array
 
 import moe_jax as mj
-from moe_jax.cli.survey import timing
-from moe_jax.cli.survey.cases import Case
+from moe_jax.measure import timing
+from moe_jax.measure.cases import Case
 from moe_jax.ops import backends
 from moe_jax.ops.call import Implementation
 from moe_jax.ops.explain import trace_calls

@@ -13,9 +13,9 @@ from typing import Any
 
 import jax
 
-from moe_jax.cli.survey import timing
-from moe_jax.cli.survey.cases import Case
-from moe_jax.cli.survey.trial import Result, Trial, one_line
+from moe_jax.measure import timing
+from moe_jax.measure.cases import Case
+from moe_jax.measure.trial import Result, Trial, one_line
 
 _EXIT_SECONDS = 10
 
