@@ -1,12 +1,16 @@
 """A request's text as its tokens arrive, up to the first stop string."""
 
+from collections.abc import Sequence
+
 from moe_jax.text.tokenizer import Tokenizer
 
 
 class TextStream:
     """Holds back unfinished characters, and whatever may yet become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop_strings: tuple[str, ...]):
+    def __init__(
+        self, tokenizer: Tokenizer, stop_strings: Sequence[str], prompt: Sequence[int] = ()
+    ):
         self.stopped = False
         self._tokenizer = tokenizer
         self._stop_strings = stop_strings

@@ -37,11 +37,23 @@ class Tokenizer:
         description = json.loads(files["tokenizer.json"])
         self._tokenizer = self._build(description)
         added = description.get("added_tokens") or []
-        self._controls = [token["content"] for token in added if token.get("special")]
+        self._controls = {t["content"]: t["id"] for t in added if t.get("special")}
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, limit: int | None = None) -> list[int]:
         """With the tokens that the tokenizer adds, such as a leading BOS."""
-        return self._tokenizer.encode(_checked(text)).ids
+        return _within(self._tokenizer.encode(_checked(text)).ids, limit)
+
+    def encode_start(self, text: str, count: int) -> list[int]:
+        return self.encode(text)[:count]
+
+    @property
+    def eos_tokens(self) -> tuple[int, ...]:
+        token = self.control_token(self._named_tokens.get("eos_token") or "")
+        return () if token is None else (token,)
+
+    def control_token(self, text: str) -> int | None:
+        """The id of the token spelled `text`, if `decode` hides it."""
+        return self._controls.get(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
@@ -67,13 +79,21 @@ class Tokenizer:
             raise self._settings.refuse("chat_template", "a string")
         return template
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Any] | None = None,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
         """The prompt for the assistant's next turn.
 
         Only the template can write control tokens. Where a message spells one out, it is swapped
         for a marker during rendering and then encoded as ordinary text.
         """
-        controls = self._controls
+        controls = list(self._controls)
         any_control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         marker = uuid.uuid4().hex
 
@@ -81,26 +101,34 @@ class Tokenizer:
             return f"{marker}{controls.index(match[0])}{marker}"
 
         hidden = [{**m, "content": any_control.sub(hide, _checked(m["content"]))} for m in messages]
+        given = {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            **(variables or {}),
+        }
         tokens = []
-        for index, piece in enumerate(self._render(hidden).split(marker)):
+        for index, piece in enumerate(self._render(hidden, given).split(marker)):
             if index % 2:
                 encoding = self._literal.encode(controls[int(piece)], add_special_tokens=False)
             else:
                 encoding = self._tokenizer.encode(piece, add_special_tokens=False)
             tokens += encoding.ids
-        return tokens
+        return _within(tokens, limit)
 
-    def _render(self, messages: list[dict[str, str]]) -> str:
-        if self.chat_template is None:
-            raise NoChatTemplate(f"{self._folder} has no chat template")
-        named_tokens = {
+    @property
+    def _named_tokens(self) -> dict[str, Any]:
+        return {
             key: token.get("content") if isinstance(token, dict) else token
             for key, token in self._settings.values.items()
             if key.endswith("_token") and isinstance(token, str | dict)
         }
+
+    def _render(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
+        if self.chat_template is None:
+            raise NoChatTemplate(f"{self._folder} has no chat template")
         try:
             template = _sandbox().from_string(self.chat_template)
-            return template.render(messages=messages, add_generation_prompt=True, **named_tokens)
+            return template.render(self._named_tokens | variables, messages=messages)
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"the chat template of {self._folder} failed: {error}") from error
 
@@ -139,6 +167,12 @@ def check_messages(messages: Sequence[Mapping[str, str]]) -> None:
             raise ValueError(
                 f'each message needs the strings "role" and "content", got {message!r:.60}'
             )
+
+
+def _within(tokens: list[int], limit: int | None) -> list[int]:
+    if limit is not None and len(tokens) > limit:
+        raise ValueError(f"the prompt has more than {limit} tokens")
+    return tokens
 
 
 def _checked(text: str) -> str:
