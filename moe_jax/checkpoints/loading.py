@@ -40,6 +40,7 @@ _Tensors = Source | DeclaredTensors
 def load(
     hub_id_or_folder: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
     dtype: DTypeLike | None = None,
@@ -59,6 +60,7 @@ def load(
     (1, 3, 256)
 
     Args:
+        revision: of a hub repository: a branch, a tag or a commit. By default, "main".
         quantize: "int8" puts the large matrices, and the activations that meet them, in groups of
             128. "int4" is the same but for the routed experts, which go in groups of 32.
             Matrices stored as integers of no more bits stay as they are. None keeps all as stored.
@@ -80,6 +82,7 @@ def load(
         raise ValueError("placements mean nothing without mesh")
     reading = Reading(
         hub_id_or_folder,
+        revision=revision,
         quantize=quantize,
         group_size=group_size,
         dtype=dtype,
@@ -113,6 +116,7 @@ class Reading:
         self,
         hub_id_or_folder: str | os.PathLike[str],
         *,
+        revision: str | None = None,
         quantize: str | None = None,
         group_size: int | None = None,
         dtype: DTypeLike | None = None,
@@ -125,7 +129,7 @@ class Reading:
     ):
         _check_options(quantize, group_size, dtype)
         self._progress = sys.stderr.isatty() if progress is None else progress
-        config_path = find_config(hub_id_or_folder, shape_only=random_weights)
+        config_path = find_config(hub_id_or_folder, shape_only=random_weights, revision=revision)
         config = _config(config_path, num_layers)
         schemes = Schemes() if random_weights else read_schemes(config_path)
         if isinstance(mesh, Mesh) and not mesh.local_devices:
@@ -151,7 +155,7 @@ class Reading:
         else:
             if check_memory and not Path(hub_id_or_folder).expanduser().is_dir():
                 plan(DeclaredTensors(schemes), None)  # To refuse before the download.
-            folder = find_weights(hub_id_or_folder, progress=self._progress)
+            folder = find_weights(hub_id_or_folder, revision=revision, progress=self._progress)
             self.source = StoredTensors(Checkpoint(folder), schemes)
             config = _with_generation_config(config, folder / "generation_config.json")
         config = dataclasses.replace(config, files=read_companions(config_path, folder))
@@ -168,9 +172,21 @@ class Reading:
                 bar.update(size)
 
 
+def model_config(
+    name: str | os.PathLike[str], *, revision: str | None = None, random_weights: bool = False
+) -> Config:
+    """The config that `load` would give, with the tokenizer's files. No weight is fetched."""
+    path = find_config(name, shape_only=random_weights, revision=revision)
+    config, folder = read_config(path), None if random_weights else path.parent
+    if folder:
+        config = _with_generation_config(config, folder / "generation_config.json")
+    return dataclasses.replace(config, files=read_companions(path, folder))
+
+
 def abstract_model(
     name: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
     dtype: DTypeLike | None = jnp.bfloat16,
@@ -184,7 +200,7 @@ def abstract_model(
     as small as the config's `quantization_config` allows.
     """
     _check_options(quantize, group_size, dtype)
-    config_path = find_config(name, shape_only=True)
+    config_path = find_config(name, shape_only=True, revision=revision)
     config, schemes = _config(config_path, num_layers), read_schemes(config_path)
     tensors: _Tensors = DeclaredTensors(schemes)
     if any(Path(name).expanduser().glob("model*.safetensors")):

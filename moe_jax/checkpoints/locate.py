@@ -6,6 +6,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from moe_jax.checkpoints.companions import TOKENIZER_FILES
+
 _HERE = Path(__file__).parent
 # A wheel carries the configs inside the package; a checkout has them at its root.
 CONFIGS = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parents[1] / "configs"
@@ -15,14 +17,19 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(CONFIGS.glob("*.json"))}
 
 
-def find_config(name: str | os.PathLike[str], *, shape_only: bool) -> Path:
+def find_config(
+    name: str | os.PathLike[str], *, shape_only: bool, revision: str | None = None
+) -> Path:
     """The model's config.json, downloaded if need be. With `shape_only`, a bare config will do."""
     path = Path(name).expanduser()
     if path.is_dir() and name != "":
         return path / "config.json"
     bare_config = path if path.is_file() else shipped_configs().get(str(name))
     if bare_config is None:
-        return _download(name, ["config.json"], progress=False) / "config.json"
+        companions = [] if shape_only else ["generation_config.json", *TOKENIZER_FILES]
+        return (
+            _download(name, revision, ["config.json", *companions], progress=False) / "config.json"
+        )
     if not shape_only:
         raise ValueError(
             f"{name} is not a checkpoint: give a folder or a hub id, "
@@ -31,13 +38,13 @@ def find_config(name: str | os.PathLike[str], *, shape_only: bool) -> Path:
     return bare_config
 
 
-def find_weights(name: str | os.PathLike[str], *, progress: bool) -> Path:
+def find_weights(name: str | os.PathLike[str], *, revision: str | None, progress: bool) -> Path:
     """The checkpoint's folder, downloaded if need be. Code and pickles are never fetched."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
     return _download(
-        name, ["model*.safetensors", "*.json", "chat_template.jinja"], progress=progress
+        name, revision, ["model*.safetensors", "*.json", "chat_template.jinja"], progress=progress
     )
 
 
@@ -46,7 +53,9 @@ class _HiddenBar(tqdm):
         super().__init__(*args, **options | {"disable": True})
 
 
-def _download(name: str | os.PathLike[str], patterns: list[str], *, progress: bool) -> Path:
+def _download(
+    name: str | os.PathLike[str], revision: str | None, patterns: list[str], *, progress: bool
+) -> Path:
     # Imported here because it is slow to import and most users of the package never need it.
     import huggingface_hub
     from huggingface_hub.errors import HFValidationError
@@ -57,7 +66,9 @@ def _download(name: str | os.PathLike[str], patterns: list[str], *, progress: bo
     bar = None if progress else _HiddenBar
     try:
         return Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=bar)
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, tqdm_class=bar
+            )
         )
     except HFValidationError:
         raise ValueError(f"{unknown} or a hub id (owner/name)") from None
