@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from moe_jax.checkpoints import load, save
     from moe_jax.serving import Completion, DisaggregatedEngine, Engine, Update
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Choice",
     "Completion",

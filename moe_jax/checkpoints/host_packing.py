@@ -6,7 +6,6 @@ compiled, and JAX adopts the result without a copy.
 
 import dataclasses
 import math
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from moe_jax.checkpoints.names import Part, Role, Weight
 from moe_jax.checkpoints.sources import Source, row_widths
-from moe_jax.native import host_memory, packing
+from moe_jax.native import host_memory, limits, packing
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 
@@ -40,7 +39,7 @@ def packed(weight: Weight, source: Source, wanted: Format, shapes: QArray) -> QA
 
     # Each thread takes a run of pieces, so that two seldom fault on the same huge page.
     pieces = list(_pieces(weight))
-    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    threads = min(limits.cpu_count(), _MAX_THREADS)
     run = -(-len(pieces) // threads)
     with ThreadPoolExecutor(threads) as pool:
         starts = range(run, len(pieces), run)

@@ -3,17 +3,15 @@
 import functools
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 
 from moe_jax.models.decoder import Decoder
+from moe_jax.native import limits
 
 SMALLEST_CACHE_TOKENS = 2048  # What an engine starts with.
 _UNPADDED_PAGE = 1024
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def weight_bytes(model: Any) -> int:
@@ -39,7 +37,7 @@ def devices_of(model: Decoder) -> Sequence[Any]:
 def free_bytes(devices: Sequence[Any]) -> int | None:
     """What each of these devices can still take; None if they do not say."""
     if devices[0].platform == "cpu":
-        return _free_host_bytes() // len(devices)
+        return limits.free_bytes() // len(devices)
     reports = [device.memory_stats() or {} for device in devices]
     if not all("bytes_limit" in report for report in reports):
         return None
@@ -82,14 +80,6 @@ def in_units(count: int) -> str:
 def _bytes_on_one_device(leaf: Any) -> int:
     shape = leaf.shape if leaf.sharding is None else leaf.sharding.shard_shape(leaf.shape)
     return math.prod(shape) * leaf.dtype.itemsize
-
-
-def _free_host_bytes() -> int:
-    memory = psutil.virtual_memory().available
-    # A container sees its host's memory, and is killed at its own limit.
-    if _CONTAINER_LIMIT.is_file() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
-        memory = min(memory, max(int(limit) - psutil.Process().memory_info().rss, 0))
-    return memory + psutil.swap_memory().free
 
 
 def _free_on(devices: Sequence[Any], free: int) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from moe_jax import native
+from moe_jax.native import limits
 
 _FILE = "libmoe_jax_native.so"
 _HANDLERS = (
@@ -50,6 +51,7 @@ def unavailable() -> str | None:
     except OSError as error:
         return f"the native library does not load: {error}"
     use_instruction_set(requested_instruction_set())
+    limit_threads(limits.cpu_count())
     for name in _HANDLERS:
         handler = jax.ffi.pycapsule(getattr(library, f"moe_jax_{name}"))
         jax.ffi.register_ffi_target(f"moe_jax_{name}", handler, platform="cpu")
@@ -78,6 +80,11 @@ def use_instruction_set(name: str) -> str:
             f"it has {', '.join(instruction_sets())}"
         )
     return chosen.decode()
+
+
+def limit_threads(count: int) -> None:
+    """XLA starts a thread for every core that it sees, which may be more than a quota allows."""
+    _load().moe_jax_limit_threads(count)
 
 
 @functools.cache

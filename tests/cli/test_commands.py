@@ -2,7 +2,6 @@
 
 import io
 import json
-import types
 from unittest import mock
 
 import jax
@@ -60,6 +59,9 @@ def test_a_file_is_answered_in_its_order_with_each_lines_settings(folder, model,
     ("line", "message"),
     [
         ({"prompt": [999]}, "token id 999"),
+        ({"prompt": "a" * 700}, "640"),
+        ({"prompt": "a", "text": "b"}, 'the answer has a field "text" too'),
+        ({"prompt": "a", "index": 4}, 'the answer has a field "index" too'),
         ({"prompt": "a", "top_p": "high"}, "top_p must be"),
         ({"prompt": "a", "max_tokens": 10**9}, "exceeds the model's context"),
     ],
@@ -142,14 +144,8 @@ def test_info_gives_the_memory_that_is_then_taken_and_each_ops_implementation(ca
 
 
 @pytest.fixture
-def two_gigabytes(monkeypatch, tmp_path):
-    """A container's limit, on a larger host without swap."""
-    (tmp_path / "memory.max").write_text(f"{2 * 10**9 + 5}\n")
-    monkeypatch.setattr(memory, "_CONTAINER_LIMIT", tmp_path / "memory.max")
-    host = types.SimpleNamespace(available=10**12, free=0, rss=5)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: host)
-    monkeypatch.setattr("psutil.swap_memory", lambda: host)
-    monkeypatch.setattr("psutil.Process.memory_info", lambda _: host)
+def two_gigabytes(monkeypatch):
+    monkeypatch.setattr("moe_jax.native.limits.free_bytes", lambda: 2 * 10**9)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the limit is the host's")

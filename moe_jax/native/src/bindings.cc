@@ -1,4 +1,6 @@
-// The library's exported symbols: one XLA FFI handler per op, and the choice of instruction set.
+// The library's exported symbols: one XLA FFI handler per op, and its two settings.
+#include <atomic>
+#include <climits>
 #include <string>
 
 #include "call.h"
@@ -9,6 +11,8 @@ namespace moe {
 namespace {
 
 namespace ffi = xla::ffi;
+
+std::atomic<int> most_threads{INT_MAX};
 
 template <class T>
 T checked(ffi::ErrorOr<T> value) {
@@ -32,7 +36,7 @@ class XlaCall final : public Call {
  public:
   XlaCall(ffi::ThreadPool& threads, ffi::RemainingArgs operands, ffi::RemainingRets results,
           ffi::Dictionary attributes)
-      : pool_(threads.num_threads(),
+      : pool_(std::min<int64_t>(threads.num_threads(), most_threads),
               [&threads](std::function<void()> task) { threads.Schedule(std::move(task)); }),
         operands_(operands),
         results_(results),
@@ -108,5 +112,7 @@ extern "C" const char* moe_jax_instruction_set(int index) {
   const moe::Kernels* kernels = moe::supported_kernels(index);
   return kernels ? kernels->name : nullptr;
 }
+
+extern "C" void moe_jax_limit_threads(int count) { moe::most_threads = count; }
 
 #pragma GCC visibility pop
