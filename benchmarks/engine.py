@@ -101,7 +101,7 @@ def overheads(_: argparse.Namespace) -> None:
         )
         for number in range(16):
             request = Request(number, [number] * length, Options(1000), key, (), None, [])
-            scheduler.waiting.append(request)
+            scheduler.add(request)
         scheduler.next_batch()
 
         def step(scheduler: Scheduler = scheduler, shape: Shape = shape) -> None:

@@ -1,9 +1,9 @@
 """The engine that users call: prompts in, completions out."""
 
 import functools
-import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -11,12 +11,13 @@ import numpy as np
 from moe_jax.models import Decoder
 from moe_jax.nn.basic import check_sizes
 from moe_jax.serving.loop import Loop
-from moe_jax.serving.options import Options, for_each_prompt
+from moe_jax.serving.options import Options, checked_ids, for_each_prompt
 from moe_jax.serving.request import Completion, Request, Update
 from moe_jax.serving.runner import Runner, WholeModelRunner
-from moe_jax.text.tokenizer import Tokenizer, check_messages
+from moe_jax.text import Tokenizer, check_messages
 
 _MAX_PAGE_SIZE = 4096
+_MAX_CHAT_TOKENS = 2**20  # Well past the context, since callers encode a chat to learn its length.
 
 Prompt = str | Sequence[int]
 OnToken = Callable[[int, int, str | None], object]
@@ -35,14 +36,15 @@ class Engine:
     [True]
     [False]
 
-    Call it from one thread at a time. After Ctrl-C in any call, it can go on.
+    Any thread may call it, and requests from different threads run in one batch. After Ctrl-C in
+    any call, it can go on.
 
     Args:
         max_batch: the most sequences that run together.
         page_size: tokens in a page, from 1 to 4,096. Requests share prefixes by whole pages.
         num_pages: pages in the cache. When they run out, the youngest request steps aside and
-            later resumes. By default the cache doubles until the requests fit, and each new size
-            is compiled anew.
+            later resumes. By default the cache doubles when the tokens in use fill it, and each new
+            size is compiled anew.
         quantize_cache: "int8" keeps a latent cache in about half the bytes.
     """
 
@@ -65,8 +67,10 @@ class Engine:
         if runner.quantize_cache is not None:  # Refuses a model that has no such cache.
             jax.eval_shape(lambda: runner.model.blocks[0].init_cache(1, 1, runner.quantize_cache))
         self._loop = Loop(runner, int(max_batch), None if num_pages is None else int(num_pages))
-        self._numbers = itertools.count()
-        self._mailbox: list[Update] = []  # Of the requests from `add`.
+        self._issued = 0
+        # The requests from `add` whose last update `step` has yet to return, and their updates.
+        self._open: dict[int, Request] = {}
+        self._mailbox: list[Update] = []
         self._tokenizer = Tokenizer.of(self._model.config.files, str(self._model.folder))
 
     @property
@@ -80,23 +84,45 @@ class Engine:
 
     @property
     def unfinished(self) -> int:
-        """How many requests have not yet had their last update returned, nor been cancelled."""
-        running = len(self._loop.requests)
-        return running + sum(update.completion is not None for update in self._mailbox)
+        """How many requests from `add` have had neither their last update nor `cancel`."""
+        return len(self._open)
 
     def encode(self, text: str) -> list[int]:
         """The token ids that `generate` makes of a string."""
         return self._require_tokenizer().encode(text)
 
-    def encode_chat(self, messages: str | Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        **template_variables: Any,
+    ) -> list[int]:
         """The token ids of a conversation in the model's chat template, ready for `generate`.
 
-        Messages have a "role" and a "content". A string stands for one message from the user.
+        Args:
+            messages: each has a "role" and a "content": a string, None or a list of text parts.
+                A string stands for one message from the user.
+            tools: the JSON schemas of functions that the model may call.
+            add_generation_prompt: end with the start of the assistant's turn.
+            **template_variables: whatever else the template reads, such as `enable_thinking`.
         """
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         check_messages(messages)
-        return self._require_tokenizer().encode_chat(messages)
+        return self._require_tokenizer().encode_chat(
+            messages,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            variables=template_variables,
+            limit=max(self._model.config.max_length or 0, _MAX_CHAT_TOKENS),
+        )
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of token ids, without control tokens."""
+        ids = checked_ids("tokens", tokens, self._model.config.vocab_size)
+        return self._require_tokenizer().decode(ids)
 
     def warm_up(self) -> None:
         """Compiles the step for every shape now, so that no request has to wait for that.
@@ -105,7 +131,8 @@ class Engine:
         From then on it grows, and compiles again, only for a request that could not fit alone.
         """
         self._loop.warm_up()
-        _ = self._random  # On a mesh, agreeing on it is a program too.
+        with self._loop.lock:
+            _ = self._random  # On a mesh, agreeing on it is a program too.
 
     def add(
         self,
@@ -126,19 +153,23 @@ class Engine:
             top_k: draw from only this many of the likeliest tokens.
             top_p: of those, from only the fewest that have this share of their probability.
             seed: makes the draws repeatable, whatever else the engine is running.
-            stop: strings that end the request. Its text ends before the first of them.
+            stop: strings that end the request. Its text ends before the first of them. One that
+                spells a control token stops at that token.
 
         Raises:
             ValueError: if an option is bad, or the prompt is empty, has an id outside the
-                vocabulary, or with `max_tokens` exceeds the model's context or the cache.
+                vocabulary, does not fit in memory, or with `max_tokens` exceeds the model's
+                context or `num_pages`.
         """
         options = Options(max_tokens, temperature, top_k, top_p, seed, stop, stop_at_eos)
         request = self._request("the prompt", prompt, options, self._keys(seed)[0], self._mailbox)
         try:
-            self._loop.add([request])
+            with self._loop.lock:
+                self._open[request.number] = request
+                self._loop.add([request])
             return request.number
         except BaseException:  # The caller will never know its number.
-            self._loop.remove([request])
+            self.cancel(request.number)
             raise
 
     def step(self) -> list[Update]:
@@ -148,30 +179,39 @@ class Engine:
         updates from during a `generate` or from an interrupted step.
         """
         self._loop.step()
-        updates = self._mailbox.copy()
+        updates: list[Update] = []
+        ended: dict[int, Request] = {}
         try:
-            self._mailbox.clear()
+            with self._loop.lock:
+                self._loop.mend()
+                updates = [update for update in self._mailbox if update.request in self._open]
+                ended = {u.request: self._open[u.request] for u in updates if u.completion}
+                self._mailbox.clear()
+                for number in ended:
+                    del self._open[number]
             return updates
-        except BaseException:
-            self._mailbox[:] = updates
+        except BaseException:  # The caller will never see them, so they go back.
+            with self._loop.lock:
+                self._mailbox[:] = {id(u): u for u in updates + self._mailbox}.values()
+                self._open |= ended
             raise
 
-    def cancel(self, request: int) -> Completion:
+    def cancel(self, request: int) -> Completion | None:
         """Ends a request, frees its pages and returns all that it made. No update follows.
 
+        It returns None if `step` has returned its last update, or it was cancelled before.
+
         Raises:
-            ValueError: if `step` has returned its last update, or it was cancelled before.
+            ValueError: if no request ever had this number.
         """
-        found = self._loop.requests.get(request) if isinstance(request, int | np.integer) else None
-        if found and found.mailbox is self._mailbox:
+        if not isinstance(request, int | np.integer) or not 0 <= request < self._issued:
+            raise ValueError(f"there is no request {request!r}")
+        with self._loop.lock:
+            if (found := self._open.pop(request, None)) is None:
+                return None
             self._loop.remove([found])
-            completion = found.cancelled()
-        elif ends := [u.completion for u in self._mailbox if u.request == request and u.completion]:
-            (completion,) = ends
-        else:
-            raise ValueError(f"there is no unfinished request {request!r}")
-        self._mailbox[:] = [update for update in self._mailbox if update.request != request]
-        return completion
+            found.cancel()
+            return found.completion
 
     def generate(
         self,
@@ -189,7 +229,8 @@ class Engine:
         """Continues each prompt, a string or a list of token ids. No chat template is applied.
 
         The options are those of `add`. Each is one value for all prompts, or a list with one for
-        each; for `stop`, a list of lists.
+        each; for `stop`, a list of lists. A request that fails has the `finish_reason` "error",
+        and a RuntimeWarning says why; the others go on.
 
         Args:
             seed: one seed gives each prompt draws of its own, the first's being those of `add`.
@@ -224,10 +265,14 @@ class Engine:
             for index, prompt in enumerate(prompts)
         ]
         try:
-            return self._complete(requests, mailbox, on_token) if requests else []
+            completions = self._complete(requests, mailbox, on_token) if requests else []
         except BaseException:
             self._loop.remove(requests)
             raise
+        for index, completion in enumerate(completions):
+            if completion.error:
+                warnings.warn(f"prompt {index} failed: {completion.error}", RuntimeWarning, 2)
+        return completions
 
     def _complete(
         self, requests: list[Request], mailbox: list[Update], on_token: OnToken | None
@@ -236,30 +281,34 @@ class Engine:
         completions: dict[int, Completion] = {}
         self._loop.add(requests)
         while len(completions) < len(requests):
-            self._loop.step()
-            for update in mailbox:
+            if not mailbox:  # Another thread's step may have filled it.
+                self._loop.step()
+            with self._loop.lock:
+                self._loop.mend()
+                updates = mailbox.copy()
+                mailbox.clear()
+            for update in updates:
                 if update.completion:
                     completions[update.request] = update.completion
-                if on_token:
+                if on_token and update.token is not None:
                     on_token(indices[update.request], update.token, update.text)
-            mailbox.clear()
         return [completions[request.number] for request in requests]
 
     def _request(
         self, name: str, prompt: Prompt, options: Options, key: np.ndarray, mailbox: list[Update]
     ) -> Request:
         tokens = self._token_ids(name, prompt)
-        if options.stop_strings and self._tokenizer is None:
-            raise ValueError("stop strings need a tokenizer, and the model has no tokenizer.json")
-        stop_tokens = self._model.config.eos_tokens if options.stop_at_eos else ()
-        number = next(self._numbers)
+        stop_tokens = options.stop_tokens(self._model.config.eos_tokens, self._tokenizer)
+        with self._loop.lock:
+            number, self._issued = self._issued, self._issued + 1
         request = Request(number, tokens, options, key, stop_tokens, self._tokenizer, mailbox)
         self._check_fits(name, request)
         return request
 
     def _keys(self, seed: int | None, count: int = 1) -> np.ndarray:
         if seed is None:
-            return self._random.integers(2**32, size=(count, 2), dtype=np.uint32)
+            with self._loop.lock:
+                return self._random.integers(2**32, size=(count, 2), dtype=np.uint32)
         return np.random.SeedSequence(seed).generate_state(2 * count).reshape(count, 2)
 
     @functools.cached_property
@@ -270,21 +319,11 @@ class Engine:
 
     def _token_ids(self, name: str, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
-            prompt = self.encode(prompt)
-        tokens = np.asarray(prompt)
-        if tokens.shape == (0,):
+            prompt = self._require_tokenizer().encode(prompt, limit=self._model.config.max_length)
+        wanted = "a string or a list of token ids"
+        if not (tokens := checked_ids(name, prompt, self._model.config.vocab_size, wanted)):
             raise ValueError(f"{name} is empty")
-        if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
-            raise ValueError(
-                f"{name} must be a string or a list of token ids, "
-                f"got {tokens.dtype}{list(tokens.shape)}"
-            )
-        vocab_size = self._model.config.vocab_size
-        if len(unknown := tokens[(tokens < 0) | (tokens >= vocab_size)]):
-            raise ValueError(
-                f"{name} has token id {unknown[0]}, outside the vocabulary of {vocab_size}"
-            )
-        return tokens.tolist()
+        return tokens
 
     def _check_fits(self, name: str, request: Request) -> None:
         what = f"{name} ({request.prompt_length} tokens) with max_tokens={request.max_tokens}"
@@ -301,7 +340,9 @@ class Engine:
     def _require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             where = self._model.folder or "a model with random weights"
-            raise ValueError(f"{where} has no tokenizer.json, so prompts must be token ids")
+            raise ValueError(
+                f"{where} has no tokenizer.json or tiktoken.model, so it takes only ids"
+            )
         return self._tokenizer
 
 

@@ -1,6 +1,7 @@
 """Takes the unfinished requests through steps, and recovers from an interruption anywhere."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,6 +22,9 @@ class Loop:
     that did not reach its end leaves the loop marked as torn, and the next call keeps the requests
     and builds all else anew. Waiting for the device, where nearly all time goes, changes nothing:
     the next call goes on waiting for the same step.
+
+    Any thread may call. `lock` is held for every change, but not for that wait: so threads wait
+    for a step together, the first to wake hands out its tokens, and others may add or remove.
     """
 
     def __init__(self, runner: Runner, max_batch: int, num_pages: int | None):
@@ -28,6 +32,7 @@ class Loop:
         self.size = CacheSize(runner, max_batch, num_pages)
         self.lanes: list[Scheduler] = []
         self.compile_seconds = 0.0
+        self.lock = threading.RLock()
         self._max_batch = max_batch
         self._step_tokens = max(runner.step_tokens, max_batch)
         self._requests: dict[int, Request] = {}  # In order of arrival.
@@ -36,79 +41,104 @@ class Loop:
         self._has_arrivals = False
         self._is_torn = False
 
-    @property
-    def requests(self) -> dict[int, Request]:
-        """The unfinished ones, by number."""
-        self._mend()
-        return self._requests
-
     def add(self, requests: Sequence[Request]) -> None:
-        needs = [request.pages_needed(self.runner.page_size) for request in requests]
-        self.size.make_room(needs, is_idle=not self.requests)
-        with self._changing():
-            self._has_arrivals = True
-            for request in requests:
-                self._requests[request.number] = request
-                self._deal(request)
+        with self.lock:
+            self.size.require(max(request.prompt_length for request in requests))
+            with self._changing():
+                self._has_arrivals = True
+                for request in requests:
+                    self._requests[request.number] = request
+                    self._deal(request)
 
     def remove(self, requests: Sequence[Request]) -> None:
         """Those that have already left are passed over."""
-        with self._changing():
+        with self.lock, self._changing():
             for request in requests:
                 self._remove(request)
 
     def step(self) -> None:
         """Posts each new token to its request's mailbox."""
-        if not self.requests:
-            return
-        if self._launched is None:
-            with self._changing():
-                self._prepare()
-                batches = [lane.next_batch() for lane in self.lanes]
-                shape = Shape.of(batches, self._max_batch, self._table_width())
-                self._compile(shape)
-                self._launched = batches, self.runner.launch(shape, batches)
-        batches, result = self._launched
+        with self.lock:
+            self.mend()
+            if self._requests and self._launched is None:
+                with self._changing():
+                    self._launch()
+            if (launched := self._launched) is None:
+                return
+        batches, result = launched
         try:
             sampled = np.asarray(result).reshape(len(batches), -1).tolist()
         except Exception:  # The step failed on the device, and so did its cache.
-            self._is_torn, self.runner.cache = True, None
+            with self.lock:
+                if self._launched is launched:
+                    self._is_torn, self.runner.cache = True, None
             raise
-        with self._changing():
-            self._launched = None
-            for batch, tokens in zip(batches, sampled, strict=True):
-                for (request, _), token in zip(batch, tokens, strict=False):
-                    if request.cached == len(request.tokens):  # Not in its prompt, nor cancelled.
-                        request.accept(token)
-                        if request.completion:
-                            self._remove(request)
+        with self.lock, self._changing():
+            if self._launched is launched:  # Or another thread was first.
+                self._launched = None
+                for batch, tokens in zip(batches, sampled, strict=True):
+                    self._hand_out(batch, tokens)
 
     def warm_up(self) -> None:
-        self.size.settle()
-        with self._changing():
+        with self.lock:
+            self.size.settle()
+        with self.lock, self._changing():
             self._has_arrivals = True
             self._prepare()
             for shape in every_shape(self._max_batch, self._step_tokens, self._table_width()):
                 self._compile(shape)
 
+    def _launch(self) -> None:
+        self._prepare()
+        batches = [lane.next_batch() for lane in self.lanes]
+        if any(batches):
+            shape = Shape.of(batches, self._max_batch, self._table_width())
+            self._compile(shape)
+            self._launched = batches, self.runner.launch(shape, batches)
+
+    def _hand_out(self, batch: Batch, tokens: list[int]) -> None:
+        for (request, _), token in zip(batch, tokens, strict=False):
+            if request.cached == len(request.tokens):  # Not in its prompt, nor cancelled.
+                request.accept(token)
+                if request.completion:
+                    self._remove(request)
+
     def _prepare(self) -> None:
-        """Starts over if the cache is lost, too small, or was computed by other weights."""
+        """Starts over if the cache is lost or was computed by other weights, and makes room."""
         is_stale = self.runner.refresh(thoroughly=self._has_arrivals or not self.lanes)
         self._has_arrivals = False
-        if self.lanes and not is_stale and self.runner.num_pages == self.size.num_pages:
-            return
-        self._launched = None
-        self.runner.allocate(self.size.num_pages)
-        sizes = (self.size.num_pages, self.runner.page_size, self._max_batch, self._step_tokens)
-        self.lanes = [Scheduler(*sizes) for _ in range(self.runner.lanes)]
-        for request in self._requests.values():
-            request.leave_cache()
-            self._deal(request)
+        if is_fresh := is_stale or not self.lanes:
+            self._launched = None
+            sizes = (self.size.num_pages, self.runner.page_size, self._max_batch, self._step_tokens)
+            self.lanes = [Scheduler(*sizes) for _ in range(self.runner.lanes)]
+            for request in self._requests.values():
+                request.leave_cache()
+                self._deal(request)
+        self._make_room()
+        if is_fresh:
+            self.runner.allocate(self.size.num_pages)
+        elif self.size.num_pages > self.runner.num_pages:
+            self.runner.grow(self.size.num_pages)
+
+    def _make_room(self) -> None:
+        """A request that has outgrown the memory fails alone."""
+        for lane in self.lanes:
+            for request in lane.upcoming():
+                try:
+                    self.size.require(len(request.tokens))
+                except ValueError as error:
+                    request.fail(f"it has grown to {len(request.tokens):,} tokens, and {error}")
+                    self._remove(request)
+            if self.size.follows_load:
+                self.size.want(lane.pages_wanted())
+        for lane in self.lanes:
+            if lane.pool.num_pages < self.size.num_pages:
+                lane.grow(self.size.num_pages)
 
     def _deal(self, request: Request) -> None:
         if self.lanes:
             lane = self._lane_of[request.number] = min(self.lanes, key=len)
-            lane.waiting.append(request)
+            lane.add(request)
 
     def _remove(self, request: Request) -> None:
         self._requests.pop(request.number, None)
@@ -126,12 +156,13 @@ class Loop:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        self._mend()
+        self.mend()
         self._is_torn = True
         yield
         self._is_torn = False
 
-    def _mend(self) -> None:
+    def mend(self) -> None:
+        """Recovers from an interrupted change. The caller holds the lock."""
         if not self._is_torn:
             return
         self.lanes, self._lane_of, self._launched = [], {}, None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from moe_jax.nn.basic import check_sizes
+from moe_jax.text import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,33 @@ class Options:
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    def stop_tokens(
+        self, eos_tokens: tuple[int, ...], tokenizer: Tokenizer | None
+    ) -> tuple[int, ...]:
+        """Those that end the request, given the ones that the model's configs name."""
+        if tokenizer is None:
+            if self.stop_strings:
+                raise ValueError("stop strings need a tokenizer, and the model has none")
+            return eos_tokens if self.stop_at_eos else ()
+        # A control token has no text in which a stop string could be found.
+        spelled = [t for t in map(tokenizer.control_token, self.stop_strings) if t is not None]
+        return (*spelled, *(eos_tokens + tokenizer.eos_tokens if self.stop_at_eos else ()))
+
+
+def checked_ids(
+    name: str, ids: Sequence[int], vocab_size: int, wanted: str = "a list of token ids"
+) -> list[int]:
+    tokens = np.asarray(ids)
+    if tokens.shape == (0,):
+        return []
+    if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be {wanted}, got {tokens.dtype}{list(tokens.shape)}")
+    if len(unknown := tokens[(tokens < 0) | (tokens >= vocab_size)]):
+        raise ValueError(
+            f"{name} has token id {unknown[0]}, outside the vocabulary of {vocab_size}"
+        )
+    return tokens.tolist()
 
 
 def for_each_prompt(count: int, **options: Any) -> list[Options]:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 # A prefix, and one page of tokens that follow it. A prefix is named by a number that is never used
 # again, and 0 is the empty one. So equal keys mean equal tokens from the start, with no digest.
@@ -13,14 +13,21 @@ class PagePool:
     """Counts each page's users. A full page that has none is kept until its room is needed."""
 
     def __init__(self, num_pages: int, page_size: int):
-        self.num_pages = num_pages
+        self.num_pages = 0
         self._page_size = page_size
-        self._users = [0] * num_pages
-        self._blank = list(reversed(range(num_pages)))
+        self._users: list[int] = []
+        self._blank: list[int] = []
         self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()  # Oldest first.
         self._contents: dict[_Key, tuple[int, int]] = {}  # The page, and the prefix that it ends.
         self._keys: dict[int, _Key] = {}
         self._new_prefixes = itertools.count(1)
+        self.grow(num_pages)
+
+    def grow(self, num_pages: int) -> None:
+        """Adds blank pages. The others keep their numbers and contents."""
+        self._users += [0] * (num_pages - self.num_pages)
+        self._blank[:0] = reversed(range(self.num_pages, num_pages))
+        self.num_pages = num_pages
 
     @property
     def num_free(self) -> int:
@@ -71,3 +78,11 @@ class PagePool:
                 self._idle[page] = None
             elif self._users[page] == 0:
                 self._blank.append(page)
+
+
+def page_hashes(tokens: Sequence[int], page_size: int) -> Iterator[int]:
+    """One for each page that could be shared. They serve to count pages, never to find them."""
+    prefix = 0
+    for end in range(page_size, len(tokens), page_size):
+        prefix = hash((prefix, *tokens[end - page_size : end]))
+        yield prefix

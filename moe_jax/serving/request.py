@@ -6,9 +6,8 @@ import dataclasses
 import numpy as np
 
 from moe_jax.serving.options import Options
-from moe_jax.serving.sampling import settings_of
-from moe_jax.text.stream import TextStream
-from moe_jax.text.tokenizer import Tokenizer
+from moe_jax.serving.sampling import NO_TOKEN, settings_of
+from moe_jax.text import TextStream, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,28 +19,30 @@ class Completion:
         text: their text, without control tokens and cut before a stop string; None if the model
             has no tokenizer.
         finish_reason: "stop" at an end-of-sequence token or a stop string, "length" at
-            `max_tokens`, or "cancelled".
+            `max_tokens`, "cancelled", or "error".
+        error: why the request failed; None unless `finish_reason` is "error".
     """
 
     tokens: list[int]
     text: str | None
     finish_reason: str
+    error: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """One new token of one request.
+    """One new token of one request, or the news that it has failed.
 
     Attributes:
         request: the number that `Engine.add` returned.
-        token: its id.
+        token: its id; None if the request has failed.
         text: the text that it adds, which may be empty; None if the model has no tokenizer.
             A request's pieces join to its completion's text.
-        completion: None until the request's last token.
+        completion: None until the request's last update.
     """
 
     request: int
-    token: int
+    token: int | None
     text: str | None
     completion: Completion | None
 
@@ -70,6 +71,7 @@ class Request:
         self._tokenizer = tokenizer
         self._updates: list[Update] = []
         self._text = self._new_text()
+        self.prompt_pages: frozenset[int] | None = None  # The scheduler's, worked out once.
         self.leave_cache()
 
     def leave_cache(self) -> None:
@@ -87,20 +89,39 @@ class Request:
 
     def accept(self, token: int) -> None:
         """Appends a sampled token and posts its update."""
+        if token == NO_TOKEN:
+            self.fail(
+                f"the model's logits after {len(self.tokens)} tokens are NaN or infinite: a weight "
+                "is not finite, or a value overflowed (float16 holds less than bfloat16)"
+            )
+            return
         text, is_stop = self._text, token in self._stop_tokens
-        piece = text.push(token) if text and not is_stop else ""
+        is_full = len(self._updates) + 1 == self.max_tokens
+        try:
+            piece = text.push(token) if text and not is_stop else ""
+            if text and (is_stop or is_full):
+                piece += text.flush()
+        except Exception as error:  # A tokenizer's decoder can raise anything.
+            self.fail(f"token {token} could not be decoded: {error}")
+            return
         self.tokens.append(token)
-        completion = None
-        if is_stop or (text and text.stopped) or len(self._updates) + 1 == self.max_tokens:
-            piece += text.flush() if text else ""
-            reason = "stop" if is_stop or (text and text.stopped) else "length"
-            completion = self._completion(piece, reason)
-        update = Update(self.number, token, piece if text else None, completion)
-        self.mailbox.append(update)  # From here on, the token counts.
-        self._updates.append(update)
+        is_stop = is_stop or bool(text and text.stopped)
+        reason = "stop" if is_stop else "length" if is_full else None
+        self._post(token, piece, self._completion(piece, reason) if reason else None)
 
-    def cancelled(self) -> Completion:
-        return self._completion(self._text.flush() if self._text else "", "cancelled")
+    def fail(self, error: str) -> None:
+        self._post(None, "", self._completion("", "error", error))
+
+    def cancel(self) -> None:
+        """One that has already ended keeps its completion."""
+        if self.completion:
+            return
+        try:
+            rest = self._text.flush() if self._text else ""
+        except Exception as error:
+            self.fail(f"its last tokens could not be decoded: {error}")
+        else:
+            self._post(None, rest, self._completion(rest, "cancelled"))
 
     def mend(self) -> None:
         """Finishes or undoes an `accept` that was interrupted."""
@@ -108,15 +129,25 @@ class Request:
         is_logged = self._updates and self._updates[-1] is last
         if last and last.request == self.number and not is_logged:
             self._updates.append(last)
+        if self.completion:
+            return
         del self.tokens[self.prompt_length + len(self._updates) :]
         self._text = self._new_text()
         if self._text:
-            for update in self._updates:
-                self._text.push(update.token)
+            for token in self.tokens[self.prompt_length :]:
+                self._text.push(token)
+
+    def _post(self, token: int | None, piece: str, completion: Completion | None) -> None:
+        update = Update(self.number, token, piece if self._text else None, completion)
+        self.mailbox.append(update)  # From here on, it counts.
+        self._updates.append(update)
 
     def _new_text(self) -> TextStream | None:
-        return TextStream(self._tokenizer, self._stop_strings) if self._tokenizer else None
+        if self._tokenizer is None:
+            return None
+        return TextStream(self._tokenizer, self._stop_strings, self.tokens[: self.prompt_length])
 
-    def _completion(self, rest: str, reason: str) -> Completion:
+    def _completion(self, rest: str, reason: str, error: str | None = None) -> Completion:
         text = "".join(update.text or "" for update in self._updates) + rest
-        return Completion(self.tokens[self.prompt_length :], text if self._text else None, reason)
+        tokens = self.tokens[self.prompt_length :]
+        return Completion(tokens, text if self._text else None, reason, error)

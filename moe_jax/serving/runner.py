@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -38,11 +39,26 @@ class Runner(abc.ABC):
         is_lost = self.cache is None or any(a.is_deleted() for a in jax.tree.leaves(self.cache))
         if num_pages == self.num_pages and not is_lost:
             return
-        self.cache = None  # Freed before its successor is made.
+        self._resize(num_pages)
+        self.cache = self._new_cache()
+
+    def grow(self, num_pages: int) -> None:
+        """Adds pages, and keeps what the others hold."""
+        (arrays, tree), more = jax.tree.flatten(self.cache), num_pages - self.num_pages
+        self._resize(num_pages)
+        # An array at a time, so that the old cache and the new are never both in memory.
+        for index in range(len(arrays)):
+            arrays[index] = self._with_more_pages(arrays[index], more)
+        self.cache = jax.tree.unflatten(tree, arrays)
+
+    def _resize(self, num_pages: int) -> None:
+        self.cache = None
         if num_pages != self.num_pages:
             self._programs = {}
         self.num_pages = num_pages
-        self.cache = self._new_cache()
+
+    def _with_more_pages(self, pages: Array, count: int) -> Array:
+        return _padding(count, _abstract(pages).sharding)(pages).block_until_ready()
 
     def compile(self, shape: Shape) -> bool:
         """Returns whether there was anything to do."""
@@ -101,18 +117,31 @@ class WholeModelRunner(Runner):
     def _new_cache(self) -> list[Array]:
         cache = self.model.init_cache(self.num_pages, self.page_size, quantize=self.quantize_cache)
         pages, self._cache_tree = jax.tree.flatten(cache)
-        self._abstract_cache = [*map(_abstract, pages)]
         return pages
 
     def _compile(self, shape: Shape) -> Any:
         tree, table, weights = self._signature
         step = _jitted_step(tree, self._cache_tree, table)
-        return step.lower(weights, self._abstract_cache, shape.pack([]), shape).compile()
+        return step.lower(weights, [*map(_abstract, self.cache)], shape.pack([]), shape).compile()
 
 
 def _abstract(array: Array) -> jax.ShapeDtypeStruct:
     sharding = array.sharding if getattr(array, "committed", False) else None
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+
+@functools.lru_cache(maxsize=8)
+def _padding(count: int, sharding: jax.sharding.Sharding | None) -> Any:
+    """Appends blank pages to each device's share of an array."""
+
+    def pad(pages: Array) -> Array:
+        return jnp.pad(pages, [(0, count)] + [(0, 0)] * (pages.ndim - 1))
+
+    if not isinstance(sharding, jax.NamedSharding):
+        return jax.jit(pad)
+    mesh, spec = sharding.mesh, sharding.spec
+    padded = jax.shard_map(pad, mesh=mesh, in_specs=spec, out_specs=spec)
+    return jax.jit(padded, out_shardings=sharding)
 
 
 @functools.lru_cache(maxsize=8)

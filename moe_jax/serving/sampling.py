@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, Int32, UInt32
 from moe_jax.serving.options import Options
 
 NUM_SETTINGS = 5
+NO_TOKEN = -1  # Drawn from logits that are no distribution.
 _HOTTEST = 1e30  # Times any noise, it is still a float32.
 _SIGN = np.uint32(1 << 31)
 
@@ -29,7 +30,7 @@ def sample(
     """Greedy at temperature 0. A row's draw depends on its own settings and position alone.
 
     Top-p applies to the tempered probabilities of what top-k left. Equal logits are kept or
-    dropped together.
+    dropped together. A row with NaN or +inf, or with nothing but -inf, gets `NO_TOKEN`.
     """
     temperatures, top_ps = lax.bitcast_convert_type(settings[:, :2], jnp.float32).T
     top_ks, keys = settings[:, 2], lax.bitcast_convert_type(settings[:, 3:], jnp.uint32)
@@ -43,7 +44,10 @@ def sample(
         scores = jnp.where(logits < floors, -jnp.inf, scores)
         return _draw_in_nucleus(kept, scores, temperatures, top_ps)
 
-    return lax.cond(jnp.any(is_drawn), draw, lambda: _argmax(logits))
+    tokens = lax.cond(jnp.any(is_drawn), draw, lambda: _argmax(logits))
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0]
+    is_sound = jnp.all(logits < jnp.inf, axis=-1) & (chosen > -jnp.inf)
+    return jnp.where(is_sound, tokens, NO_TOKEN)
 
 
 def _noise(

@@ -1,8 +1,9 @@
 """Decides which tokens each step computes, and which pages hold them. Pure host-side logic."""
 
 import collections
+import itertools
 
-from moe_jax.serving.pages import PagePool
+from moe_jax.serving.pages import PagePool, page_hashes
 from moe_jax.serving.request import Request
 
 # Each request of a step, with how many tokens the step computes: the last of its `cached`.
@@ -22,12 +23,37 @@ class Scheduler:
         self.page_size = page_size
         self.max_batch = max_batch
         self.max_step_tokens = max_step_tokens
-        self.waiting: collections.deque[Request] = collections.deque()
+        # An ordered set, so that a request can leave from anywhere at no cost.
+        self.waiting: collections.OrderedDict[Request, None] = collections.OrderedDict()
         self.running: list[Request] = []
         self._is_blocked = False  # Spares searching for a waiting prompt's pages in every step.
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def grow(self, num_pages: int) -> None:
+        self.pool.grow(num_pages)
+        self._is_blocked = False
+
+    def upcoming(self) -> list[Request]:
+        """The running requests, and the waiting ones that the batch has room for."""
+        return [*self.running, *itertools.islice(self.waiting, self.max_batch - len(self.running))]
+
+    def pages_wanted(self) -> int:
+        """Enough that no upcoming request has to wait for a page, or give up its own."""
+        upcoming, size = self.upcoming(), self.page_size
+        wanted = self.pool.num_pages - self.pool.num_free
+        wanted += sum(len(request.pages) < request.pages_needed(size) for request in self.running)
+        if joining := upcoming[len(self.running) :]:
+            held = set().union(*map(self._prompt_pages, self.running))
+            wanted += len(set().union(*map(self._prompt_pages, joining)) - held)
+            for request in joining:
+                pages = min(-(-len(request.tokens) // size) + 1, request.pages_needed(size))
+                wanted += pages - len(self._prompt_pages(request))
+        return wanted
 
     def next_batch(self) -> Batch:
         """The next step's work, which is counted as done: the step must run."""
@@ -47,7 +73,10 @@ class Scheduler:
         return batch
 
     def remove(self, request: Request) -> None:
-        (self.running if request.pages else self.waiting).remove(request)
+        if request.pages:
+            self.running.remove(request)
+        else:
+            del self.waiting[request]
         self.pool.give_back(request.pages)
         request.leave_cache()
         self._is_blocked = False
@@ -55,7 +84,7 @@ class Scheduler:
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) == self.max_batch or self._is_blocked:
             return False
-        request, size = self.waiting[0], self.page_size
+        request, size = next(iter(self.waiting)), self.page_size
         # The last token is always computed, since its logits are needed.
         shared, prefix = self.pool.find(request.tokens, len(request.tokens) - 1)
         fresh = -(-len(request.tokens) // size) - len(shared)
@@ -67,14 +96,22 @@ class Scheduler:
         self.pool.share(shared)
         request.pages.extend(shared + [self.pool.take() for _ in range(fresh)])
         request.cached, request.prefix = len(shared) * size, prefix
-        self.running.append(self.waiting.popleft())
+        del self.waiting[request]
+        self.running.append(request)
         return True
+
+    def _prompt_pages(self, request: Request) -> frozenset[int]:
+        if request.prompt_pages is None:
+            prompt = request.tokens[: request.prompt_length]
+            request.prompt_pages = frozenset(page_hashes(prompt, self.page_size))
+        return request.prompt_pages
 
     def _preempt(self) -> None:
         """It keeps its tokens, and on its return computes again those whose pages have gone."""
         request = self.running[-1]
         self.remove(request)
-        self.waiting.appendleft(request)
+        self.add(request)
+        self.waiting.move_to_end(request, last=False)
 
     def _advance(self, request: Request, count: int) -> None:
         # Every layer writes all of a step's tokens before it attends, so a request later in the

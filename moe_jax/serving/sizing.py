@@ -1,8 +1,9 @@
 """How many pages the cache should have."""
 
-from collections.abc import Sequence
+import functools
 
-from moe_jax.models.memory import SMALLEST_CACHE_TOKENS, require_room_for_cache
+from moe_jax.models import memory
+from moe_jax.models.memory import SMALLEST_CACHE_TOKENS
 from moe_jax.serving.inputs import next_power_of_two
 from moe_jax.serving.runner import Runner
 
@@ -10,7 +11,7 @@ _WARM_TOKENS_PER_ROW = 1024
 
 
 class CacheSize:
-    """The size that the user gave, or else a power of two that follows the requests.
+    """The size that the user gave, or else a power of two that follows the tokens in use.
 
     Every size has programs of its own, so after a warm-up it grows only when it has to.
     """
@@ -21,38 +22,52 @@ class CacheSize:
         self._runner = runner
         self._max_batch = max_batch
         self._is_warm = False
-        self._largest: list[int] = []  # The pages of the requests since the engine was last idle.
 
-    def make_room(self, needs: Sequence[int], is_idle: bool) -> None:
-        """For new requests of so many pages. Raises a ValueError if one cannot fit in memory."""
-        lanes, earlier = self._runner.lanes, [] if is_idle else self._largest
-        largest = sorted([*earlier, *needs], reverse=True)[: lanes * self._max_batch]
-        self._grow(max(needs), 0 if self._is_warm else sum(largest[::lanes]))
-        self._largest = largest
+    @property
+    def follows_load(self) -> bool:
+        """Whether it grows so that requests can run together, and not only so that each fits."""
+        return not (self.fixed or self._is_warm)
+
+    def require(self, tokens: int) -> None:
+        """Makes room for a sequence this long. Raises a ValueError if memory has none."""
+        runner, needed = self._runner, self.fixed or self._pages(tokens)
+        if needed <= self.num_pages:
+            return
+        if not self.fixed:
+            self.want(max(needed, 0 if self.num_pages else self._pages(SMALLEST_CACHE_TOKENS)))
+        if needed > self.num_pages:
+            more = (needed - runner.num_pages) * runner.lanes_on_a_device
+            memory.require_room_for_cache(
+                runner.model, more, runner.page_size, runner.quantize_cache
+            )
+            # Half of what memory has left, or it would grow and compile for every page.
+            self.num_pages = self.fixed or max((needed + self._most(2 * needed)) // 2, needed)
+
+    def want(self, num_pages: int) -> None:
+        """Grows to hold this many, or to the largest power of two that memory allows."""
+        if num_pages > self.num_pages:
+            most = self._most(next_power_of_two(num_pages))
+            self.num_pages = max(self.num_pages, 1 << most.bit_length() >> 1)
 
     def settle(self) -> None:
-        row = min(
-            self._runner.model.config.max_length or _WARM_TOKENS_PER_ROW, _WARM_TOKENS_PER_ROW
-        )
-        self._grow(1, self._max_batch * self._pages(row))
+        self.require(1)
+        if not self.fixed:
+            context = self._runner.model.config.max_length or _WARM_TOKENS_PER_ROW
+            self.want(self._max_batch * self._pages(min(context, _WARM_TOKENS_PER_ROW)))
         self._is_warm = True
 
-    def _grow(self, needed: int, wanted: int) -> None:
-        """To the wanted size, or to as much of it as memory allows, but at least to the needed."""
+    def _most(self, num_pages: int) -> int:
+        """As many of these pages as memory allows."""
+        free = memory.free_bytes(memory.devices_of(self._runner.model))
+        if free is None:
+            return num_pages
+        return min(num_pages, self._runner.num_pages + free // self._page_bytes)
+
+    @functools.cached_property
+    def _page_bytes(self) -> int:
         runner = self._runner
-        needed = self.fixed or needed
-        size = self.fixed or next_power_of_two(
-            max(needed, wanted, 0 if self.num_pages else self._pages(SMALLEST_CACHE_TOKENS))
-        )
-        while size > max(self.num_pages, needed - 1):
-            more = (size - runner.num_pages) * runner.lanes_on_a_device  # The old cache is freed.
-            try:
-                require_room_for_cache(runner.model, more, runner.page_size, runner.quantize_cache)
-                self.num_pages = size
-            except ValueError:
-                if size == needed:
-                    raise
-                size = max(size // 2, needed)
+        tokens = runner.page_size * runner.lanes_on_a_device
+        return memory.cache_bytes(runner.model, tokens, runner.quantize_cache)
 
     def _pages(self, tokens: int) -> int:
         return -(-tokens // self._runner.page_size)

@@ -74,6 +74,23 @@ def test_int8_with_two_shared_experts_and_replicas():
     assert_logits_equal(engine, model)
 
 
+def test_each_devices_cache_keeps_its_pages_as_it_grows():
+    runner = engine_of("tiny", 3, random_weights=True, num_layers=1)._loop.runner
+    runner.allocate(2)
+
+    def numbered(pages):
+        values = np.arange(pages.size).reshape(pages.shape) % 251
+        return jax.device_put(values.astype(pages.dtype), pages.sharding)
+
+    before = runner.cache = jax.tree.map(numbered, runner.cache)
+    runner.grow(5)
+    for old, new, fresh in zip(
+        *map(jax.tree.leaves, (before, runner.cache, runner._new_cache())), strict=True
+    ):
+        assert (new.shape, new.sharding) == (fresh.shape, fresh.sharding)
+        assert np.array_equal(np.reshape(new, (3, 5, -1))[:, :2], np.reshape(old, (3, 2, -1)))
+
+
 def test_each_side_holds_only_its_own():
     engine = engine_of("tiny", 3, random_weights=True)
     attention, ffn = set(jax.devices("cpu")[:3]), set(jax.devices("cpu")[3:])

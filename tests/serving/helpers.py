@@ -1,14 +1,19 @@
 """Engines for tests: a real one whose programs all tests share, and one with a toy model."""
 
+import contextlib
+import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 
 import moe_jax as mj
+from moe_jax import serving
 from moe_jax.serving.runner import Runner
 from tests.models.helpers import forward, loaded
 
 VOCAB_SIZE = 67
+SOURCE = str(Path(serving.__file__).parent)
 
 
 def small_engine(model=None, **options):
@@ -38,6 +43,29 @@ def finish(engine):
     while engine.unfinished:
         updates += engine.step()
     return updates
+
+
+@contextlib.contextmanager
+def watching(strike=None):
+    """Collects the engine's lines as they run, and interrupts before the one with this index."""
+    lines = []
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(SOURCE):
+            return None
+        # Python ignores what is raised while it closes a generator.
+        if event == "line" and frame.f_code.co_name != "<genexpr>":
+            lines.append((frame.f_code, frame.f_lineno))
+            if len(lines) - 1 == strike:
+                raise KeyboardInterrupt
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield lines
+    finally:
+        sys.settrace(earlier)
 
 
 def toy_token(tokens):
@@ -77,6 +105,10 @@ class ToyRunner(Runner):
 
     def _new_cache(self):
         return ToyCache(np.full((self.lanes, self.num_pages * self.page_size), -1))
+
+    def _with_more_pages(self, cache, count):
+        widths = [(0, 0), (0, count * self.page_size)]
+        return ToyCache(np.pad(cache.tokens, widths, constant_values=-1))
 
     def _compile(self, shape):
         self.compilations += 1

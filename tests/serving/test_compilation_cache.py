@@ -22,7 +22,7 @@ print(json.dumps([completion.tokens, sum("cache_misses" in event for event in ev
 
 
 @pytest.mark.lengthy
-def test_a_second_process_compiles_nothing(tmp_path):
+def test_a_second_process_compiles_nothing_and_a_cut_entry_is_written_again(tmp_path):
     env = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
     env["XDG_CACHE_HOME"] = str(tmp_path)
 
@@ -33,7 +33,9 @@ def test_a_second_process_compiles_nothing(tmp_path):
 
     tokens, misses = run()
     assert misses > 0
-    assert list(tmp_path.glob("moe-jax/compiled/jit_step-*"))
+    (entry,) = tmp_path.glob("moe-jax/compiled/jit_step-*")
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert run() == [tokens, 1]
     assert run() == [tokens, 0]
 
 

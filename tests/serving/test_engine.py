@@ -1,6 +1,9 @@
 """Generation, checked against the model's cache-free call."""
 
+import operator
 import re
+import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -9,6 +12,7 @@ import pytest
 import moe_jax as mj
 from moe_jax.checkpoints.loading import abstract_model
 from moe_jax.serving.inputs import Shape
+from moe_jax.serving.request import Request
 from moe_jax.serving.runner import _jitted_step
 from tests.models.helpers import add_tokenizer, copy_of, loaded
 from tests.serving.helpers import (
@@ -18,6 +22,7 @@ from tests.serving.helpers import (
     small_engine,
     toy_completion,
     toy_engine,
+    watching,
 )
 
 
@@ -92,9 +97,28 @@ def test_generate_keeps_the_updates_of_other_requests():
     assert len(updates) == 11
     assert engine.step() == []
     assert_every_page_is_back(engine)
-    for request in (short, dropped, 99, "0", [0]):
-        with pytest.raises(ValueError, match="no unfinished request"):
+    assert engine.cancel(short) is engine.cancel(dropped) is None
+    for request in (99, -1, "0", [0]):
+        with pytest.raises(ValueError, match="there is no request"):
             engine.cancel(request)
+
+
+def test_cancelling_takes_the_same_work_however_long_the_queue():
+    def comparisons(count):
+        engine = toy_engine()
+        requests = [engine.add([1], max_tokens=3, stop_at_eos=False) for _ in range(count)]
+        engine.generate([[2]], max_tokens=1)  # They finish, and their updates wait.
+        requests += [engine.add([1], max_tokens=3) for _ in range(count)]
+        with (
+            mock.patch.object(Request, "__eq__", side_effect=operator.is_, autospec=True) as same,
+            watching() as lines,
+        ):
+            assert all(map(engine.cancel, reversed(requests)))
+        assert engine.step() == []
+        assert_every_page_is_back(engine)
+        return same.call_count + len(lines)
+
+    assert comparisons(80) <= 10 * comparisons(8)
 
 
 def test_an_int8_cache_is_for_latents():
@@ -137,6 +161,39 @@ def test_text_streams_and_stops_at_the_end_token(tmp_path):
     assert [(index, token) for index, token, _ in pieces] == [(0, t) for t in stopped.tokens]
     assert "".join(text for *_, text in pieces) == stopped.text != ""
     assert free.text.startswith(stopped.text)
+
+
+def test_a_turn_ends_at_the_tokenizers_own_end_token_or_a_control_token_given_as_stop(tmp_path):
+    folder = add_tokenizer(copy_of("deepseek_v3", tmp_path, eos_token_id=None))
+    (folder / "generation_config.json").unlink()
+    prompt = next([n] for n in range(67) if toy_completion([n], 9).count(1) == 1)
+    wanted = toy_completion(prompt, toy_completion(prompt, 9).index(1) + 1)
+
+    def made(**options):
+        (completion,) = toy_engine(mj.load(folder)).generate([prompt], max_tokens=10, **options)
+        return completion.tokens, completion.finish_reason
+
+    assert made()[1] == "length"
+    assert made(stop="<|end|>", stop_at_eos=False) == (wanted, "stop")
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<|end|>"}')
+    assert made() == (wanted, "stop")
+    assert made(stop_at_eos=False)[1] == "length"
+
+
+def test_text_is_that_of_the_tokenizer_that_was_loaded(tmp_path):
+    template = (
+        "{{ messages[0].content }}{{ tools[0].name }}{{ mood }}{{ 'q' * add_generation_prompt }}"
+    )
+    folder = add_tokenizer(copy_of("deepseek_v3", tmp_path), template)
+    model = mj.load(folder)
+    shutil.rmtree(folder)
+    engine = toy_engine(model)
+    tokens = engine.encode_chat("a", tools=[{"name": "b"}], add_generation_prompt=False, mood="c")
+    assert engine.decode(np.array([0, *tokens])) == "abc"
+    with pytest.raises(ValueError, match="tokens has token id 67"):
+        engine.decode([67])
+    with pytest.raises(ValueError, match="640"):
+        engine.add("ab " * 10**6, max_tokens=1)
 
 
 @pytest.mark.parametrize(

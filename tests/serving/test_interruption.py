@@ -2,18 +2,20 @@
 
 import contextlib
 import itertools
-import sys
-from pathlib import Path
 
 import jax
 import pytest
 
 import moe_jax as mj
-from moe_jax import serving
 from tests.models.helpers import add_tokenizer, copy_of
-from tests.serving.helpers import assert_every_page_is_back, finish, small_engine, toy_engine
+from tests.serving.helpers import (
+    assert_every_page_is_back,
+    finish,
+    small_engine,
+    toy_engine,
+    watching,
+)
 
-SOURCE = str(Path(serving.__file__).parent)
 PROMPTS = [[5, 6, 7], [5, 6, 7, 9, 10]]
 OPTIONS = {"max_tokens": 5, "temperature": 3.0, "seed": 1, "stop": "zzz", "stop_at_eos": False}
 
@@ -21,29 +23,6 @@ OPTIONS = {"max_tokens": 5, "temperature": 3.0, "seed": 1, "stop": "zzz", "stop_
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return mj.load(add_tokenizer(copy_of("deepseek_v3", tmp_path_factory.mktemp("model"))))
-
-
-@contextlib.contextmanager
-def watching(strike=None):
-    """Collects the engine's lines as they run, and interrupts before the one with this index."""
-    lines = []
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(SOURCE):
-            return None
-        # Python ignores what is raised while it closes a generator.
-        if event == "line" and frame.f_code.co_name != "<genexpr>":
-            lines.append((frame.f_code, frame.f_lineno))
-            if len(lines) - 1 == strike:
-                raise KeyboardInterrupt
-        return trace
-
-    earlier = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        yield lines
-    finally:
-        sys.settrace(earlier)
 
 
 def first_and_last_of_each(lines):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moe_jax.serving.options import Options
-from moe_jax.serving.sampling import sample, settings_of
+from moe_jax.serving.sampling import NO_TOKEN, sample, settings_of
 
 ROWS, VOCAB = 4000, 50
 KEY = np.uint32([1, 2])
@@ -62,5 +62,10 @@ def test_extremes_take_the_likeliest_token_beside_rows_that_draw(choice):
     assert set(draw(logits, choice, (1, 9, 0.9))[::2]) == {logits.argmax()}
 
 
-def test_nan_logits_end_the_search():
-    assert set(draw(np.nan, (1, 5, 0.5))) <= set(range(VOCAB))
+@pytest.mark.parametrize("choice", [(0,), (1,), (1, 5, 0.5)])
+def test_logits_that_are_no_distribution_give_no_token(choice):
+    logits = np.random.default_rng(3).normal(size=(ROWS, VOCAB))
+    rows = np.arange(0, ROWS, 4)
+    logits[rows, rows % VOCAB], logits[rows + 1, rows % VOCAB] = np.nan, np.inf
+    logits[rows + 2] = -np.inf
+    assert np.array_equal(draw(logits, choice) == NO_TOKEN, np.arange(ROWS) % 4 < 3)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+import moe_jax as mj
 from moe_jax.serving import sizing
 from moe_jax.serving.scheduler import Scheduler
 from tests.models.helpers import loaded
@@ -175,18 +176,54 @@ def test_a_large_request_is_not_starved_by_small_ones():
     assert large in ended
 
 
-def test_the_cache_grows_under_running_requests():
-    engine, prompts = toy_engine(max_batch=8, page_size=64, step_tokens=512), [[1, 2, 3]]
-    engine.add(prompts[0], max_tokens=5, **FREE)
-    updates = engine.step()
-    assert engine._loop.runner.num_pages == 32
-    prompts += [[token] * 600 for token in range(4)]
-    for prompt in prompts[1:]:
-        engine.add(prompt, max_tokens=5, **FREE)
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_the_cache_follows_the_tokens_in_use_and_keeps_them_as_it_grows(lanes, preempted):
+    engine = toy_engine(max_batch=8, page_size=64, step_tokens=512, lanes=lanes)
+    runner, prompts = engine._loop.runner, [[token] * 200 for token in range(5 * lanes)]
+    for prompt in prompts:
+        engine.add(prompt, max_tokens=400, **FREE)
+    updates = [update for _ in range(100) for update in engine.step()]
+    assert runner.num_pages == 32
     updates += finish(engine)
-    assert engine._loop.runner.num_pages == 64
+    assert runner.num_pages == 64
+    assert (runner.computed, preempted) == (len(prompts) * 599, [0])
     for request, prompt in enumerate(prompts):
-        assert [u.token for u in updates if u.request == request] == toy_completion(prompt, 5)
+        assert [u.token for u in updates if u.request == request] == toy_completion(prompt, 400)
+
+
+def test_prompts_that_start_together_grow_the_cache_once_and_count_shared_pages_once():
+    def sizes(prompts):
+        engine, seen = toy_engine(max_batch=16, page_size=16, step_tokens=64), set()
+        for prompt in prompts:
+            engine.add(prompt, max_tokens=30, **FREE)
+        while engine.unfinished:
+            engine.step()
+            seen.add(engine._loop.runner.num_pages * 16)
+        return seen
+
+    assert sizes([[5] * 600 + [token] for token in range(16)]) == {2048}
+    assert sizes([[token] * 400 for token in range(16)]) == {8192}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_request_reads_its_own_tokens_from_a_growing_cache(seed, monkeypatch, preempted):
+    monkeypatch.setattr(sizing, "SMALLEST_CACHE_TOKENS", 1)
+    engine = toy_engine(page_size=1 + seed % 4, lanes=1 + seed // 4)
+    for prompt, _, completion in traffic(engine, seed, 40, capacity=40):
+        assert completion.tokens == toy_completion(prompt, len(completion.tokens))
+    assert preempted == [0]
+
+
+@pytest.mark.parametrize("devices", [None, 2])
+def test_a_models_cache_keeps_its_contents_as_it_grows(devices, monkeypatch):
+    monkeypatch.setattr(sizing, "SMALLEST_CACHE_TOKENS", 4)
+    mesh = devices and jax.make_mesh((devices,), ("expert",), devices=jax.devices()[:devices])
+    model = loaded("granitemoe", num_layers=1, mesh=mesh)
+    engine = mj.Engine(model, max_batch=1, page_size=4)
+    made = engine.generate([[5]], max_tokens=8, **FREE)
+    assert engine._loop.runner.num_pages == 2
+    assert all(shape.is_decoding for shape in engine._loop.runner._programs)  # No new prefill.
+    assert_greedy(loaded("granitemoe", num_layers=1), [[5]], made)
 
 
 def test_after_a_warm_up_the_cache_grows_only_for_a_request_that_cannot_fit(monkeypatch):
@@ -202,17 +239,31 @@ def test_after_a_warm_up_the_cache_grows_only_for_a_request_that_cannot_fit(monk
     assert runner.num_pages == 8
 
 
-def test_the_cache_grows_no_further_than_memory_allows(monkeypatch):
+def engine_with_memory_for(pages, monkeypatch):
     engine = toy_engine(page_size=64, step_tokens=512)
     page_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(engine._model.init_cache(1, 64)))
     runner = engine._loop.runner
     monkeypatch.setattr(
-        "moe_jax.models.memory.free_bytes", lambda _: (9 - runner.num_pages) * page_bytes
+        "moe_jax.models.memory.free_bytes", lambda _: (pages - runner.num_pages) * page_bytes
     )
+    return engine
+
+
+def test_the_cache_grows_no_further_than_memory_allows(monkeypatch):
+    engine = engine_with_memory_for(9, monkeypatch)
     prompts = [[token] * 500 for token in range(4)]
     completions = engine.generate(prompts, max_tokens=2, **FREE)
     assert [c.tokens for c in completions] == [toy_completion(prompt, 2) for prompt in prompts]
-    assert runner.num_pages == 8
+    assert engine._loop.runner.num_pages == 8
     with pytest.raises(ValueError, match="does not fit in memory"):
         engine.add([1] * 600, max_tokens=1)
     assert engine.unfinished == 0
+
+
+def test_a_request_that_outgrows_the_memory_fails_alone(monkeypatch):
+    engine = engine_with_memory_for(3, monkeypatch)
+    with pytest.warns(RuntimeWarning, match="prompt 0 failed: it has grown to 193 tokens.* memory"):
+        long, short = engine.generate([[1] * 100, [2]], max_tokens=[500, 150], **FREE)
+    assert (long.tokens, long.finish_reason) == (toy_completion([1] * 100, 93), "error")
+    assert short.tokens == toy_completion([2], 150)
+    assert_every_page_is_back(engine)
