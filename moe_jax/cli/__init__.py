@@ -6,7 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import moe_jax
 from moe_jax.cli import bench, chat, check, generate, info, perplexity, quantize, tune
+from moe_jax.native import limits
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`; its docstring is its help.
 COMMANDS = [generate, chat, info, quantize, perplexity, check, tune, bench]
@@ -20,6 +22,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a subcommand and returns the exit status. Bad input gives one line of error."""
     parser = _Parser(prog="moe-jax", description="DeepSeek-style MoE models in JAX.")
+    parser.add_argument("--version", action="version", version=f"moe-jax {moe_jax.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in COMMANDS:
         summary = (module.__doc__ or "").partition("\n")[0]
@@ -28,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
+    # XLA starts this many threads, and would otherwise ignore a container's quota.
+    os.environ.setdefault("NPROC", str(limits.cpu_count()))
     try:
         return args.run(args)
     except KeyboardInterrupt:

@@ -8,22 +8,38 @@ import argparse
 import importlib
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from moe_jax.cli.conversation import Speaker, add_generation_arguments, sampling_options, show
+from moe_jax.cli.conversation import (
+    Requests,
+    add_generation_arguments,
+    chosen_options,
+    show,
+    start_engine,
+)
 from moe_jax.cli.model_options import add_model_arguments
+
+if TYPE_CHECKING:
+    from moe_jax.serving import Engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_generation_arguments(parser)
     add_model_arguments(parser)
-    parser.set_defaults(max_tokens=1024)
 
 
 def run(args: argparse.Namespace) -> int:
-    options = sampling_options(args)
-    speaker = Speaker(args, max_batch=1)
-    speaker.conversation([{"role": "user", "content": "Hello"}])  # Fails now without a template.
+    chosen, requests = chosen_options(args), Requests(args)
+
+    def request(messages: list[dict[str, str]]) -> tuple[list[int], dict[str, Any]]:
+        """As the conversation nears the end of the context, its answers get shorter."""
+        prompt, options = requests.conversation(messages), dict(chosen)
+        if "max_tokens" in options:
+            options["max_tokens"] = min(options["max_tokens"], requests.room_after(prompt))
+        return prompt, requests.options(options, prompt)
+
+    request([{"role": "user", "content": "Hello"}])  # Fails now without a template.
+    engine = start_engine(args, max_batch=1)
     history: list[dict[str, str]] = []
     status = 0
     for line in _messages():
@@ -34,12 +50,15 @@ def run(args: argparse.Namespace) -> int:
             continue
         asked = [*history, {"role": "user", "content": line}]
         try:
-            answer = _answer(speaker, speaker.conversation(asked), options)
+            answer, failure = _answer(engine, *request(asked))
         except ValueError as error:
             print(f"not sent: {error} (/reset starts afresh)", file=sys.stderr)
             status = int(not sys.stdin.isatty())
             continue
-        if answer is not None:
+        if failure:
+            print(f"no answer: {failure}", file=sys.stderr)
+            status = 1
+        elif answer is not None:
             history = [*asked, {"role": "assistant", "content": answer}]
     return status
 
@@ -65,19 +84,19 @@ def _messages() -> Iterator[str]:
             yield line
 
 
-def _answer(speaker: Speaker, prompt: list[int], options: dict[str, Any]) -> str | None:
-    """What was shown; None if it was stopped before there was anything."""
-    room = (speaker.max_length or sys.maxsize) - len(prompt)
-    options = options | {"max_tokens": min(options["max_tokens"], max(room, 1))}
+def _answer(
+    engine: "Engine", prompt: list[int], options: dict[str, Any]
+) -> tuple[str | None, str | None]:
+    """What was shown, or None if it was stopped before there was anything; and why it failed."""
     shown: list[str] = []
     try:
-        (completion,) = speaker.engine.generate(
+        (completion,) = engine.generate(
             [prompt], on_token=lambda _, token, text: shown.append(show(token, text)), **options
         )
     except KeyboardInterrupt:
         print(flush=True)
-        return "".join(shown) or None
+        return "".join(shown) or None, None
     print(flush=True)
     if completion.finish_reason == "length":
         print(f"(stopped after {options['max_tokens']} tokens)", file=sys.stderr)
-    return "".join(shown)
+    return "".join(shown), completion.error

@@ -1,27 +1,33 @@
 """Answer a prompt, or a file of prompts.
 
-One answer streams to standard output; a file's answers go there as JSON Lines, in its order.
-Progress and speeds go to standard error.
+Text piped in is added to the prompt. One answer streams to standard output; a file's answers go
+there as JSON Lines, in its order. Progress and speeds go to standard error.
 """
 
 import argparse
 import sys
 import time
-from pathlib import Path
 
-from moe_jax.cli.conversation import Speaker, add_generation_arguments, sampling_options, show
+from moe_jax.cli.conversation import (
+    Requests,
+    add_generation_arguments,
+    chosen_options,
+    show,
+    start_engine,
+)
 from moe_jax.cli.model_options import add_model_arguments
 from moe_jax.cli.prompt_batch import answer_file
+from moe_jax.cli.text_files import read_prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("prompt", nargs="?")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("prompt", nargs="?", help="- or none: standard input alone")
     source.add_argument(
         "--input",
-        type=Path,
         metavar="FILE",
-        help='JSON Lines, each with a "prompt" or "messages", and any sampling settings of its own',
+        help='JSON Lines, each with a "prompt" or "messages", and its own sampling settings; '
+        "- is standard input",
     )
     parser.add_argument(
         "--batch",
@@ -36,18 +42,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = sampling_options(args)
+    chosen = chosen_options(args)
     if args.raw and args.system:
         raise ValueError("--system needs the chat template, which --raw leaves out")
     if args.input is not None:
-        answer_file(args)
-        return 0
-    if not args.prompt:
-        raise ValueError("the prompt is empty")
+        return answer_file(args)
+    text = read_prompt(args.prompt)
 
     started = time.perf_counter()
-    speaker = Speaker(args, max_batch=1)
-    engine, prompt = speaker.engine, speaker.prompt(args.prompt)
+    requests = Requests(args)
+    prompt = requests.prompt(text)
+    options = requests.options(chosen, prompt)
+    engine = start_engine(args, max_batch=1)
     load_seconds = time.perf_counter() - started
 
     def clock() -> float:
@@ -60,7 +66,10 @@ def run(args: argparse.Namespace) -> int:
         show(token, text)
 
     (completion,) = engine.generate([prompt], on_token=on_token, **options)
-    print(flush=True)
+    if completion.tokens:
+        print(flush=True)
+    if completion.error:
+        raise ValueError(completion.error)
 
     report = [
         f"load {load_seconds:.1f} s",
@@ -70,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     if len(times) > 2:
         report.append(_speed("decode", len(times) - 2, times[-1] - times[1]))
     if completion.finish_reason == "length":
-        report.append("stopped by --max-tokens")
+        report.append(f"stopped by --max-tokens {options['max_tokens']}")
     print("; ".join(report), file=sys.stderr)
     return 0
 

@@ -17,6 +17,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="a hub id or a folder; with --random-weights also a shipped config's name or a "
         "config.json (default: %(default)s)",
     )
+    group.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
     group.add_argument(
         "--quantize",
         choices=["int8", "int4", "none"],
@@ -41,6 +42,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `load`."""
     return {
+        "revision": args.revision,
         "quantize": None if args.quantize == "none" else args.quantize,
         "group_size": args.group_size,
         "dtype": args.dtype,

@@ -7,18 +7,18 @@ import argparse
 import dataclasses
 import json
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moe_jax.cli.model_options import add_model_arguments, load_model
-from moe_jax.cli.text_files import read_text
+from moe_jax.cli.text_encoder import TextEncoder
+from moe_jax.cli.text_files import name_of, read_text
 
 if TYPE_CHECKING:
     from moe_jax.models import Decoder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="UTF-8 text")
+    parser.add_argument("file", metavar="FILE", help="UTF-8 text; - is standard input")
     parser.add_argument("--tokens", type=int, metavar="N", help="use only the first N tokens")
     parser.add_argument(
         "--window", type=int, default=512, metavar="N", help="in tokens (default: %(default)s)"
@@ -44,14 +44,18 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"{flag} must be at least 2, got {value}")
     text = read_text(args.file)
     if not text.strip():
-        raise ValueError(f"{args.file} has no text")
+        raise ValueError(f"{name_of(args.file)} has no text")
+
+    encoder = TextEncoder(args)
+    config, tokens = encoder.config, encoder.start(text, args.tokens)
+    if args.window > (config.max_length or args.window):
+        raise ValueError(f"--window {args.window} exceeds the context of {config.max_length}")
+    if len(tokens) < 2:
+        raise ValueError(f"{name_of(args.file)} has {len(tokens)} token, and at least 2 are needed")
+    if max(tokens) >= config.vocab_size:
+        raise ValueError(f"the tokenizer gave id {max(tokens)}, outside the model's vocabulary")
 
     model = load_model(args)
-    if args.window > (model.config.max_length or args.window):
-        raise ValueError(f"--window {args.window} exceeds the context of {model.config.max_length}")
-    tokens = _tokens(model, text)[: args.tokens]
-    if len(tokens) < 2:
-        raise ValueError(f"{args.file} has {len(tokens)} token, and at least 2 are needed")
     reference = None if args.no_kl else _reference(args, model)
     windows = tqdm(windows_of(tokens, args.window), "reading", unit="window", disable=None)
     scores = evaluate(model, windows, reference)
@@ -68,29 +72,21 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _tokens(model: "Decoder", text: str) -> list[int]:
-    from moe_jax.serving import Engine
-
-    if model.folder is None:
-        return [byte % model.config.vocab_size for byte in text.encode()]
-    tokens = Engine(model).encode(text)
-    if max(tokens, default=0) >= model.config.vocab_size:
-        raise ValueError(f"the tokenizer gave id {max(tokens)}, outside the model's vocabulary")
-    return tokens
-
-
 def _reference(args: argparse.Namespace, model: "Decoder") -> "Decoder | None":
     from moe_jax.checkpoints import load
-    from moe_jax.models.config import read_json
 
-    config = read_json(model.folder / "config.json") if model.folder else {}
+    config = {} if args.random_weights else json.loads(model.config.files["config.json"])
     if args.reference is None and config.get("quantization_config"):
         print("the checkpoint is quantized; for KL, name its --reference", file=sys.stderr)
         return None
-    name = args.reference or args.model
+    name, revision = (args.reference, None) if args.reference else (args.model, args.revision)
     try:
         reference = load(
-            name, dtype="float32", num_layers=args.layers, random_weights=args.random_weights
+            name,
+            revision=revision,
+            dtype="float32",
+            num_layers=args.layers,
+            random_weights=args.random_weights,
         )
     except ValueError as error:
         raise ValueError(f"the float model (--no-kl goes without it): {error}") from None

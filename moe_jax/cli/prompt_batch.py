@@ -10,32 +10,37 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
-from moe_jax.cli.conversation import SAMPLING, Speaker, sampling_options
+from moe_jax.cli.conversation import SAMPLING, Requests, chosen_options, start_engine
 from moe_jax.cli.text_files import PromptLine, read_prompts
 
 if TYPE_CHECKING:
     from moe_jax.serving import Completion
 
 _LOG_SECONDS = 10  # Between reports of progress, when they go to a file.
+_ANSWER_FIELDS = ("index", "text", "finish_reason", "tokens", "error")
 
 
-def answer_file(args: argparse.Namespace) -> None:
-    """Every line is checked before any is answered."""
+def answer_file(args: argparse.Namespace) -> int:
+    """Every line is checked before any is answered. Returns the exit status."""
     if args.batch < 1:
         raise ValueError(f"--batch must be at least 1, got {args.batch}")
     lines = read_prompts(args.input)
-    options = [_options(args, index, line) for index, line in enumerate(lines)]
+    chosen = [_options(args, index, line) for index, line in enumerate(lines)]
     if unread := {key for line in lines for key in line.fields} - {"prompt", "messages", *SAMPLING}:
         print(f"copied to the output unread: {', '.join(sorted(unread))}", file=sys.stderr)
 
-    speaker = Speaker(args, max_batch=min(args.batch, len(lines)))
-    engine, indices = speaker.engine, {}
-    for index, line in enumerate(lines):
+    requests, prepared = Requests(args), []
+    for line, options in zip(lines, chosen, strict=True):
         with _blaming(line):
-            indices[engine.add(_token_ids(speaker, line), **options[index])] = index
+            prompt = _token_ids(requests, line)
+            prepared.append((prompt, requests.options(options, prompt)))
+    engine, indices = start_engine(args, max_batch=min(args.batch, len(lines))), {}
+    for index, (prompt, options) in enumerate(prepared):
+        with _blaming(lines[index]):
+            indices[engine.add(prompt, **options)] = index
 
     finished: dict[int, Completion] = {}
-    written = tokens = 0
+    written = tokens = status = 0
     started, interval = time.perf_counter(), 0.1 if sys.stderr.isatty() else _LOG_SECONDS
     with tqdm(total=len(lines), unit="prompt", mininterval=interval, miniters=0) as progress:
         try:
@@ -43,6 +48,9 @@ def answer_file(args: argparse.Namespace) -> None:
                 updates = engine.step()
                 done = {indices[u.request]: u.completion for u in updates if u.completion}
                 finished |= done
+                for index in (index for index in done if done[index].error):
+                    tqdm.write(f"{lines[index].where}: {done[index].error}", file=sys.stderr)
+                    status = 1
                 while written in finished:
                     _write(written, lines[written], finished.pop(written))
                     written += 1
@@ -54,25 +62,30 @@ def answer_file(args: argparse.Namespace) -> None:
             for index in sorted(finished):  # They were waiting for an earlier prompt.
                 _write(index, lines[index], finished[index])
             raise
+    return status
 
 
 def _options(args: argparse.Namespace, index: int, line: PromptLine) -> dict[str, Any]:
     with _blaming(line):
-        options = sampling_options(args, line.fields)
+        if taken := [name for name in _ANSWER_FIELDS if name in line.fields]:
+            raise ValueError(f'the answer has a field "{taken[0]}" too; rename this one')
+        options = chosen_options(args, line.fields)
     if args.seed is not None and line.fields.get("seed") is None:
         options["seed"] += index  # Or a repeated prompt would repeat its answer.
     return options
 
 
-def _token_ids(speaker: Speaker, line: PromptLine) -> list[int]:
+def _token_ids(requests: Requests, line: PromptLine) -> list[int]:
     if "messages" in line.fields:
-        return speaker.conversation(line.fields["messages"])
+        return requests.conversation(line.fields["messages"])
     prompt = line.fields["prompt"]
-    return speaker.prompt(prompt) if isinstance(prompt, str) else prompt
+    return requests.prompt(prompt) if isinstance(prompt, str) else prompt
 
 
 def _write(index: int, line: PromptLine, completion: "Completion") -> None:
     answer = {name: getattr(completion, name) for name in ("text", "finish_reason", "tokens")}
+    if completion.error:
+        answer["error"] = completion.error
     record = json.dumps({"index": index, **line.fields, **answer}, ensure_ascii=False)
     # JSON Lines is UTF-8 whatever the locale. A lone surrogate becomes its JSON escape again.
     with tqdm.external_write_mode() if sys.stdout.isatty() else contextlib.nullcontext():

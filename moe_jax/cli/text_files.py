@@ -1,10 +1,16 @@
-"""Reads the files that users give to commands."""
+"""Reads the files and the standard input that users give to commands."""
 
 import dataclasses
 import io
 import json
+import sys
+import threading
 from pathlib import Path
 from typing import Any
+
+STDIN = "-"
+_MAX_PROMPT_BYTES = 64 << 20  # No context holds as much, and a pipe may never end.
+_PATIENCE_SECONDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,23 +19,57 @@ class PromptLine:
     fields: dict[str, Any]  # Has "prompt" or "messages".
 
 
-def read_text(path: Path) -> str:
+def name_of(file: str | Path) -> str:
+    return "standard input" if file == STDIN else str(file)
+
+
+def read_text(file: str | Path) -> str:
     """UTF-8, with every kind of line end as a line feed."""
-    try:
-        return io.StringIO(path.read_bytes().decode("utf-8-sig"), newline=None).read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
+    return _decoded(_read_stdin() if file == STDIN else Path(file).read_bytes(), name_of(file))
 
 
-def read_prompts(path: Path) -> list[PromptLine]:
+def read_prompt(argument: str | None) -> str:
+    """The argument, and after a blank line whatever is piped in."""
+    parts = [] if argument in (None, STDIN) else [argument]
+    if argument == STDIN or (sys.stdin is not None and not sys.stdin.isatty()):
+        if len(piped := _read_stdin(_MAX_PROMPT_BYTES + 1)) > _MAX_PROMPT_BYTES:
+            raise ValueError(f"the prompt is longer than {_MAX_PROMPT_BYTES >> 20} MiB")
+        parts.append(_decoded(piped, name_of(STDIN)).rstrip("\n"))
+    if not (prompt := "\n\n".join(filter(None, parts))):
+        raise ValueError("the prompt is empty; give it as an argument or on standard input")
+    return prompt
+
+
+def read_prompts(file: str | Path) -> list[PromptLine]:
     """JSON Lines. A bare string stands for an object with that "prompt"."""
     # Not splitlines, which also breaks at separators that JSON allows inside a string.
-    lines = enumerate(read_text(path).split("\n"), 1)
-    prompts = [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    lines, name = enumerate(read_text(file).split("\n"), 1), name_of(file)
+    prompts = [_parse(line, f"{name}, line {number}") for number, line in lines if line.strip()]
     if not prompts:
-        raise ValueError(f"{path} has no prompts")
+        raise ValueError(f"{name} has no prompts")
     return prompts
+
+
+def _read_stdin(limit: int = -1) -> bytes:
+    if sys.stdin is None:
+        raise ValueError("standard input is closed")
+    # A pipe that a parent process left open would otherwise look like a hang.
+    hint = "waiting for standard input to end (</dev/null goes without it)\n"
+    reminder = threading.Timer(_PATIENCE_SECONDS, sys.stderr.write, [hint])
+    if not sys.stdin.isatty():
+        reminder.start()
+    try:
+        return sys.stdin.buffer.read(limit)
+    finally:
+        reminder.cancel()
+
+
+def _decoded(content: bytes, name: str) -> str:
+    try:
+        return io.StringIO(content.decode("utf-8-sig"), newline=None).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None
 
 
 def _parse(line: str, where: str) -> PromptLine:
@@ -52,7 +92,7 @@ def _parse(line: str, where: str) -> PromptLine:
     if not fields[name]:
         raise ValueError(f'{where}: "{name}" is empty')
     if name == "messages":
-        from moe_jax.text.tokenizer import check_messages
+        from moe_jax.text import check_messages
 
         try:
             check_messages(fields[name])

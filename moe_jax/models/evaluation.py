@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -40,9 +41,18 @@ def evaluate(
         padded = np.pad(np.asarray(window, np.int32), (0, length - len(window)))
         log_p = _log_probabilities(model, padded)
         log_r = _log_probabilities(reference, padded) if reference else None
-        totals += np.asarray(_sums(log_p, log_r, padded, len(window)))
+        sums = np.asarray(_sums(log_p, log_r, padded, len(window)))
+        if not np.isfinite(sums).all():
+            which = "reference" if np.isfinite(sums[0]) else "model"
+            raise ValueError(
+                f"the {which}'s logits for tokens {tokens:,} to {tokens + len(window):,} are NaN "
+                "or infinite: a weight is not finite, or a value overflowed"
+            )
+        totals += sums
         tokens += len(window)
         predicted += len(window) - 1
+    if (worst := max(totals[:2]) / predicted) > math.log(sys.float_info.max):
+        raise ValueError(f"the perplexity, e to the power of {worst:.0f}, is too large to state")
     perplexities = (math.exp(surprise / predicted) for surprise in totals[:2])
     return Scores(tokens, *perplexities, *(totals[2:] / tokens).tolist())
 
