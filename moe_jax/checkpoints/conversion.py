@@ -16,6 +16,7 @@ from moe_jax.checkpoints.names import Part, Role, Weight
 from moe_jax.checkpoints.schemes import INT8_GROUP
 from moe_jax.checkpoints.sources import Source, host_rows, row_widths
 from moe_jax.models.sharding import Sharding, Spread
+from moe_jax.ops import tuning
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 from moe_jax.quant.qarray import CODE_DTYPES
@@ -29,6 +30,8 @@ class Recipe:
     quantize: str | None
     group_size: int | None
     device_kind: str | None = None
+    # Layouts follow the tuning table, so a new table needs new traces.
+    table: tuning.Snapshot = dataclasses.field(default_factory=tuning.snapshot)
 
     @property
     def dense_group(self) -> int:
@@ -114,7 +117,7 @@ def abstract(weight: Weight, recipe: Recipe, sharding: Sharding | None) -> Any:
         shape = (*shape[:-2], shape[-1], shape[-2])
     share: Any = jax.ShapeDtypeStruct(shape, recipe.dtype_of(weight))
     if wanted := recipe.format_of(weight):
-        share = _packed_zeros.eval_shape(shape, wanted, recipe.device_kind)
+        share = _packed_zeros.eval_shape(shape, wanted, recipe)
     return share if sharding is None else abstract_from_shares(share, sharding, weight.spread)
 
 
@@ -218,10 +221,10 @@ def _convert(rows: Array | QArray, wanted: Format | None, recipe: Recipe) -> Arr
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _packed_zeros(shape: tuple[int, ...], format: Format, device_kind: str | None) -> QArray:
+def _packed_zeros(shape: tuple[int, ...], format: Format, recipe: Recipe) -> QArray:
     *leading, inputs, outputs = shape
     scales = jnp.zeros((*leading, row_widths(format, inputs)[1], outputs), jnp.float32)
-    return _packed(jnp.zeros(shape, CODE_DTYPES[format.kind]), scales, format, device_kind)
+    return _packed(jnp.zeros(shape, CODE_DTYPES[format.kind]), scales, format, recipe.device_kind)
 
 
 def _packed(codes: Array, scales: Array, format: Format, device_kind: str | None) -> QArray:

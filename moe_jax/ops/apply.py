@@ -13,18 +13,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from moe_jax.ops import choice, primitive, tuning
-from moe_jax.ops.call import Call, Implementation, Op, Request, spec
+from moe_jax.ops.call import Call, Implementation, Op, Request, check_implementation, spec
 from moe_jax.ops.target import Target
 from moe_jax.quant import QArray
-
-_NAMES = ("reference", "xla", "native", "pallas", None)
 
 Operands = tuple[Any, ...]
 
 
 def apply(op: Op, *operands: Any, implementation: Implementation, **options: Any) -> Any:
-    if implementation not in _NAMES:
-        raise ValueError(f"implementation must be one of {_NAMES}, got {implementation!r}")
+    check_implementation(implementation)
     is_pallas = implementation == "pallas"
     interpreters = choice.interpreters_for(jax.tree.leaves(operands)) if is_pallas else ()
     request = Request(op, tuple(options.items()), implementation, tuning.snapshot(), interpreters)

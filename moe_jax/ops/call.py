@@ -10,6 +10,13 @@ from moe_jax.ops.tuning import Snapshot
 
 Implementation = Literal["reference", "xla", "native", "pallas"] | None
 
+_NAMES = ("reference", "xla", "native", "pallas", None)
+
+
+def check_implementation(implementation: Implementation) -> None:
+    if implementation not in _NAMES:
+        raise ValueError(f"implementation must be one of {_NAMES}, got {implementation!r}")
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:

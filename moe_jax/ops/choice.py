@@ -3,13 +3,14 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 
-from moe_jax.ops import backends
-from moe_jax.ops.backends import Kernel, Tiles
+from moe_jax.ops import backends, forms
+from moe_jax.ops.backends import Kernel, Tiles, implementation_of
 from moe_jax.ops.call import Call
 from moe_jax.ops.target import Target
 
@@ -24,6 +25,7 @@ class Choice:
         reason: why, in words.
         regime: the call's key in the tuning table; None if no kernel can take the call.
         tiles: the settings that the table gives the kernel.
+        form: the call's dtypes, formats and sizes, with which a Pallas kernel must have passed.
     """
 
     op: str
@@ -31,6 +33,7 @@ class Choice:
     reason: str
     regime: str | None = None
     tiles: Tiles = dataclasses.field(default_factory=dict)
+    form: str = "*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,22 +78,25 @@ def _fastest(call: Call, target: Target) -> Plan:
     op, backend = call.op.name, target.backend
     if backend is None:
         return Plan(Choice(op, "xla", f"there are no kernels for {target.device_kind}"))
-    name = _implementation_of(backend)
+    name = implementation_of(backend)
     kernel = _kernel_or_refusal(call, target, backend)
     if isinstance(kernel, str):
         return Plan(Choice(op, "xla", f"{name} refuses the call: {kernel}"))
 
-    regime = kernel.regime(*call.operands, **call.options)
-    entry = call.request.table.find(target.device_kind, op, regime)
+    regime, form = _keys(call, kernel, backend)
+    entry = call.request.table.find(target.device_kind, op, regime, form)
+    choose = functools.partial(Choice, op, regime=regime, form=form)
     if entry is not None and entry.implementation == name:
-        return Plan(Choice(op, name, "the tuning table says so", regime, entry.tiles), kernel)
+        return Plan(choose(name, "the tuning table says so", tiles=entry.tiles), kernel)
     if entry is not None:
         reason = f"the tuning table says {entry.implementation!r} rather than {name!r}"
-        return Plan(Choice(op, "xla", reason, regime))
-    if backend == "hopper":  # Some Hopper faults show only on a real card.
-        reason = f"the kernel has not passed on {target.device_kind} yet; run `moe-jax tune`"
-        return Plan(Choice(op, "xla", reason, regime))
-    return Plan(Choice(op, name, f"it is the default on {target.device_kind}", regime), kernel)
+        return Plan(choose("xla", reason))
+    if name == "pallas":  # Some faults show only on the real chip.
+        reason = (
+            f"the kernel has not passed in this form on {target.device_kind}; run `moe-jax tune`"
+        )
+        return Plan(choose("xla", reason))
+    return Plan(choose(name, f"it is the default on {target.device_kind}"), kernel)
 
 
 def _named_kernel(call: Call, target: Target, name: str) -> Plan:
@@ -99,7 +105,7 @@ def _named_kernel(call: Call, target: Target, name: str) -> Plan:
     if is_interpreted:
         candidates = call.request.interpreters
     else:
-        candidates = tuple(b for b in [target.backend] if b and _implementation_of(b) == name)
+        candidates = tuple(b for b in [target.backend] if b and implementation_of(b) == name)
 
     refusals = []
     for backend in candidates:
@@ -107,12 +113,12 @@ def _named_kernel(call: Call, target: Target, name: str) -> Plan:
         if isinstance(kernel, str):
             refusals.append(f"{backend}: {kernel}" if len(candidates) > 1 else kernel)
             continue
-        regime = kernel.regime(*call.operands, **call.options)
-        entry = call.request.table.find(target.device_kind, op, regime)
+        regime, form = _keys(call, kernel, backend)
+        entry = call.request.table.find(target.device_kind, op, regime, form)
         is_for_kernel = entry is not None and entry.implementation in (name, "xla")
         tiles = entry.tiles if entry and is_for_kernel else {}
         how = f", and runs in the {backend} interpreter" if is_interpreted else ""
-        choice = Choice(op, name, f"it was asked for by name{how}", regime, tiles)
+        choice = Choice(op, name, f"it was asked for by name{how}", regime, tiles, form)
         return Plan(choice, kernel, backend if is_interpreted else None)
 
     if is_interpreted and not candidates:
@@ -133,5 +139,7 @@ def _kernel_or_refusal(call: Call, target: Target, name: str) -> Kernel | str:
     return kernel.refusal(*call.operands, **call.options) or kernel
 
 
-def _implementation_of(backend: str) -> str:
-    return "native" if backend == "native" else "pallas"
+def _keys(call: Call, kernel: Kernel, backend: str) -> tuple[str, str]:
+    """The regime and the form. The native kernels need no proof, so all their forms are one."""
+    regime = kernel.regime(*call.operands, **call.options)
+    return regime, "*" if backend == "native" else forms.form_of(call)

@@ -14,6 +14,7 @@ from tests.gpu.h100 import DEVICE_KIND, compile_for_h100, spilled_bytes
 from tests.models.helpers import deepseek_v3_in_two_layers
 
 pytestmark = pytest.mark.compile_gpu
+EVERY_KERNEL = mj.tuning.Entry(DEVICE_KIND, "*", "*", "pallas")
 
 WORKLOADS = [
     "route/v3-4096",
@@ -74,7 +75,8 @@ def test_spills_are_noticed(spills):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_kernel(name, spills):
     case = ACCELERATOR[name]
-    operands = jax.eval_shape(lambda: case.operands(jax.random.key(0), DEVICE_KIND))
+    with mj.tuning.override(EVERY_KERNEL):
+        operands = jax.eval_shape(lambda: case.operands(jax.random.key(0), DEVICE_KIND))
     compile_for_h100(functools.partial(case.call, implementation="pallas"), *operands)
     assert not spills()
 
@@ -109,7 +111,8 @@ def test_a_step_over_an_int8_cache(spills):
 
 
 def test_deepseek_v3_decode_step(spills, tmp_path):
-    model = deepseek_v3_in_two_layers(tmp_path, quantize="int8", device_kind=DEVICE_KIND)
+    with mj.tuning.override(EVERY_KERNEL):
+        model = deepseek_v3_in_two_layers(tmp_path, quantize="int8", device_kind=DEVICE_KIND)
     batch, pages_each = 32, 64
     cache = jax.eval_shape(lambda: model.init_cache(batch * pages_each, 64))
     per_sequence = jax.ShapeDtypeStruct((batch,), jnp.int32)
@@ -119,7 +122,7 @@ def test_deepseek_v3_decode_step(spills, tmp_path):
     def step(model, *args):
         return model.step(*args)
 
-    with mj.tuning.override(mj.tuning.Entry(DEVICE_KIND, "*", "*", "pallas")):
+    with mj.tuning.override(EVERY_KERNEL):
         choices = mj.explain(step, *args, device_kind=DEVICE_KIND)
         compiled = compile_for_h100(step, *args, donate_argnums=2)
 

@@ -41,7 +41,7 @@ class Runner:
     def pack(self, w):
         kinds = {"tpu": "TPU v6 lite", "hopper": "NVIDIA H100"}
         kind = "cpu" if self.implementation == "native" else kinds.get(self.interpreter)
-        return mj.pack(w, device_kind=kind)
+        return mj.pack(w, device_kind=kind, implementation=self.implementation if kind else None)
 
     @contextlib.contextmanager
     def context(self):

@@ -1,6 +1,8 @@
+import dataclasses
 import functools
 import json
 import os
+import pwd
 import subprocess
 import sys
 
@@ -9,14 +11,17 @@ import jax.numpy as jnp
 import pytest
 
 import moe_jax as mj
+from moe_jax.checkpoints.loading import abstract_model
+from moe_jax.measure.attention_cases import MlaAttention, PagedAttention
+from moe_jax.measure.cases import MoeFfn, Recipe
 from moe_jax.ops.backends import native
 from moe_jax.ops.tuning import Entry
 from tests.ops.harness import DATA, normal, weight
 
 X, W = normal(0, 4, 128), weight(1, 128, 128)
 LOGITS = jax.ShapeDtypeStruct((8, 64), jnp.float32)
-UNTESTED_HOPPER = "NVIDIA H20"
-needs_hopper = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="jax is too old")
+UNTESTED_HOPPER, TPU = "NVIDIA H20", "TPU v6 lite"
+needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="jax is too old")
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +54,7 @@ def route(logits, **how):
     ("platform", "device_kind", "implementation"),
     [
         ("cpu", "cpu", "native"),
-        ("tpu", "TPU v6 lite", "pallas"),
+        ("tpu", "TPU v6 lite", "xla"),
         ("cuda", UNTESTED_HOPPER, "xla"),
         ("cuda", "NVIDIA A100-SXM4-80GB", "xla"),
         ("rocm", "AMD Instinct MI300X", "xla"),
@@ -61,22 +66,101 @@ def test_none_chooses_for_the_platform_compiled_for(platform, device_kind, imple
     assert f"route_{implementation}" in text
 
 
-@needs_hopper
-def test_hopper_takes_a_kernel_once_the_table_says_so():
-    choice = taken(route, LOGITS, device_kind=UNTESTED_HOPPER)
+@needs_pallas
+@pytest.mark.parametrize(
+    ("platform", "chip", "other", "launch"),
+    [
+        ("cuda", UNTESTED_HOPPER, "NVIDIA H800", "mosaic_gpu"),
+        ("tpu", TPU, "TPU v5 lite", "tpu_custom_call"),
+    ],
+)
+def test_a_chip_takes_a_kernel_once_it_has_passed_there(platform, chip, other, launch):
+    choice = taken(route, LOGITS, device_kind=chip)
     assert "moe-jax tune" in choice.reason
-    with mj.tuning.override(Entry("NVIDIA H20*", "route", choice.regime, "pallas")):
-        text = lowered(route, LOGITS, platform="cuda", device_kind=UNTESTED_HOPPER)
-    assert "mosaic_gpu" in text
+    with mj.tuning.override(passed(chip, choice)):
+        assert launch in lowered(route, LOGITS, platform=platform, device_kind=chip)
+        assert taken(route, LOGITS, device_kind=other).implementation == "xla"
 
 
+@pytest.mark.parametrize("chip", [UNTESTED_HOPPER, TPU])
+def test_no_entry_unlocks_a_kernel_on_too_old_a_jax(chip, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
+    with mj.tuning.override(Entry("*", "*", "*", "pallas")):
+        choice = taken(route, LOGITS, device_kind=chip)
+        assert mj.pack(weight(1, 130, 130, kind="int8"), device_kind=chip).layout == "plain"
+    assert choice.implementation == "xla" and "need jax 0.11.2" in choice.reason
+    with pytest.raises(ValueError, match=r"need jax 0\.11\.2"):
+        taken(route, LOGITS, device_kind=chip, implementation="pallas")
+
+
+def passed(chip, choice):
+    return Entry(chip, choice.op, choice.regime, "pallas", form=choice.form)
+
+
+def choice_for(case, chip):
+    operands = jax.eval_shape(lambda: case.operands(jax.random.key(0), chip))
+    return taken(case.call, *operands, implementation=None, device_kind=chip)
+
+
+MLA = MlaAttention(heads=16, lengths=(70, 9))
+GQA = PagedAttention(heads=8, kv_heads=2, head_size=128, lengths=(70, 9))
+EXPERTS = MoeFfn(tokens=2, hidden=256, width=256, experts=4, top_k=2, recipe=Recipe("int4", 32, 32))
+
+
+@needs_pallas
+@pytest.mark.parametrize("chip", [UNTESTED_HOPPER, TPU])
+@pytest.mark.parametrize(
+    ("tested", "change", "implementation"),
+    [
+        (MLA, {"lengths": (5, 500, 3), "heads": 20}, "pallas"),
+        (MLA, {"page_size": 16}, "xla"),
+        (MLA, {"latent": 256}, "xla"),
+        (GQA, {"head_size": 192, "value_size": 128}, "xla"),
+        (GQA, {"kv_heads": 1}, "xla"),
+        (EXPERTS, {"recipe": Recipe("int4", 32, 128)}, "xla"),
+        (EXPERTS, {"recipe": Recipe("int4", 64, 32)}, "xla"),
+        (EXPERTS, {"dtype": "float32"}, "xla"),
+    ],
+)
+def test_an_entry_unlocks_only_the_form_that_passed(chip, tested, change, implementation):
+    with mj.tuning.override(Entry("*", "*", "*", "pallas")):
+        entry = passed(chip, choice_for(tested, chip))
+    with mj.tuning.override(entry):
+        assert choice_for(tested, chip).implementation == "pallas"
+        changed = choice_for(dataclasses.replace(tested, **change), chip)
+    assert changed.regime is not None, changed.reason
+    assert changed.implementation == implementation
+
+
+@needs_pallas
+@pytest.mark.parametrize(("chip", "layout"), [(UNTESTED_HOPPER, "hopper"), (TPU, "tpu")])
+def test_weights_are_packed_only_for_a_kernel_that_will_read_them(chip, layout):
+    def layouts():
+        block = abstract_model("granite-3.1-1b-a400m", quantize="int4", device_kind=chip).blocks[0]
+        return block.ffn.down.get_value().layout, block.attention.out.kernel.get_value().layout
+
+    with mj.tuning.override(Entry("*", "*", "*", "pallas")):
+        entry = passed(chip, choice_for(EXPERTS, chip))
+    w = weight(1, 130, 130, kind="int4", group_size=32)
+    assert layouts() == ("plain", "plain")
+    assert mj.pack(w, device_kind=chip).layout == "plain"
+    assert mj.pack(w, device_kind=chip, implementation="pallas").layout == layout
+    with mj.tuning.override(entry):
+        assert mj.pack(w, device_kind=chip).layout == layout
+        assert layouts() == ("plain" if chip == TPU else layout, "plain")  # They need no padding.
+        with mj.tuning.override(Entry("*", "moe_ffn", "*", "xla")):
+            assert mj.pack(w, device_kind=chip).layout == "plain"
+
+
+@needs_pallas
 def test_one_platforms_refusal_does_not_break_another():
     w = weight(1, 128, 128, kind="fp8")
     choice = taken(mj.matmul, X, w)
     assert choice.implementation == "xla" and "fp8" in choice.reason
     with pytest.raises(ValueError, match=r"matmul cannot use implementation='native' .*fp8"):
         mj.matmul(X, w, implementation="native")
-    assert "matmul_pallas" in lowered(mj.matmul, X, w, platform="tpu", device_kind="TPU v6 lite")
+    with mj.tuning.override(Entry(TPU, "matmul", "*", "pallas")):
+        assert "matmul_pallas" in lowered(mj.matmul, X, w, platform="tpu", device_kind=TPU)
 
 
 @pytest.mark.parametrize("implementation", ["native", "pallas"])
@@ -129,7 +213,6 @@ def test_stored_entries_replace_their_own_and_keep_others(user_file):
     mj.tuning.store([tuned])
     assert mj.tuning.table() == (*shipped, other, tuned)
     assert taken(mj.matmul, X, W).tiles == {"rows": 8}
-    assert taken(route, LOGITS, device_kind="TPU v5 lite").implementation == "pallas"
     assert list(user_file.parent.iterdir()) == [mj.tuning.path()]
 
 
@@ -143,6 +226,63 @@ def test_version_1_stays_readable(user_file, encoding):
     )
 
 
+def test_version_2_stays_readable(user_file):
+    user_file.parent.mkdir()
+    user_file.write_text((DATA / "tuning_v2.json").read_text())
+    assert mj.tuning.table()[-2:] == (
+        Entry("cpu", "matmul", "*", "xla"),
+        Entry("NVIDIA H20", "combine", "decode", "pallas", {"vectors": 2}, "bfloat16, float32"),
+    )
+
+
+@needs_pallas
+def test_what_tune_stored_in_version_1_unlocks_what_it_had_tested(user_file):
+    regimes = {"mla_attention": "decode", "moe_ffn": "int4 grouped decode"}
+    tuned = {"device": UNTESTED_HOPPER, "implementation": "pallas", "tiles": {"least_share": 8}}
+    entries = [tuned | {"op": op, "regime": regime} for op, regime in regimes.items()]
+    user_file.parent.mkdir()
+    user_file.write_text(json.dumps({"version": 1, "entries": entries}))
+    tested = [MLA, dataclasses.replace(EXPERTS, recipe=Recipe("int4", 32, 128))]
+    untested = [dataclasses.replace(MLA, page_size=16), EXPERTS]
+    for _ in ("as version 1", "as rewritten"):
+        choices = [choice_for(case, UNTESTED_HOPPER) for case in tested + untested]
+        assert [c.implementation for c in choices] == ["pallas", "pallas", "xla", "xla"]
+        assert choices[0].tiles == {"least_share": 8}
+        mj.tuning.store([])
+
+
+@pytest.fixture
+def default_folder(monkeypatch):
+    monkeypatch.delenv("MOE_JAX_TUNING")
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+
+
+@pytest.mark.parametrize("home", ["no folder", "locked", "unknown"])
+def test_ops_need_no_home(home, default_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", os.devnull)
+    if home == "locked":
+        (tmp_path / home).mkdir(mode=0)
+        monkeypatch.setenv("HOME", str(tmp_path / home))
+    if home == "unknown":
+        monkeypatch.delenv("HOME")
+        monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert mj.route(jnp.float32([[0, 2, 1]]), 1).experts.tolist() == [[1]]
+
+
+def test_storing_without_a_home_says_what_to_do(default_folder, monkeypatch):
+    monkeypatch.setenv("HOME", os.devnull)
+    with pytest.raises(OSError, match=r"cannot write the tuning table .*MOE_JAX_TUNING"):
+        mj.tuning.store([])
+
+
+def test_the_folder_is_the_same_on_every_system(default_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert mj.tuning.path() == tmp_path / ".config/moe-jax/tuning.json"
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "other"))
+    assert mj.tuning.path() == tmp_path / "other/moe-jax/tuning.json"
+
+
 def with_entry(**changes):
     entry = {"device": "cpu", "op": "route", "regime": "*", "implementation": "xla"} | changes
     return json.dumps({"version": 1, "entries": [entry]})
@@ -153,7 +293,7 @@ def with_entry(**changes):
     [
         ('{"version": 1, "entr', "Unterminated"),
         ("[]", "must be an object"),
-        ('{"version": 2, "entries": []}', "version is 2"),
+        ('{"version": 3, "entries": []}', "version is 3"),
         (with_entry(implementation="fast"), "'fast'"),
         (with_entry(tiles={"rows": "8"}), "tiles"),
         (with_entry(tile={}), "'tile'"),

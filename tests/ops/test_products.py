@@ -81,7 +81,9 @@ def test_matmul_keeps_leading_axes_and_takes_an_output_dtype(run):
 def test_every_implementation_takes_every_layout(run, device_kind):
     x, w = normal(0, 5, 160), weight(1, 2, 160, 130, kind="int4", group_size=32)
     sizes = np.array([2, 3])
-    y = run(mj.grouped_matmul, x, mj.pack(w, device_kind=device_kind), sizes)
+    kernels = "native" if device_kind == "cpu" else "pallas"
+    packed = mj.pack(w, device_kind=device_kind, implementation=kernels)
+    y = run(mj.grouped_matmul, x, packed, sizes)
     assert_close(y, mj.grouped_matmul(x, w, sizes, implementation="reference"))
 
 

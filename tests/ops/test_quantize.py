@@ -127,6 +127,7 @@ def test_vmap_adds_and_removes_leading_axes():
 
 @pytest.mark.parametrize("device_kind", DEVICE_KINDS)
 @pytest.mark.parametrize(("kind", "group_size"), [("int8", None), ("int4", 32), ("fp8", 128)])
+@mj.tuning.override(mj.tuning.Entry("[NT]*", "*", "*", "pallas"))  # for the kernels' layouts
 def test_pack_keeps_values_and_leading_axes(device_kind, kind, group_size):
     w = weight(0, 2, 131, 133, kind=kind, group_size=group_size)
     packed = mj.pack(w, device_kind=device_kind)

@@ -12,6 +12,10 @@ from moe_jax.measure import workloads
 from moe_jax.ops.backends import tpu
 from moe_jax.ops.explain import trace_calls
 
+pytestmark = [
+    pytest.mark.skipif(bool(tpu.unavailable()), reason="jax is too old"),
+    pytest.mark.usefixtures("every_tpu_kernel"),
+]
 BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
 
 

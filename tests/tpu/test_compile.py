@@ -24,7 +24,7 @@ from jax.experimental import topologies
 import moe_jax as mj
 from tests.models.helpers import deepseek_v3_in_two_layers
 
-pytestmark = pytest.mark.compile_tpu
+pytestmark = [pytest.mark.compile_tpu, pytest.mark.usefixtures("every_tpu_kernel")]
 BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
 TOPOLOGIES = {"v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "7x": "tpu7x:2x2x1"}
 
@@ -186,7 +186,7 @@ def copied_sizes(compiled):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("chip", TOPOLOGIES)
-def test_the_default_is_a_kernel_that_compiles(chip, case):
+def test_the_kernels_compile(chip, case):
     fn, args, kernels = CASES[case]()
     assert set(kernels_in(compile_for(chip, fn, *args))) == kernels
 

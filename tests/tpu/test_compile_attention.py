@@ -11,7 +11,7 @@ from jax import ShapeDtypeStruct as Spec
 import moe_jax as mj
 from tests.tpu.test_compile import BF16, F32, I32, TOPOLOGIES, compile_for, kernels_in, mesh_of
 
-pytestmark = pytest.mark.compile_tpu
+pytestmark = [pytest.mark.compile_tpu, pytest.mark.usefixtures("every_tpu_kernel")]
 PAPER = (64, 4, 256, 128)  # keys of 192, padded
 SIZES = {"block": 32, "stride": 16, "select_block": 64, "num_selected": 16}
 LENGTH, SEQUENCES = 65536, 8

@@ -6,7 +6,7 @@ import pytest
 from tests.parallel import slices
 from tests.tpu.test_compile import devices
 
-pytestmark = pytest.mark.compile_tpu
+pytestmark = [pytest.mark.compile_tpu, pytest.mark.usefixtures("every_tpu_kernel")]
 MEMORY_BYTES = 32e9
 
 

@@ -45,11 +45,15 @@ import dataclasses
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, cast
+from typing import Any, Literal, Protocol, cast
+
+import jax
 
 from moe_jax.quant import QArray
 
 Tiles = Mapping[str, int]
+
+_OLDEST_JAX_FOR_PALLAS = (0, 11, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,3 +100,14 @@ def load(name: str) -> Backend:
 
 def load_pallas(name: str) -> PallasBackend:
     return cast(PallasBackend, load(name))
+
+
+def implementation_of(name: str) -> Literal["native", "pallas"]:
+    return "native" if name == "native" else "pallas"
+
+
+def pallas_unavailable() -> str | None:
+    if jax.__version_info__ < _OLDEST_JAX_FOR_PALLAS:
+        oldest = ".".join(map(str, _OLDEST_JAX_FOR_PALLAS))
+        return f"the Pallas kernels need jax {oldest} or newer, and this is {jax.__version__}"
+    return None

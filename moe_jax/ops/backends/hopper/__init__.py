@@ -4,12 +4,8 @@ import importlib
 from contextlib import AbstractContextManager
 from typing import Any
 
-import jax
-
-from moe_jax.ops.backends import Kernel
+from moe_jax.ops.backends import Kernel, pallas_unavailable
 from moe_jax.quant import QArray, is_integer
-
-_OLDEST_JAX = (0, 11, 2)
 
 # The module of this package whose KERNELS has each op.
 _MODULES = {
@@ -30,10 +26,7 @@ _MODULES = {
 
 
 def unavailable() -> str | None:
-    if jax.__version_info__ < _OLDEST_JAX:
-        oldest = ".".join(map(str, _OLDEST_JAX))
-        return f"the Hopper kernels need jax {oldest} or newer, and this is {jax.__version__}"
-    return None
+    return pallas_unavailable()
 
 
 def kernel(op: str) -> Kernel | None:

@@ -4,7 +4,7 @@ import importlib
 from contextlib import AbstractContextManager
 from typing import Any
 
-from moe_jax.ops.backends import Kernel
+from moe_jax.ops.backends import Kernel, pallas_unavailable
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts.tpu import LANES, SUBLANES
 
@@ -25,7 +25,7 @@ _MODULES = {
 
 
 def unavailable() -> str | None:
-    return None
+    return pallas_unavailable()
 
 
 def kernel(op: str) -> Kernel | None:
