@@ -6,33 +6,32 @@ from moe_jax.text.tokenizer import Tokenizer
 
 
 class TextStream:
-    """Holds back unfinished characters, and whatever may yet become a stop string."""
+    """Holds back unfinished characters, and whatever may yet become a stop string.
+
+    The text continues `prompt`, which decides whether the first token keeps its space.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, stop_strings: Sequence[str], prompt: Sequence[int] = ()
     ):
         self.stopped = False
-        self._tokenizer = tokenizer
         self._stop_strings = stop_strings
-        self._decode = tokenizer.streaming_decoder()
-        self._tokens: list[int] = []
-        self._decoded = 0  # Characters.
+        self._detokenizer = tokenizer.detokenizer(prompt)
         self._held = ""
 
     def push(self, token: int) -> str:
         """The text that can be shown now."""
-        self._tokens.append(token)
-        return self._release(self._decode(token))
+        return self._release(self._detokenizer.push(token))
 
     def flush(self) -> str:
         """The rest, once no token will follow."""
-        if self.stopped:
-            return ""
-        shown = self._release(self._tokenizer.decode(self._tokens)[self._decoded :])
-        return shown + self._held
+        shown = self._release(self._detokenizer.flush())
+        held, self._held = self._held, ""
+        return shown + held
 
     def _release(self, piece: str) -> str:
-        self._decoded += len(piece)
+        if self.stopped:
+            return ""
         text = self._held + piece
         if starts := [text.find(stop) for stop in self._stop_strings if stop in text]:
             self.stopped, self._held = True, ""
