@@ -21,8 +21,8 @@ from moe_jax.text.template import Template
 from moe_jax.text.vocabulary import Vocabulary, any_of
 
 # Digits pass unchanged through a template's filters, such as `tojson` and `upper`.
-_SECRET = str(10**19 + secrets.randbelow(10**19))
-_MASKED = re.compile(rf"{_SECRET}(\d{{7}})")
+_MASK = str(10**19 + secrets.randbelow(10**19))
+_MASKED = re.compile(rf"{_MASK}(\d{{7}})")
 _DELIMITER = re.compile(r"^[^\w\s]|[|\uff5c]|[^\w\s]$")
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
@@ -33,7 +33,8 @@ class Chat:
         markers = find_markers(vocabulary.added.values(), template)
         self._markers = {i: t.content for i, t in vocabulary.added.items() if t.content in markers}
         self._any_marker = re.compile(any_of(markers))
-        self._secret_names = {text: f"<{_SECRET}:{id_}>" for id_, text in self._markers.items()}
+        secret = secrets.token_hex(8)  # No template sees it, so no template can give it away.
+        self._secret_names = {text: f"<{secret}:{id_}>" for id_, text in self._markers.items()}
         # A template may look for tags in a message, as R1's does for </think>.
         tags = {t for t in _TAG.findall(template.literal_text) if not self._any_marker.search(t)}
         turn_markers = find_turn_markers(markers, named_tokens, template)
@@ -78,4 +79,4 @@ def _masker(markers: set[str], spared: set[str]) -> Callable[[str], str]:
 
 @functools.cache
 def _mask_all(text: str) -> str:
-    return "".join(f"{_SECRET}{ord(character):07}" for character in text)
+    return "".join(f"{_MASK}{ord(character):07}" for character in text)

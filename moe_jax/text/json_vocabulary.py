@@ -38,7 +38,7 @@ class JsonVocabulary:
         self.added = {self._tokenizer.token_to_id(token.content): token for token in added}
         frame, framed = self._tokenizer.encode("").ids, self._tokenizer.encode("a").ids
         start = shared_start(frame, framed)
-        self.before, self.after = frame[:start], frame[start:]
+        self.before, self.after = tuple(frame[:start]), tuple(frame[start:])
 
     def __contains__(self, token: int) -> bool:
         return 0 <= token < 2**31 and self._tokenizer.id_to_token(token) is not None

@@ -29,7 +29,8 @@ _SPLIT_PATTERN = (
 
 
 class TiktokenVocabulary:
-    before = after = ()
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
 
     def __init__(self, files: Mapping[str, bytes], settings: Settings):
         import tiktoken

@@ -19,9 +19,9 @@ class AddedToken:
 
 
 class Vocabulary(Protocol):
-    added: Mapping[int, AddedToken]
-    before: Sequence[int]  # What the vocabulary's file puts around a prompt, such as a BOS.
-    after: Sequence[int]
+    added: dict[int, AddedToken]
+    before: tuple[int, ...]  # What the vocabulary's file puts around a prompt, such as a BOS.
+    after: tuple[int, ...]
 
     def __contains__(self, token: int) -> bool: ...
 
