@@ -22,8 +22,9 @@ from moe_jax.nn.basic import DEFAULT_INIT, MLP, Linear, RMSNorm
 from moe_jax.nn.causal import per_token
 from moe_jax.nn.mla import LatentCache
 from moe_jax.nn.moe import count_loads
-from moe_jax.nn.paging import check_integers, place
+from moe_jax.nn.paging import StepPlan, integers, plan_step
 from moe_jax.ops import Routing, tuning
+from moe_jax.ops.float16 import activation_dtype
 
 Cache = tuple[LatentCache | KeyValueCache, ...]
 
@@ -58,13 +59,16 @@ class Block(nnx.Module):
         rngs: nnx.Rngs,
     ):
         hidden, share = config.hidden, sharding.share if sharding else Share.of(config)
-        common: dict[str, Any] = {"param_dtype": dtype, "kernel_init": init, "rngs": rngs}
+        # What a layer adds to the stream need not fit float16, so only weights and cache have it.
+        activations = activation_dtype(dtype)
+        common: dict[str, Any] = {"kernel_init": init, "rngs": rngs}
+        common |= {"dtype": activations, "param_dtype": dtype}
         attention: Callable[..., MLA | Attention] = Attention
         if isinstance(config.attention, MLAConfig):
             attention = NarrowMLA if sharding and config.attention.q_rank is None else MLA
-        self.attention_norm = RMSNorm(hidden, config.norm_eps, dtype, dtype)
+        self.attention_norm = RMSNorm(hidden, config.norm_eps, activations, dtype)
         self.attention = attention(hidden, **vars(share.attention), **vars(config.rope), **common)
-        self.ffn_norm = RMSNorm(hidden, config.norm_eps, dtype, dtype)
+        self.ffn_norm = RMSNorm(hidden, config.norm_eps, activations, dtype)
         self.ffn: MLP | MoE
         if dense:
             self.ffn = MLP(hidden, share.dense_width, init, dtype, rngs)
@@ -72,6 +76,7 @@ class Block(nnx.Module):
             self.ffn = NarrowMoE(hidden, sharding, **vars(config.moe), **common)
         else:
             self.ffn = MoE(hidden, **vars(config.moe), **common)
+        self.cache_dtype = dtype
         self.residual_multiplier = config.residual_multiplier
         self.axes = sharding.axes if sharding else ()
 
@@ -85,29 +90,22 @@ class Block(nnx.Module):
         self, num_pages: int, page_size: int, quantize: Literal["int8"] | None
     ) -> LatentCache | KeyValueCache:
         if isinstance(self.attention, MLA):
-            return self.attention.init_cache(num_pages, page_size, quantize=quantize)
+            return self.attention.init_cache(
+                num_pages, page_size, quantize=quantize, dtype=self.cache_dtype
+            )
         if quantize is not None:
             raise ValueError(
                 f"only a latent cache can be quantized ({quantize!r} was asked for), and this "
                 "model has none: its attention caches keys and values"
             )
-        return self.attention.init_cache(num_pages, page_size)
+        return self.attention.init_cache(num_pages, page_size, dtype=self.cache_dtype)
 
     @_traced_once
     @jax.named_scope("attention")
     def attend_cached(
-        self,
-        x: Array,
-        cache: Any,
-        block_table: Array,
-        kv_lens: Array,
-        q_lens: Array | None,
-        *,
-        max_q_len: int | None,
+        self, x: Array, cache: Any, plan: StepPlan
     ) -> tuple[Array, LatentCache | KeyValueCache]:
-        y, cache = self.attention.step(
-            self.attention_norm(x), cache, block_table, kv_lens, q_lens=q_lens, max_q_len=max_q_len
-        )
+        y, cache = self.attention.planned_step(self.attention_norm(x), cache, plan)
         return self._add(x, y), cache
 
     @_traced_once
@@ -158,7 +156,7 @@ class Decoder(nnx.Module):
         self.blocks = nnx.List(
             [Block(config, d, sharding, self.dtype, kernel_init, rngs) for d in config.is_dense]
         )
-        self.norm = RMSNorm(config.hidden, config.norm_eps, self.dtype, dtype)
+        self.norm = RMSNorm(config.hidden, config.norm_eps, activation_dtype(dtype), dtype)
         self.head = Linear(config.hidden, vocab_size, kernel_init, dtype, rngs)
 
     @overload
@@ -199,8 +197,7 @@ class Decoder(nnx.Module):
                 are -1, and its logits are zero.
             return_routing: also return a `Routing` for each layer that has experts.
         """
-        tokens = jnp.asarray(tokens)
-        check_integers("tokens", tokens, ("B", "T"))
+        tokens = integers("tokens", tokens, ("B", "T"))
         positions, segment_ids, mask = (
             None if a is None else jnp.asarray(a) for a in (positions, segment_ids, mask)
         )
@@ -237,8 +234,7 @@ class Decoder(nnx.Module):
 
     def expert_loads(self, tokens: Int[Array, "B T"]) -> Int[Array, "layers E"]:
         """How many of these tokens pick each expert, in each layer that has experts."""
-        tokens = jnp.asarray(tokens)
-        check_integers("tokens", tokens, ("B", "T"))
+        tokens = integers("tokens", tokens, ("B", "T"))
         return self._run(Decoder._count_loads, None, tokens)[0]
 
     def init_cache(
@@ -268,16 +264,17 @@ class Decoder(nnx.Module):
         """Appends packed tokens to their sequences; returns the logits after each one's last.
 
         `kv_lens` counts the new tokens too. Tokens past `sum(q_lens)` and sequences of length zero
-        are padding, and a sequence that got no token has zero logits. Jit this with the model as
-        an argument and the cache donated.
+        are padding, and a sequence that got no token has zero logits. A sequence whose lengths or
+        pages are impossible writes nothing and has NaN logits. Jit this with the model as an
+        argument and the cache donated.
         """
-        tokens, block_table, kv_lens = map(jnp.asarray, (tokens, block_table, kv_lens))
-        q_lens = None if q_lens is None else jnp.asarray(q_lens)
-        check_integers("tokens", tokens, ("T",))
+        tokens = integers("tokens", tokens, ("T",))
         if len(cache) != len(self.blocks):
             raise ValueError(f"cache has {len(cache)} layers but the model has {len(self.blocks)}")
-        arguments = (tokens, block_table, kv_lens, q_lens)
-        return self._run(Decoder._step, cache, *arguments, max_q_len=max_q_len)
+        if len(pages := {layer.pages for layer in cache}) > 1:
+            raise ValueError(f"the cache's layers differ in (pages, page size): {sorted(pages)}")
+        plan = plan_step(len(tokens), pages.pop(), block_table, kv_lens, q_lens, max_q_len)
+        return self._run(Decoder._step, cache, tokens, plan)
 
     def _run(self, method: Callable[..., Any], cache: Any, *args: Any, **static: Any) -> Any:
         if self.sharding is None:
@@ -320,42 +317,32 @@ class Decoder(nnx.Module):
         loads = [count_loads(r, num_experts) for r in self._hidden(tokens, None, None, None)[1]]
         return jnp.array(loads, jnp.int32).reshape(len(loads), num_experts), None
 
-    def _step(
-        self,
-        cache: Cache,
-        tokens: Array,
-        block_table: Array,
-        kv_lens: Array,
-        q_lens: Array | None,
-        *,
-        max_q_len: int | None,
-    ) -> tuple[Array, Cache]:
-        is_token = place(len(tokens), block_table, kv_lens, q_lens).is_token
+    def _step(self, cache: Cache, tokens: Array, plan: StepPlan) -> tuple[Array, Cache]:
+        is_token, new_cache = plan.is_token, []
         x = self._embed(jnp.where(is_token, tokens, 0))
-        new_cache = []
         for block, pages in zip(self.blocks, cache, strict=True):
-            x, pages = block.attend_cached(
-                x, pages, block_table, kv_lens, q_lens, max_q_len=max_q_len
-            )
+            x, pages = block.attend_cached(x, pages, plan)
             new_cache.append(pages)
-            if q_lens is not None and len(new_cache) == len(cache):
+            if len(new_cache) == len(cache):
                 # Nothing after the last attention looks at other tokens.
-                last = jnp.cumsum(q_lens) - 1
-                x, is_token = x[last], is_token[last] & (q_lens > 0)
+                x, is_token = plan.last_tokens(x)
             x = block.feed_forward(x, is_token)
-        return self._logits(jnp.where(is_token[:, None], x, 0)), tuple(new_cache)
+        return self._step_logits(x, is_token, plan), tuple(new_cache)
+
+    def _step_logits(self, x: Float[Array, "B H"], is_token: Array, plan: StepPlan) -> Array:
+        otherwise = jnp.where(plan.is_invalid, jnp.nan, 0)
+        return self._logits(jnp.where(is_token[:, None], x, otherwise[:, None]))
 
     @jax.named_scope("embed")
     def _embed(self, tokens: Array) -> Array:
         table = self.head.kernel[...].T if self.embedding is None else self.embedding[...]
         own = tokens
         if self.sharding:
-            own = tokens.astype(jnp.int32) - lax.axis_index(self.sharding.axes) * len(table)
+            own = tokens - lax.axis_index(self.sharding.axes) * len(table)
         rows = table.at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         rows = rows.astype(jnp.float32) * self.config.embedding_multiplier
         if self.sharding:
             rows = lax.psum(rows, self.sharding.axes)
-        tokens = tokens.astype(jnp.promote_types(tokens.dtype, jnp.int32))
         is_known = (tokens >= 0) & (tokens < self.config.vocab_size)
         return jnp.where(is_known[..., None], rows, jnp.nan)
 

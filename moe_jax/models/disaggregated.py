@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from moe_jax.models.decoder import Block, Decoder
 from moe_jax.nn import MoE
-from moe_jax.nn.paging import place
+from moe_jax.nn.paging import StepPlan, plan_step
 from moe_jax.ops import tuning
+from moe_jax.ops.float16 import activation_dtype
 from moe_jax.parallel import round_trip
 from moe_jax.parallel.batching import batch_polled
 from moe_jax.parallel.inbox import Inbox
@@ -99,19 +100,19 @@ class DisaggregatedDecoder:
             for _ in range(len(self.experts) + 1):
                 yield None
             return
-        x, is_token = self._attention(_embed)(self._ends, inputs)
+        x, plan = self._attention(_embed)(self._ends, inputs, cache[0])
         placements = iter(self._placements)
         for layer, is_dense in enumerate(self.model.config.is_dense):
             attend, ffn = self._attention(_attend, donate=1), self._ffns[layer]
-            x, cache[layer] = attend(self._attentions[layer], cache[layer], x, inputs)
+            x, cache[layer] = attend(self._attentions[layer], cache[layer], x, plan)
             if is_dense:
                 x = self._attention(_dense)(ffn, x)
                 continue
             route = self._attention(_route, activation_group=self._group)
-            message, shared = route((ffn, next(placements)), x, is_token, self._sessions)
+            message, shared = route((ffn, next(placements)), x, plan, self._sessions)
             routed = yield message
             x = self._attention(_absorb)(ffn, x, routed, shared)
-        yield self._attention(_head, finish=finish)(self._ends, x, is_token, inputs)
+        yield self._attention(_head, finish=finish)(self._ends, x, plan, inputs)
 
     def _attention(self, stage: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return _program(self.sides.attention, stage, **options)
@@ -122,7 +123,8 @@ class DisaggregatedDecoder:
         rows, slots = (num_tokens, config.hidden), (num_tokens, config.moe.top_k)
 
         def example() -> tuple[Message, Array]:
-            x, experts = jnp.zeros(rows, self.model.dtype), jnp.zeros(slots, jnp.int32)
+            x = jnp.zeros(rows, activation_dtype(self.model.dtype))
+            experts = jnp.zeros(slots, jnp.int32)
             message = _send(x, experts, Placement.even(1, 1), 0, None, self._group)
             return message, jnp.zeros(slots, jnp.float32)
 
@@ -191,15 +193,14 @@ def _init_cache(block: Block, _: Array, **options: Any) -> PyTree:
     return block.init_cache(**options)
 
 
-def _embed(model: Decoder, inputs: Any) -> tuple[Float[Array, "T H"], Bool[Array, " T"]]:
-    is_token = place(len(inputs.tokens), inputs.block_table, inputs.kv_lens, inputs.q_lens).is_token
-    return model._embed(jnp.where(is_token, inputs.tokens, 0)), is_token
+def _embed(model: Decoder, inputs: Any, cache: PyTree) -> tuple[Float[Array, "T H"], StepPlan]:
+    sequences = (inputs.block_table, inputs.kv_lens, inputs.q_lens)
+    plan = plan_step(len(inputs.tokens), cache.pages, *sequences, max_q_len=None)
+    return model._embed(jnp.where(plan.is_token, inputs.tokens, 0)), plan
 
 
-def _attend(block: Block, pages: PyTree, x: Array, inputs: Any) -> tuple[Array, PyTree]:
-    return block.attend_cached(
-        x, pages, inputs.block_table, inputs.kv_lens, inputs.q_lens, max_q_len=None
-    )
+def _attend(block: Block, pages: PyTree, x: Array, plan: StepPlan) -> tuple[Array, PyTree]:
+    return block.attend_cached(x, pages, plan)
 
 
 def _dense(block: Block, x: Array) -> Array:
@@ -209,7 +210,7 @@ def _dense(block: Block, x: Array) -> Array:
 def _route(
     copied: tuple[Block, Placement],
     x: Array,
-    is_token: Array,
+    plan: StepPlan,
     session: Array,
     *,
     activation_group: int | None,
@@ -219,7 +220,7 @@ def _route(
     assert isinstance(block.ffn, MoE)
     rows = block.ffn_norm(x)
     routing = block.ffn.router(rows)
-    message = _send(rows, routing.experts, placement, session[0], is_token, activation_group)
+    message = _send(rows, routing.experts, placement, session[0], plan.is_token, activation_group)
     return (message, routing.weights), None if block.ffn.shared is None else block.ffn.shared(rows)
 
 
@@ -260,9 +261,6 @@ def _absorb(block: Block, x: Array, routed: Array, shared: Array | None) -> Arra
 
 
 def _head(
-    model: Decoder, x: Array, is_token: Array, inputs: Any, *, finish: Callable[[Array, Any], Array]
+    model: Decoder, x: Array, plan: StepPlan, inputs: Any, *, finish: Callable[[Array, Any], Array]
 ) -> Array:
-    if inputs.q_lens is not None:
-        last = jnp.cumsum(inputs.q_lens) - 1
-        x, is_token = x[last], is_token[last] & (inputs.q_lens > 0)
-    return finish(model._logits(jnp.where(is_token[:, None], x, 0)), inputs)
+    return finish(model._step_logits(*plan.last_tokens(x), plan), inputs)

@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax import ops
 from moe_jax.nn.basic import DEFAULT_INIT, Linear, check_input, check_sizes
 from moe_jax.nn.causal import causal_attention, per_token
-from moe_jax.nn.paging import place
+from moe_jax.nn.paging import StepPlan, plan_step
 from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops.float16 import activation_dtype
 from moe_jax.ops.target import Target
 
 _TPU_LANES = 128
@@ -26,6 +27,11 @@ _TPU_LANES = 128
 class KeyValueCache:
     keys: Float[Array, "P S G D"]
     values: Float[Array, "P S G D"]
+
+    @property
+    def pages(self) -> tuple[int, ...]:
+        """How many pages there are, and their size."""
+        return self.keys.shape[:2]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +89,8 @@ class Attention(nnx.Module):
         head_dim: by default `hidden // num_heads`.
         scale: the softmax scale; by default `head_dim ** -0.5`, with YaRN's gain.
         rope_interleaved: rotate adjacent features together, instead of the two halves.
-        dtype: of the computation and the cache; by default `param_dtype`.
+        dtype: of the computation, the result and the cache; by default `param_dtype`. Under
+            float16 the computation is float32, so that nothing overflows on the way.
     """
 
     def __init__(
@@ -129,10 +136,12 @@ class Attention(nnx.Module):
         """Attends over whole sequences, with no cache. Tokens see only their own segment."""
         check_input(x, self.hidden, ("B", "T"))
         q, k, v = self._project(x, per_token("positions", positions, jnp.arange(x.shape[1]), x))
-        return self.out(causal_attention(q, k, v, segment_ids, self.scale))
+        return self.out(causal_attention(q, k, v, segment_ids, self.scale)).astype(self.dtype)
 
-    def init_cache(self, num_pages: int, page_size: int) -> KeyValueCache:
-        """An empty paged cache for `step`.
+    def init_cache(
+        self, num_pages: int, page_size: int, *, dtype: DTypeLike | None = None
+    ) -> KeyValueCache:
+        """An empty paged cache for `step`, by default in the layer's dtype.
 
         On a TPU its rows are a multiple of 128 wide: narrow heads lie side by side, then zeros.
         """
@@ -146,7 +155,8 @@ class Attention(nnx.Module):
                 rows, width = rows // abreast, width * abreast
             width += -width % _TPU_LANES
         shape = (num_pages, page_size, rows, width)
-        return KeyValueCache(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype))
+        dtype = self.dtype if dtype is None else dtype
+        return KeyValueCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def step(
         self,
@@ -160,29 +170,28 @@ class Attention(nnx.Module):
     ) -> tuple[Float[Array, "T H"], KeyValueCache]:
         """Appends packed tokens to their sequences and attends. `kv_lens` counts them too."""
         check_input(x, self.hidden, ("T",))
-        block_table, kv_lens = jnp.asarray(block_table), jnp.asarray(kv_lens)
-        q_lens = None if q_lens is None else jnp.asarray(q_lens)
-        placement = place(len(x), block_table, kv_lens, q_lens)
+        plan = plan_step(len(x), cache.pages, block_table, kv_lens, q_lens, max_q_len)
         if len(x) == 0:
             return x.astype(self.dtype), cache
-        q, k, v = self._project(x, placement.position)
-        slots = placement.slots(block_table, *cache.keys.shape[:2])
+        y, cache = self.planned_step(x, cache, plan)
+        return plan.nan_where_invalid(y), cache
+
+    def planned_step(
+        self, x: Float[Array, "T H"], cache: KeyValueCache, plan: StepPlan
+    ) -> tuple[Float[Array, "T H"], KeyValueCache]:
+        """`step` with its bookkeeping done, as a model does it once for all layers."""
+        q, k, v = self._project(x, plan.positions)
         rows = _CacheRows(self.num_kv_heads, self.head_dim, *cache.keys.shape[2:])
-        keys = ops.write_cache(cache.keys, rows.of_keys(k), slots)
-        values = ops.write_cache(cache.values, rows.of_keys(v), slots)
+        keys = ops.write_cache(cache.keys, rows.of_keys(k), plan.slots)
+        values = ops.write_cache(cache.values, rows.of_keys(v), plan.slots)
         attended = ops.paged_attention(
-            rows.of_queries(q),
-            keys,
-            values,
-            block_table,
-            kv_lens,
-            scale=self.scale,
-            q_lens=q_lens,
-            max_q_len=max_q_len,
+            rows.of_queries(q), keys, values, scale=self.scale, **plan.sequences
         )
-        return self.out(rows.own_heads(attended).reshape(len(x), -1)), KeyValueCache(keys, values)
+        y = self.out(rows.own_heads(attended).reshape(len(x), -1))
+        return y.astype(self.dtype), KeyValueCache(keys, values)
 
     def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
-        heads = self.qkv(x.astype(self.dtype)).reshape(*x.shape[:-1], -1, self.head_dim)
+        x = x.astype(activation_dtype(self.dtype))
+        heads = self.qkv(x).reshape(*x.shape[:-1], -1, self.head_dim)
         q, k, v = jnp.split(heads, [self.num_heads, self.num_heads + self.num_kv_heads], axis=-2)
         return self.rotary(q, positions), self.rotary(k, positions), v

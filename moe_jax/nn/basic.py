@@ -1,6 +1,7 @@
 """The small parts that every layer is made of."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,10 +43,13 @@ def stacked_param(
     return nnx.Param(jax.vmap(lambda key: init(key, shape, dtype))(keys))
 
 
-def operand(weight: nnx.Variable, dtype: DTypeLike) -> Array | QArray:
-    """The weight as a product in `dtype` takes it."""
+def operand(weight: nnx.Variable, dtype: DTypeLike) -> Any:
+    """The array or QArray that a product in `dtype` takes."""
     value = weight.get_value()
-    return value if isinstance(value, QArray) else value.astype(dtype)
+    # Products widen float16 as they read it, where a cast would copy the weights at every call.
+    if isinstance(value, QArray) or (value.dtype == jnp.float16 and dtype == jnp.float32):
+        return value
+    return value.astype(dtype)
 
 
 def activation_group(weight: Array | QArray) -> int | None:

@@ -22,8 +22,9 @@ from moe_jax.nn.basic import (
     stacked_param,
 )
 from moe_jax.nn.causal import causal_attention, per_token
-from moe_jax.nn.paging import place
+from moe_jax.nn.paging import StepPlan, plan_step
 from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops.float16 import activation_dtype
 from moe_jax.ops.target import Target
 from moe_jax.quant import QArray, to_layout
 
@@ -38,6 +39,11 @@ _TPU_PAGE_MULTIPLE = 16
 class LatentCache:
     latent: Float[Array, "P S L"] | QArray
     rope: Float[Array, "P S R"]
+
+    @property
+    def pages(self) -> tuple[int, ...]:
+        """How many pages there are, and their size."""
+        return self.rope.shape[:2]
 
 
 class MLA(nnx.Module):
@@ -54,7 +60,8 @@ class MLA(nnx.Module):
         v_dim: a head's value features.
         scale: the softmax scale; by default `(nope_dim + rope_dim) ** -0.5`, with YaRN's gain.
         rope_interleaved: rotate adjacent features together, instead of the two halves.
-        dtype: of the computation and the cache; by default `param_dtype`.
+        dtype: of the computation, the result and the cache; by default `param_dtype`. Under
+            float16 the computation is float32, so that nothing overflows on the way.
     """
 
     def __init__(
@@ -85,6 +92,7 @@ class MLA(nnx.Module):
         self.rotary = Rotary(rope_dim, rope_theta, rope_interleaved, yarn)
         self.scale = self.rotary.softmax_scale(nope_dim + rope_dim) if scale is None else scale
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
+        activations = activation_dtype(self.dtype)
 
         q_width = num_heads * (nope_dim + rope_dim)
         if q_rank is not None:
@@ -92,9 +100,9 @@ class MLA(nnx.Module):
         # Everything that reads x is one product: the (compressed) query, latent and rotary key.
         widths = (q_rank or q_width) + kv_rank + rope_dim
         self.q_kv = Linear(hidden, widths, kernel_init, param_dtype, rngs)
-        self.q_norm = RMSNorm(q_rank, _LATENT_EPS, self.dtype, param_dtype) if q_rank else None
+        self.q_norm = RMSNorm(q_rank, _LATENT_EPS, activations, param_dtype) if q_rank else None
         self.q_up = Linear(q_rank, q_width, kernel_init, param_dtype, rngs) if q_rank else None
-        self.kv_norm = RMSNorm(kv_rank, _LATENT_EPS, self.dtype, param_dtype)
+        self.kv_norm = RMSNorm(kv_rank, _LATENT_EPS, activations, param_dtype)
 
         def transposed_init(key: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
             return kernel_init(key, shape[::-1], dtype).T
@@ -120,19 +128,24 @@ class MLA(nnx.Module):
         check_input(x, self.hidden, ("B", "T"))
         positions = per_token("positions", positions, jnp.arange(x.shape[1]), x)
         q_nope, q_rope, latent, k_rope = self._project(x, positions)
-        k_nope = jnp.einsum("btl,ndl->btnd", latent, self.w_uk[...].astype(self.dtype))
-        v = jnp.einsum("btl,nlv->btnv", latent, self.w_uv[...].astype(self.dtype))
+        k_nope = jnp.einsum("btl,ndl->btnd", latent, operand(self.w_uk, latent.dtype))
+        v = jnp.einsum("btl,nlv->btnv", latent, operand(self.w_uv, latent.dtype))
         q = jnp.concatenate([q_nope, q_rope], axis=-1)
         k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, q_rope.shape)], axis=-1)
-        return self.out(causal_attention(q, k, v, segment_ids, self.scale))
+        return self.out(causal_attention(q, k, v, segment_ids, self.scale)).astype(self.dtype)
 
     def init_cache(
-        self, num_pages: int, page_size: int, *, quantize: Literal["int8"] | None = None
+        self,
+        num_pages: int,
+        page_size: int,
+        *,
+        quantize: Literal["int8"] | None = None,
+        dtype: DTypeLike | None = None,
     ) -> LatentCache:
         """An empty paged cache for `step`. It holds only latents and rotary keys.
 
         With `quantize="int8"` a token's latent is int8 codes and one scale, about half the bytes
-        of bfloat16. Its rotary key stays float.
+        of bfloat16. Its rotary key stays float. `dtype` is by default the layer's.
         """
         check_sizes(num_pages=num_pages, page_size=page_size)
         if quantize not in (None, "int8"):
@@ -145,9 +158,9 @@ class MLA(nnx.Module):
         def zeros(width: int, dtype: DTypeLike) -> Array:
             return jnp.zeros((num_pages, page_size, width), dtype)
 
-        rope = zeros(rope_width, self.dtype)
+        rope = zeros(rope_width, self.dtype if dtype is None else dtype)
         if quantize is None:
-            return LatentCache(zeros(self.kv_rank, self.dtype), rope)
+            return LatentCache(zeros(self.kv_rank, rope.dtype), rope)
         codes, scales = zeros(self.kv_rank, jnp.int8), zeros(1, jnp.float32)
         latent = QArray.from_codes(codes, scales, quantize, axis=-1)
         is_for_kernel = is_tpu and page_size % _TPU_PAGE_MULTIPLE == 0
@@ -163,45 +176,45 @@ class MLA(nnx.Module):
         q_lens: Int[Array, " B"] | None = None,
         max_q_len: int | None = None,
     ) -> tuple[Float[Array, "T H"], LatentCache]:
-        """Appends packed tokens to their sequences and attends. `kv_lens` counts them too.
+        """Appends packed tokens to their sequences and attends. `kv_lens` counts them too."""
+        check_input(x, self.hidden, ("T",))
+        plan = plan_step(len(x), cache.pages, block_table, kv_lens, q_lens, max_q_len)
+        if len(x) == 0:
+            return x.astype(self.dtype), cache
+        y, cache = self.planned_step(x, cache, plan)
+        return plan.nan_where_invalid(y), cache
+
+    def planned_step(
+        self, x: Float[Array, "T H"], cache: LatentCache, plan: StepPlan
+    ) -> tuple[Float[Array, "T H"], LatentCache]:
+        """`step` with its bookkeeping done, as a model does it once for all layers.
 
         The key expansion is absorbed into the query, and the value's into the output.
         """
-        check_input(x, self.hidden, ("T",))
-        block_table, kv_lens = jnp.asarray(block_table), jnp.asarray(kv_lens)
-        q_lens = None if q_lens is None else jnp.asarray(q_lens)
-        placement = place(len(x), block_table, kv_lens, q_lens)
-        if len(x) == 0:
-            return x.astype(self.dtype), cache
-        q_nope, q_rope, latent, k_rope = self._project(x, placement.position)
+        q_nope, q_rope, latent, k_rope = self._project(x, plan.positions)
         if padding := cache.rope.shape[-1] - self.rotary.width:
             q_rope, k_rope = (jnp.pad(a, [(0, 0), (0, 0), (0, padding)]) for a in (q_rope, k_rope))
-        slots = placement.slots(block_table, *cache.latent.shape[:2])
         cache = LatentCache(
-            ops.write_cache(cache.latent, latent, slots),
-            ops.write_cache(cache.rope, k_rope[:, 0], slots),
+            ops.write_cache(cache.latent, latent, plan.slots),
+            ops.write_cache(cache.rope, k_rope[:, 0], plan.slots),
         )
+        q_latent = _per_head_product(q_nope, operand(self.w_uk, q_nope.dtype))
         attended = ops.mla_attention(
-            _per_head_product(q_nope, self.w_uk[...].astype(self.dtype)),
-            q_rope,
-            cache.latent,
-            cache.rope,
-            block_table,
-            kv_lens,
-            scale=self.scale,
-            q_lens=q_lens,
-            max_q_len=max_q_len,
+            q_latent, q_rope, cache.latent, cache.rope, scale=self.scale, **plan.sequences
         )
-        if self.out.adapter is not None:  # It needs the values, which post_projection keeps inside.
-            values = _per_head_product(attended, self.w_uv[...].astype(self.dtype))
-            return self.out(values.reshape(len(x), -1)), cache
-        w_uv, w_o = operand(self.w_uv, self.dtype), operand(self.out.kernel, self.dtype)
-        y = ops.post_projection(attended, w_uv, w_o, activation_group=activation_group(w_o))
-        return y, cache
+        return self._output(attended).astype(self.dtype), cache
+
+    def _output(self, attended: Float[Array, "T N L"]) -> Float[Array, "T H"]:
+        w_uv = operand(self.w_uv, attended.dtype)
+        # post_projection hides the values from an adapter, and rounds them to w_uv's dtype.
+        if self.out.adapter is not None or w_uv.dtype == jnp.float16:
+            return self.out(_per_head_product(attended, w_uv).reshape(len(attended), -1))
+        w_o = operand(self.out.kernel, attended.dtype)
+        return ops.post_projection(attended, w_uv, w_o, activation_group=activation_group(w_o))
 
     def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array, Array]:
         """Each head's query without and with rotation, the latent, and the one rotary key."""
-        x = x.astype(self.dtype)
+        x = x.astype(activation_dtype(self.dtype))
         projected = self.q_kv(x)
         rope_start = projected.shape[-1] - self.rotary.width
         q, latent, k_rope = jnp.split(projected, [rope_start - self.kv_rank, rope_start], axis=-1)

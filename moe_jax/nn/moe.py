@@ -27,6 +27,7 @@ from moe_jax.nn.basic import (
     stacked_param,
 )
 from moe_jax.ops import Routing
+from moe_jax.ops.float16 import activation_dtype
 from moe_jax.quant import Weight, is_integer
 
 
@@ -66,12 +67,19 @@ class Router(nnx.Module):
         self.bias = Frozen(jnp.zeros(num_experts, jnp.float32)) if use_bias else None
 
     def __call__(self, x: Float[Array, "... H"]) -> Routing:
-        """The result keeps x's leading axes, and has every expert's score for balance losses."""
+        """The result keeps x's leading axes, and has every expert's score for balance losses.
+
+        A token's weights are NaN if any of its logits is not finite, or any bias is NaN.
+        """
         check_input(x, self.hidden)
         rows = x.reshape(-1, self.hidden).astype(jnp.float32)
         logits = ops.matmul(rows, self.kernel[...].astype(jnp.float32))
         bias = None if self.bias is None else self.bias[...]
-        return _with_leading_axes(ops.route(logits, bias=bias, **vars(self.rule)), x.shape[:-1])
+        routing = ops.route(logits, bias=bias, **vars(self.rule))
+        # `route` passes over such an expert, which would hide a damaged weight for good.
+        is_damaged = ~jnp.isfinite(logits) | (False if bias is None else jnp.isnan(bias))
+        weights = jnp.where(is_damaged.any(axis=-1, keepdims=True), jnp.nan, routing.weights)
+        return _with_leading_axes(dataclasses.replace(routing, weights=weights), x.shape[:-1])
 
     def update_bias(
         self, routing: Routing, *, rate: ArrayLike = 1e-3, axis_name: Hashable | None = None
@@ -126,7 +134,8 @@ class MoE(nnx.Module):
     Args:
         width: of one expert.
         num_shared: shared experts, held as one MLP that many times as wide.
-        dtype: of the computation; by default `param_dtype`. The router stays float32.
+        dtype: of the computation and the result; by default `param_dtype`. The router stays
+            float32. Under float16 all the computation does, so that nothing overflows on the way.
         **router_options: keywords of `Router`.
     """
 
@@ -194,15 +203,15 @@ class MoE(nnx.Module):
             routing = jax.tree.map(lambda field: jnp.where(keep, field, 0), routing)
             routing = dataclasses.replace(routing, experts=experts)
 
-        rows = rows.astype(self.dtype)
+        rows = rows.astype(activation_dtype(self.dtype))
         y = self._experts(rows, routing)
         if self.shared is not None:
             y += self.shared(rows)
-        y = y.reshape(x.shape)
+        y = y.astype(self.dtype).reshape(x.shape)
         return (y, _with_leading_axes(routing, x.shape[:-1])) if return_routing else y
 
     def _experts(self, rows: Array, routing: Routing) -> Array:
-        gate, up, down = (operand(w, self.dtype) for w in (self.gate, self.up, self.down))
+        gate, up, down = (operand(w, rows.dtype) for w in (self.gate, self.up, self.down))
         if self.gate_adapter is None and self.up_adapter is None and self.down_adapter is None:
             group = activation_group(gate)
             return ops.moe_ffn(rows, routing, gate, up, down, activation_group=group)
@@ -219,7 +228,7 @@ class MoE(nnx.Module):
         product = functools.partial(ops.grouped_matmul, group_sizes=moved.group_sizes)
 
         def project(x: Any, weight: Weight, adapter: Adapter | None) -> Array:
-            narrow = x.astype(self.dtype)
+            narrow = x.astype(rows.dtype)
             source = x if is_integer(weight) else narrow  # Quantizing is rounding enough.
             y = product(source, weight, activation_group=group, out_dtype=jnp.float32)
             return y if adapter is None else y + adapter(narrow, product)
@@ -227,7 +236,7 @@ class MoE(nnx.Module):
         h = jax.nn.silu(project(moved.rows, gate, self.gate_adapter))
         h *= project(moved.rows, up, self.up_adapter)
         y = project(h, down, self.down_adapter)
-        return ops.combine(y, moved, routing.weights).astype(self.dtype)
+        return ops.combine(y, moved, routing.weights).astype(rows.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

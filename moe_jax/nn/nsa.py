@@ -17,8 +17,9 @@ from moe_jax.nn.attention import KeyValueCache
 from moe_jax.nn.basic import DEFAULT_INIT, Linear, check_input, check_sizes
 from moe_jax.nn.causal import per_token
 from moe_jax.nn.nsa_segments import Pages, check_segment_count, on_own_rows, segment_lens
-from moe_jax.nn.paging import place
+from moe_jax.nn.paging import plan_step
 from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops.float16 import activation_dtype
 from moe_jax.ops.sparse_attention import checked_blocks
 from moe_jax.ops.target import Target
 
@@ -60,7 +61,8 @@ class NSA(nnx.Module):
         max_segments: the most segments that a row of `segment_ids` may have.
         scale: the softmax scale; by default `head_dim ** -0.5`, with YaRN's gain.
         rope_interleaved: rotate adjacent features together, instead of the two halves.
-        dtype: of the computation and the cache; by default `param_dtype`.
+        dtype: of the computation, the result and the cache; by default `param_dtype`. Under
+            float16 the computation is float32, so that nothing overflows on the way.
     """
 
     def __init__(
@@ -180,9 +182,12 @@ class NSA(nnx.Module):
         )
         return y.reshape(x.shape), blocks.reshape(batch, length, *blocks.shape[1:])
 
-    def init_cache(self, num_pages: int, page_size: int) -> SparseCache:
+    def init_cache(
+        self, num_pages: int, page_size: int, *, dtype: DTypeLike | None = None
+    ) -> SparseCache:
         """An empty paged cache for `step`. A page also has `ceil(page_size / stride)` entries."""
         check_sizes(num_pages=num_pages, page_size=page_size)
+        dtype = self.dtype if dtype is None else dtype
         widths = [self.head_dim, self.v_dim]
         if Target.expected_for(()).platform == "tpu":
             # XLA would transpose an array of another width, copying all of it, in every step.
@@ -190,7 +195,7 @@ class NSA(nnx.Module):
 
         def pages(size: int) -> KeyValueCache:
             shape = (num_pages, size, self.num_kv_heads)
-            return KeyValueCache(*(jnp.zeros((*shape, width), self.dtype) for width in widths))
+            return KeyValueCache(*(jnp.zeros((*shape, width), dtype) for width in widths))
 
         entries = -(-page_size // self.stride)
         return SparseCache(pages(page_size), pages(entries), pages(page_size), pages(page_size))
@@ -211,16 +216,14 @@ class NSA(nnx.Module):
         Returns `[T, H]` and the cache, and with `return_blocks` also `[T, G, num_selected]`.
         """
         check_input(x, self.hidden, ("T",))
-        block_table, kv_lens = jnp.asarray(block_table), jnp.asarray(kv_lens)
-        q_lens = None if q_lens is None else jnp.asarray(q_lens)
-        placement = place(len(x), block_table, kv_lens, q_lens)
-        q, keys, values, gates = self._project(x, placement.position)
+        plan = plan_step(len(x), cache.window.pages, block_table, kv_lens, q_lens, max_q_len)
+        block_table, kv_lens, q_lens = plan.block_table, plan.kv_lens, plan.q_lens
+        q, keys, values, gates = self._project(x, plan.positions)
         q, *keys = (_as_wide_as(cache.window.keys, heads) for heads in (q, *keys))
         values = [_as_wide_as(cache.window.values, heads) for heads in values]
-        slots = placement.slots(block_table, *cache.window.keys.shape[:2])
         uncompressed, selected, window = (
             KeyValueCache(
-                ops.write_cache(old.keys, k, slots), ops.write_cache(old.values, v, slots)
+                ops.write_cache(old.keys, k, plan.slots), ops.write_cache(old.values, v, plan.slots)
             )
             for old, k, v in zip(
                 (cache.uncompressed, cache.selected, cache.window), keys, values, strict=True
@@ -248,7 +251,10 @@ class NSA(nnx.Module):
         y, blocks = self._attend(
             q, gates, *paged, kv_lens=kv_lens, q_lens=q_lens, max_q_len=max_q_len
         )
-        cache = SparseCache(uncompressed, compressed, selected, window)
+        y, cache = (
+            plan.nan_where_invalid(y),
+            SparseCache(uncompressed, compressed, selected, window),
+        )
         return (y, cache, blocks) if return_blocks else (y, cache)
 
     def _project(
@@ -258,7 +264,8 @@ class NSA(nnx.Module):
         branches = len(_BRANCHES)
         kv_heads = branches * self.num_kv_heads
         ends = np.cumsum([(self.num_heads + kv_heads) * self.head_dim, kv_heads * self.v_dim])
-        qk, values, gates = jnp.split(self.qkv_gates(x.astype(self.dtype)), ends, axis=-1)
+        x = x.astype(activation_dtype(self.dtype))
+        qk, values, gates = jnp.split(self.qkv_gates(x), ends, axis=-1)
         qk = self.rotary(qk.reshape(len(x), self.num_heads + kv_heads, self.head_dim), positions)
         return (
             qk[:, : self.num_heads],
@@ -279,7 +286,7 @@ class NSA(nnx.Module):
         """The output and the selected blocks, from each branch's keys, values and block table."""
         compressed, selected, window = paged
         common: dict[str, Any] = {"scale": self.scale, "q_lens": q_lens}
-        coarse, blocks = ops.nsa_compressed_attention(
+        coarse, blocks, lse = ops.nsa_compressed_attention(
             q,
             *compressed,
             kv_lens,
@@ -288,11 +295,14 @@ class NSA(nnx.Module):
             select_block=self.select_block,
             num_selected=self.num_selected,
             max_q_len=max_q_len,
+            return_lse=True,
             **common,
         )
         fine = ops.nsa_selected_attention(
             q, *selected, kv_lens, blocks, select_block=self.select_block, **common
         )
+        if "compressed" not in self.branches:  # Nothing else would show a choice made from NaN.
+            fine = jnp.where(jnp.isnan(lse)[..., None], jnp.nan, fine)
         local = ops.paged_attention(
             q, *window, kv_lens, window=self.window, max_q_len=max_q_len, **common
         )
@@ -301,7 +311,8 @@ class NSA(nnx.Module):
             for i, attended in enumerate((coarse, fine, local))
             if _BRANCHES[i] in self.branches
         )
-        return self.out(jax.lax.collapse(jnp.asarray(mixed, self.dtype), 1)), blocks
+        y = self.out(jax.lax.collapse(jnp.asarray(mixed, q.dtype), 1))
+        return y.astype(self.dtype), blocks
 
 
 def _as_wide_as(cache: Array, heads: Float[Array, "T G D"]) -> Array:

@@ -1,63 +1,140 @@
-"""Where the tokens of one step sit in their sequences and in the paged cache."""
+"""The bookkeeping of one step over a paged cache, which all layers share."""
 
 import dataclasses
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from moe_jax.ops import checks
+from moe_jax.ops.indexing import on_any_sharding
+from moe_jax.ops.xla.tiles import query_positions
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Placement:
-    sequence: Int[Array, " T"]
-    position: Int[Array, " T"]  # Negative for padding.
+class StepPlan:
+    """Where a step's tokens sit in their sequences and in the cache.
+
+    A sequence is invalid if its lengths or pages are impossible. It is then planned as padding,
+    so that it touches no page, and its results are replaced by NaN.
+    """
+
+    block_table: Int[Array, "B W"]
+    kv_lens: Int[Array, " B"]
+    q_lens: Int[Array, " B"] | None
+    positions: Int[Array, " T"]  # Negative for padding.
+    slots: Int[Array, " T"]  # -1, which writes nothing, for padding.
+    is_invalid: Bool[Array, " B"]
+    is_invalid_token: Bool[Array, " T"]
+    max_q_len: int | None = dataclasses.field(metadata={"static": True})
 
     @property
     def is_token(self) -> Bool[Array, " T"]:
-        return self.position >= 0
+        return self.positions >= 0
 
-    def slots(
-        self, block_table: Int[Array, "B _"], num_pages: int, page_size: int
-    ) -> Int[Array, " T"]:
-        """Cache slots; -1, which writes nothing, for padding and for tokens with no page."""
-        page = block_table.at[self.sequence, self.position // page_size].get(
-            mode="fill", fill_value=-1, wrap_negative_indices=False
-        )
-        slots = page * page_size + self.position % page_size
-        return jnp.where((page >= 0) & (page < num_pages), slots, -1)
+    @property
+    def sequences(self) -> dict[str, Any]:
+        """The keywords that describe the sequences to an attention op."""
+        names = ("block_table", "kv_lens", "q_lens", "max_q_len")
+        return {name: getattr(self, name) for name in names}
+
+    def last_tokens(self, x: Float[Array, "T H"]) -> tuple[Float[Array, "B H"], Bool[Array, " B"]]:
+        """The row of each sequence's last token, and whether it has one."""
+        if self.q_lens is None:
+            return x, self.is_token
+        return x[jnp.cumsum(self.q_lens) - 1], (self.q_lens > 0) & (self.kv_lens > 0)
+
+    def nan_where_invalid(self, y: Float[Array, "T H"]) -> Float[Array, "T H"]:
+        return jnp.where(self.is_invalid_token[:, None], jnp.nan, y)
 
 
-def place(
+def plan_step(
     num_tokens: int,
-    block_table: Int[Array, "B _"],
+    pages: tuple[int, ...],
+    block_table: Int[Array, "B W"],
     kv_lens: Int[Array, " B"],
     q_lens: Int[Array, " B"] | None,
-) -> Placement:
-    """Places packed tokens at the ends of their sequences."""
-    check_integers("block_table", block_table, ("B", "pages"))
+    max_q_len: int | None,
+) -> StepPlan:
+    """Places packed tokens at the ends of their sequences. `pages` is (count, size)."""
+    block_table = integers("block_table", block_table, ("B", "pages"))
+    kv_lens = integers("kv_lens", kv_lens, ("B",))
+    q_lens = None if q_lens is None else integers("q_lens", q_lens, ("B",))
     for name, lens in (("kv_lens", kv_lens), ("q_lens", q_lens)):
-        if lens is not None:
-            check_integers(name, lens, ("B",))
-            if len(lens) != len(block_table):
-                raise ValueError(
-                    f"{name} has {len(lens)} sequences but block_table has {len(block_table)}"
-                )
-    token = jnp.arange(num_tokens)
-    if q_lens is None:
-        if num_tokens != len(kv_lens):
+        if lens is not None and len(lens) != len(block_table):
             raise ValueError(
-                f"without q_lens each sequence takes one token, got {num_tokens} tokens "
-                f"for {len(kv_lens)} sequences"
+                f"{name} has {len(lens)} sequences but block_table has {len(block_table)}"
             )
-        return Placement(token, kv_lens - 1)
-    ends = jnp.cumsum(q_lens)
-    sequence = jnp.sum(token[:, None] >= ends[:-1], axis=1)
-    position = token + (kv_lens - ends)[sequence]
-    return Placement(sequence, jnp.where(token < ends[-1], position, -1))
+    if q_lens is None and num_tokens != len(kv_lens):
+        raise ValueError(
+            f"without q_lens each sequence takes one token, got {num_tokens} tokens "
+            f"for {len(kv_lens)} sequences"
+        )
+    max_q_len = checks.optional_positive("max_q_len", max_q_len)
+    return _plan(
+        block_table, kv_lens, q_lens, num_tokens=num_tokens, pages=pages, max_q_len=max_q_len
+    )
 
 
-def check_integers(name: str, array: Array, axes: tuple[str, ...]) -> None:
+def integers(name: str, given: Any, axes: tuple[str, ...]) -> Array:
+    """As int32, if it is a non-empty integer array with these axes."""
+    array = given if isinstance(given, np.ndarray) else checks.array(name, given)
     if array.ndim != len(axes) or 0 in array.shape or not jnp.issubdtype(array.dtype, jnp.integer):
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
         raise ValueError(
             f"{name} must be a non-empty integer array of shape [{', '.join(axes)}], "
-            f"got {array.dtype}{list(array.shape)}"
+            f"got {dtype}{list(array.shape)}"
         )
+    return checks.integers(name, array)
+
+
+@on_any_sharding
+def _plan(
+    block_table: Array,
+    kv_lens: Array,
+    q_lens: Array | None,
+    *,
+    num_tokens: int,
+    pages: tuple[int, int],
+    max_q_len: int | None,
+) -> StepPlan:
+    is_invalid = _is_invalid(block_table, kv_lens, q_lens, num_tokens, pages, max_q_len)
+    kv_lens = jnp.where(is_invalid, 0, kv_lens)
+    if q_lens is not None:
+        # An invalid sequence keeps its tokens, since those of later ones come after them.
+        ends = jnp.minimum(jnp.cumsum(q_lens.clip(0, num_tokens), dtype=jnp.int32), num_tokens)
+        q_lens = jnp.diff(ends, prepend=0)
+    owners, positions = query_positions(num_tokens, kv_lens, q_lens)
+    is_invalid_token = is_invalid
+    if q_lens is not None:
+        is_invalid_token = is_invalid[owners] & (jnp.arange(num_tokens) < q_lens.sum())
+    entries, offsets = jnp.divmod(positions, pages[1])
+    slots = jnp.where(positions >= 0, block_table[owners, entries] * pages[1] + offsets, -1)
+    return StepPlan(
+        block_table, kv_lens, q_lens, positions, slots, is_invalid, is_invalid_token, max_q_len
+    )
+
+
+def _is_invalid(
+    block_table: Array,
+    kv_lens: Array,
+    q_lens: Array | None,
+    num_tokens: int,
+    pages: tuple[int, int],
+    max_q_len: int | None,
+) -> Bool[Array, " B"]:
+    (num_pages, page_size), width = pages, block_table.shape[1]
+    last_entry = (kv_lens - 1) // page_size
+    is_used = jnp.arange(width) <= last_entry[:, None]
+    is_page = (block_table >= 0) & (block_table < num_pages)
+    lacks_page = (last_entry >= width) | (is_used & ~is_page).any(axis=1)
+    if q_lens is None:
+        return (kv_lens < 0) | lacks_page
+    counts = q_lens.clip(0, num_tokens)
+    room = jnp.minimum(kv_lens, num_tokens - (jnp.cumsum(counts) - counts))
+    is_too_long = q_lens > room.clip(max=min(max_q_len or num_tokens, num_tokens))
+    is_padding = (q_lens == 0) | (kv_lens == 0)
+    return (kv_lens < 0) | (q_lens < 0) | (~is_padding & (lacks_page | is_too_long))

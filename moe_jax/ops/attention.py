@@ -13,6 +13,7 @@ from moe_jax import reference
 from moe_jax.ops import checks, xla
 from moe_jax.ops.apply import apply
 from moe_jax.ops.call import Implementation, Op
+from moe_jax.ops.float16 import overflow_to_nan
 from moe_jax.quant import QArray, quantize
 from moe_jax.quant.layouts import tpu_pages
 
@@ -29,7 +30,8 @@ def write_cache(
     """Returns the cache `[P, S, ...]` with each row at its slot, `page * S + offset`.
 
     A slot outside the cache, such as -1 for padding, is not written. Rows are rounded to the
-    cache's dtype. Under `jit` with the cache donated, it is updated in place.
+    cache's dtype, and what float16 cannot hold becomes NaN. Under `jit` with the cache donated, it
+    is updated in place.
 
     The cache may be an int8 `QArray` with one scale along its last axis. Rows are then quantized
     as `quantize` does it, and get no gradient.
@@ -58,9 +60,8 @@ def _write(cache: Any, rows: Any, slots: Array, implementation: Implementation) 
         raise ValueError(f"rows of {rows.dtype} do not fit a cache of {cache.dtype}")
     if len(rows) == 0:
         return cache
-    return apply(
-        _WRITE_CACHE, cache, rows.astype(cache.dtype), slots, implementation=implementation
-    )
+    rows = overflow_to_nan(rows.astype(cache.dtype))
+    return apply(_WRITE_CACHE, cache, rows, slots, implementation=implementation)
 
 
 def _check_rows(cache: Array | QArray, rows: Array, slots: Array) -> None:
@@ -106,7 +107,7 @@ def mla_attention(
     )
     sequences, options = paging(sizes, block_table, kv_lens, q_lens, max_q_len, scale)
     options["causal"] = bool(causal)
-    operands = (q_latent, q_rope, latent_cache, rope_cache, *sequences)
+    operands = (*map(overflow_to_nan, (q_latent, q_rope)), latent_cache, rope_cache, *sequences)
     out, lse = apply(_MLA_ATTENTION, *operands, implementation=implementation, **options)
     return (out, lse_without_keys(lse, sequences[0])) if return_lse else out
 
@@ -169,7 +170,7 @@ def grouped_operands(
     )
     if sizes["N"] % sizes["G"]:
         raise ValueError(f"q has {sizes['N']} heads, not a multiple of k_cache's {sizes['G']}")
-    return (q, k_cache, v_cache), sizes
+    return (overflow_to_nan(q), k_cache, v_cache), sizes
 
 
 def paging(

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from moe_jax import ops, quant
 from moe_jax.ops import Routing, checks, tuning
 from moe_jax.ops.call import Implementation
+from moe_jax.ops.float16 import activation_dtype
 from moe_jax.ops.products import ffn_operands
 from moe_jax.parallel.exchange import exchange
 from moe_jax.parallel.meshes import AnyMesh, Axes, checked_axes, size_of, split_rows
@@ -150,6 +151,8 @@ def _on_device(
     axes, implementation = plan.axes, plan.implementation
     me, devices, own = lax.axis_index(axes), placement.num_workers, len(x)
     total = devices * own
+    # A device's part of a sum may overflow float16 although the whole fits.
+    sum_dtype = activation_dtype(x.dtype)
 
     with jax.named_scope("plan"):
         # The routing is tiny beside the tokens. With all of it, a device knows every count.
@@ -181,10 +184,10 @@ def _on_device(
         )
         if isinstance(outgoing.rows, QArray):
             # From float32, an integer product gets the same codes again.
-            dtype = jnp.float32 if quant.is_integer(weights[0]) else x.dtype
+            dtype = jnp.float32 if quant.is_integer(weights[0]) else sum_dtype
             rows = quant.dequantize(_as_one_array(send, outgoing.rows), dtype)
         else:
-            rows = send(outgoing.rows)
+            rows = send(outgoing.rows).astype(sum_dtype)
 
     sums = ops.moe_ffn(
         rows,
@@ -194,9 +197,9 @@ def _on_device(
         implementation=implementation,
     )
     with jax.named_scope("return"):
-        sums = exchange(sums.astype(x.dtype), counts.T, axes, own, total, destinations.size)
+        sums = exchange(sums.astype(sum_dtype), counts.T, axes, own, total, destinations.size)
         ones = jnp.ones(destinations.shape, jnp.float32)
-        return ops.combine(sums, outgoing, ones, implementation=implementation)
+        return ops.combine(sums, outgoing, ones, implementation=implementation).astype(x.dtype)
 
 
 def _as_one_array(send: Any, rows: QArray) -> QArray:

@@ -14,18 +14,10 @@ from flax import nnx
 import moe_jax as mj
 from moe_jax.nn.causal import causal_attention
 from moe_jax.nn.rotary import Rotary
+from tests.nn.helpers import normal, numpy_init
 
 HIDDEN = 12
 call = jax.jit(lambda layer, x, **options: layer(x, **options))
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def numpy_init(key, shape, dtype):
-    """Spares each test the compilation of a random generator for each shape."""
-    return jnp.asarray(normal(*shape, seed=shape[0]) / shape[0] ** 0.5, dtype)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
+from tests.nn.helpers import normal, numpy_init
 
 HIDDEN, HEADS, GROUPS, KEY, VALUE = 12, 4, 2, 6, 5
 SIZES = {"block": 4, "stride": 2, "select_block": 6, "num_selected": 5, "window": 7}
@@ -17,14 +18,6 @@ LENGTH = 141  # Both tokens and entries take more than one of the plain call's p
 CLOSE = {"rtol": 0, "atol": 2e-5}
 
 call = jax.jit(lambda layer, x, **options: layer(x, return_blocks=True, **options))
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def numpy_init(key, shape, dtype):
-    return jnp.asarray(normal(*shape, seed=shape[0]) / shape[0] ** 0.5, dtype)
 
 
 @functools.cache

@@ -132,6 +132,30 @@ def test_wild_lengths_and_pages_are_clamped(quick):
         quick.check(mj.paged_attention, q, cache, cache, table, kv_lens, **options)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_query_whose_logits_are_all_minus_infinity_gives_nan(every, dtype):
+    if every.implementation == "pallas" and dtype != "float16":
+        pytest.skip("the Pallas kernels may give zeros")
+    q, cache = np.zeros((2, 1, 128), dtype), np.ones((1, PAGE, 1, 128), dtype)
+    q[0, 0, 0] = -np.inf
+    sequences = (np.zeros((2, 1), int), np.array([3, 3]))
+    out = as_float32(every(mj.paged_attention, q, cache, cache, *sequences, scale=1.0))
+    assert np.isnan(out[0]).all() and (out[1] == 1).all()
+
+
+def test_a_sequence_above_max_q_len_leaves_later_ones_alone(run):
+    q, cache = normal(0, 24, 1, 128, dtype="bfloat16"), normal(1, 2, PAGE, 1, 128, dtype="bfloat16")
+
+    def attend(lens, implementation):
+        options = {"scale": 0.1, "max_q_len": 2, "implementation": implementation}
+        table = np.array([[0], [1]])
+        return jax.jit(
+            lambda n: mj.paged_attention(q, cache, cache, table, n, q_lens=n, **options)
+        )(lens)[22:]
+
+    run.check(attend, np.array([22, 2]))
+
+
 @st.composite
 def batches(draw):
     kv_lens = draw(st.lists(st.integers(0, 400), min_size=1, max_size=4))
@@ -179,6 +203,12 @@ def test_padding_is_not_written_to_the_cache(every, slot):
 def test_write_cache_rounds_rows_to_the_cache(run):
     cache = normal(0, 5, 3, 2, 7, dtype="bfloat16")
     run.check(mj.write_cache, cache, normal(1, 4, 2, 7), np.array([14, 0, -1, 7]))
+
+
+def test_what_a_float16_cache_cannot_hold_is_written_as_nan(every):
+    rows = np.float32([65504, 65520, -1e6, np.inf])
+    written = every(mj.write_cache, np.zeros((1, 4), np.float16), rows, np.arange(4))
+    np.testing.assert_array_equal(written[0], [65504, np.nan, np.nan, np.nan])
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -256,3 +256,10 @@ def test_post_projection_on_odd_shapes(quick, sizes, dtype, kinds, group):
         activation_group=group,
         tolerance=None if kinds[1] in FLOATS else REQUANTIZED,
     )
+
+
+def test_the_hidden_activations_may_exceed_float16(every):
+    x, gate = np.eye(1, 128, dtype=np.float16), np.full((1, 128, 128), 512, np.float16)
+    down = np.full((1, 128, 128), 2**-12, np.float16)
+    routing = mj.Routing(np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32))
+    assert (np.asarray(every(mj.moe_ffn, x, routing, gate, gate, down)) == 2**13).all()

@@ -63,6 +63,15 @@ def test_equals_one_device(name):
     assert_close(y, plain(X, experts, mix))
 
 
+def test_a_devices_part_of_a_sum_may_exceed_float16():
+    """Two experts on different devices give 2^17 and 2^10 - 2^17."""
+    mesh, x = mesh_of((2,)), np.ones((2, 1), np.float16)
+    gate, down = np.full((2, 1, 1), 256, np.float16), np.float16([[[2]], [[2**-6 - 2]]])
+    routing = mj.Routing(np.array([[0, 1]] * 2), np.ones((2, 2), np.float32))
+    y = expert_parallel_ffn(x, routing, gate, gate, down, mesh=mesh)
+    assert y.dtype == np.float16 and y.tolist() == [[1024]] * 2
+
+
 def test_a_nan_token_spoils_only_itself():
     mesh, x = mesh_of(), X.copy()
     x[7] = np.nan

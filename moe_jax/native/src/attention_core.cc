@@ -189,8 +189,11 @@ void Attention::finish(int64_t head, const Partial* partials, int64_t splits,
   int64_t row = head * padded_rows(tile.tokens * sharing_);
   for (int64_t token = 0; token < tile.tokens; ++token) {
     int64_t target = global_row(tile, head, token);
+    const bool has_keys = mask_.end(tile, token) > mask_.begin(tile, token);
     for (Softmax& total : space.totals) {
       total = merge(partials, splits, row);
+      // A sum of zero is right only without keys. Otherwise every logit was -inf.
+      if (has_keys && total.sum == 0) total.sum = std::numeric_limits<float>::quiet_NaN();
       byte* out = out_.at(target * value_width_);
       if (total.sum == 0) {
         std::fill_n(out, value_width_ * out_.item_bytes, byte{0});

@@ -94,6 +94,9 @@ class Attention:
             # A finite first peak keeps -inf - -inf out of rows that have seen no key yet.
             state = (zeros + jnp.finfo(jnp.float32).min, zeros, zeros.repeat(width, -1))
             peak, total, out = self.schedule.fold_chunks(tiles, absorb, state)
+            # A total of zero is right only without keys. Otherwise every logit was -inf.
+            has_keys = (tiles.ends > tiles.starts)[:, None, :, None, None]
+            total = jnp.where(has_keys & (total == 0), jnp.nan, total)
             out, lse = jnp.where(total == 0, 0, out / total), peak + jnp.log(total)
             return self._scatter(results[0], out, tiles), self._scatter(results[1], lse, tiles)
 

@@ -91,14 +91,15 @@ class Sizes:
 
 
 def _queries_of_tiles(
-    sizes: Sizes, num_tokens: int, q_lens: Array | None
+    sizes: Sizes, num_tokens: int, q_lens: Array | None, max_q_len: int
 ) -> tuple[Int[Array, " X"], Int[Array, "X Q"], Int[Array, "X Q"]]:
     """Each tile's sequence and tokens, and how many queries follow each; negative past the last."""
     index = jnp.arange(sizes.tiles, dtype=jnp.int32)
     if q_lens is None:  # As a case of the rest, it would take XLA long to fold into constants.
         return jnp.minimum(index, num_tokens - 1), index[:, None], jnp.zeros_like(index)[:, None]
     q_lens = q_lens.clip(0, num_tokens)
-    counts = (q_lens + sizes.queries - 1) // sizes.queries
+    # A sequence that breaks the bound must not use up the tiles of later ones.
+    counts = (jnp.minimum(q_lens, max_q_len) + sizes.queries - 1) // sizes.queries
     tile_ends, q_ends = jnp.cumsum(counts), jnp.cumsum(q_lens)
     sequences = _owners(tile_ends, index)
     own = sequences[:, None]
@@ -158,7 +159,7 @@ class Schedule:
         kv_heads = key_heads(cache) if own_heads is None else 1
         sizes = Sizes.choose(q, page_size, kv_heads, block_table, max_q_len, window, target)
         kv_lens = kv_lens.clip(0, compression.most_tokens(block_table.shape[1] * page_size))
-        sequences, tokens, later = _queries_of_tiles(sizes, len(q), q_lens)
+        sequences, tokens, later = _queries_of_tiles(sizes, len(q), q_lens, max_q_len)
         own = sequences[:, None]
         is_query = (later >= 0) & (tokens < len(q))
         ends = jnp.where(is_query, compression.keys_in(kv_lens[own] - (later if causal else 0)), 0)

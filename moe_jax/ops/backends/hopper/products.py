@@ -151,6 +151,8 @@ def _moe_ffn_refusal(
         return f"gate and up must have the same format, got {formats[0]} and {formats[1]}"
     if gate.shape[0] > dispatch.MAX_EXPERTS:
         return f"there must be at most {dispatch.MAX_EXPERTS} experts, got {gate.shape[0]}"
+    if x.dtype == jnp.float16 and not is_integer(down):
+        return "the hidden activations would be rounded to float16, which they may overflow"
     return _product_refusal(x, gate, **options) or _product_refusal(x, down, **options)
 
 
