@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from moe_jax.models.config import Fields, read_json
+from moe_jax.models.fields import is_present, read_fields
 from moe_jax.native import host_memory
 
 _DTYPES = {
@@ -22,6 +23,7 @@ _DTYPES = {
     "I32": jnp.int32,
 }
 DTYPES = {name: np.dtype(dtype) for name, dtype in _DTYPES.items()}
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
@@ -33,28 +35,47 @@ class Entry(NamedTuple):
 
 
 class Checkpoint:
-    """Hugging Face safetensors, in one file or sharded. Threads may read at the same time."""
+    """Hugging Face safetensors, in one file or sharded.
 
-    def __init__(self, folder: Path):
-        self.folder = folder
+    A shard is needed only once one of its tensors is. Threads may read at the same time.
+
+    Args:
+        fetch: brings the named files into the folder, if they are to be had.
+    """
+
+    def __init__(self, folder: Path, fetch: Callable[[Iterable[str]], None] | None = None):
+        self.folder, self._fetch = folder, fetch or (lambda _: None)
         self._entries: dict[str, Entry] = {}
-        for path in _weight_files(folder):
-            try:
-                with safetensors.safe_open(path, "numpy", backend="pread") as file:
-                    names = file.keys()
-            except safetensors.SafetensorError as error:
-                cause = _truncated_tensor(path) or error
-                raise ValueError(f"{path} is truncated or damaged: {cause}") from None
-            entries, data_start = _header(path)
-            for name in names:
-                entry = entries[name]
-                offset = data_start + entry["data_offsets"][0]
-                self._entries[name] = Entry(path, entry["dtype"], tuple(entry["shape"]), offset)
+        self._opened: set[str] = set()
+        self._shard_of: dict[str, str] = {}
+        self._fetch([_SINGLE, _INDEX])
+        if is_present(folder / _SINGLE):
+            self._entries = _entries(folder / _SINGLE)
+        elif is_present(folder / _INDEX):
+            self._shard_of = _read_index(folder / _INDEX)
+        else:
+            raise ValueError(f"{folder} has neither {_SINGLE} nor {_INDEX}")
+
+    def open(self, names: Iterable[str]) -> None:
+        """Fetches, all at once, and checks the shards that hold these tensors."""
+        shards = {self._shard_of[name]: name for name in names if name in self._shard_of}
+        closed = sorted(shards.keys() - self._opened)
+        self._fetch(closed)
+        for shard in closed:
+            if not is_present(path := self.folder / shard):
+                raise ValueError(f"{path}, which holds tensor {shards[shard]}, is missing")
+            self._entries |= _entries(path)
+            self._opened.add(shard)
+
+    def names(self) -> set[str]:
+        return self._entries.keys() | self._shard_of.keys()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self._entries or name in self._shard_of
 
     def __getitem__(self, name: str) -> Entry:
+        if name not in self._entries:
+            self.open([name])
         if name not in self._entries:
             raise ValueError(f"tensor {name} is missing from {self.folder}")
         return self._entries[name]
@@ -78,6 +99,22 @@ def extent(shape: tuple[int, ...], rows: range | None) -> tuple[tuple[int, ...],
     return (shape, 0) if rows is None else ((len(rows), shape[-1]), rows.start * shape[-1])
 
 
+def _entries(path: Path) -> dict[str, Entry]:
+    try:
+        with safetensors.safe_open(path, "numpy", backend="pread") as file:
+            names = file.keys()
+    except safetensors.SafetensorError as error:
+        cause = _truncated_tensor(path) or error
+        raise ValueError(f"{path} is truncated or damaged: {cause}") from None
+    header, data_start = _header(path)
+
+    def entry(tensor: dict[str, Any]) -> Entry:
+        offset = data_start + tensor["data_offsets"][0]
+        return Entry(path, tensor["dtype"], tuple(tensor["shape"]), offset)
+
+    return {name: entry(header[name]) for name in names}
+
+
 def _header(path: Path) -> tuple[dict[str, Any], int]:
     """The file's description of its tensors, and where their data starts."""
     with path.open("rb") as file:
@@ -97,18 +134,9 @@ def _truncated_tensor(path: Path) -> str | None:
     return None
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.is_file():
-        return [single]
-    if not index.is_file():
-        raise ValueError(f"{folder} has neither {single.name} nor {index.name}")
-    shards = {}
-    for tensor, name in Fields(read_json(index), str(index)).section("weight_map").values.items():
+def _read_index(index: Path) -> dict[str, str]:
+    shard_of = read_fields(index).section("weight_map").values
+    for tensor, name in shard_of.items():
         if not isinstance(name, str) or Path(name).name != name:
             raise ValueError(f"{index} puts {tensor} in {name!r}, which is not a plain file name")
-        shards[folder / name] = tensor
-    for path, tensor in shards.items():
-        if not path.is_file():
-            raise ValueError(f"{path}, which holds tensor {tensor}, is missing")
-    return list(shards)
+    return shard_of

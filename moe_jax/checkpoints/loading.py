@@ -15,15 +15,14 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from moe_jax.checkpoints import conversion
-from moe_jax.checkpoints.checkpoint import Checkpoint
-from moe_jax.checkpoints.companions import read_companions
+from moe_jax.checkpoints import conversion, names
 from moe_jax.checkpoints.conversion import Recipe
-from moe_jax.checkpoints.locate import find_config, find_weights
-from moe_jax.checkpoints.names import Weight, weights
+from moe_jax.checkpoints.locate import locate
+from moe_jax.checkpoints.names import Weight
+from moe_jax.checkpoints.opening import LocatedTensors, config_with_files
 from moe_jax.checkpoints.schemes import Schemes, read_schemes
-from moe_jax.checkpoints.sources import DeclaredTensors, RandomTensors, Source, StoredTensors
-from moe_jax.models.config import FLOAT_DTYPES, Config, Fields, read_config, read_json
+from moe_jax.checkpoints.sources import DeclaredTensors, RandomTensors, Source
+from moe_jax.models.config import FLOAT_DTYPES, Config, read_config
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.memory import require_room
 from moe_jax.models.narrow_layers import NarrowMoE
@@ -75,8 +74,8 @@ def load(
         check_memory: refuse a model whose weights and smallest cache exceed the free memory.
 
     Raises:
-        ValueError: for an unsupported config, a tensor that is missing, damaged or misshapen, or
-            too little memory. All of that is checked before any weight is read.
+        ValueError: for an unsupported config, a tensor that is missing, damaged, misshapen or
+            unused, or too little memory. All of that is checked before any weight is loaded.
     """
     if placements is not None and mesh is None:
         raise ValueError("placements mean nothing without mesh")
@@ -129,15 +128,17 @@ class Reading:
     ):
         _check_options(quantize, group_size, dtype)
         self._progress = sys.stderr.isatty() if progress is None else progress
-        config_path = find_config(hub_id_or_folder, shape_only=random_weights, revision=revision)
-        config = _config(config_path, num_layers)
-        schemes = Schemes() if random_weights else read_schemes(config_path)
+        location = locate(hub_id_or_folder, revision, shape_only=random_weights)
+        whole = config_with_files(location, config_only=random_weights)
+        config = _first_layers(whole, num_layers)
+        schemes = Schemes() if random_weights else read_schemes(location.config_path)
         if isinstance(mesh, Mesh) and not mesh.local_devices:
             raise ValueError(f"process {jax.process_index()} has none of the mesh's devices")
         device_kind = mesh.local_devices[0].device_kind if isinstance(mesh, Mesh) else None
 
-        def plan(tensors: _Tensors, folder: Path | None) -> tuple[Decoder, Recipe, list[Weight]]:
+        def plan(config: Config, tensors: _Tensors) -> tuple[Decoder, Recipe, list[Weight]]:
             recipe = Recipe(_dtype(dtype, config, tensors), quantize, group_size, device_kind)
+            folder = None if random_weights else location.folder
             model = _skeleton(config, recipe, schemes, folder, mesh)
             if sharding := model.sharding:
                 for layer, placement in _placed_layers(model, sharding, placements):
@@ -148,18 +149,18 @@ class Reading:
                 require_room(model, hub_id_or_folder)
             return model, recipe, planned
 
-        folder = None
         self.source: Source
         if random_weights:
             self.source = RandomTensors()
         else:
-            if check_memory and not Path(hub_id_or_folder).expanduser().is_dir():
-                plan(DeclaredTensors(schemes), None)  # To refuse before the download.
-            folder = find_weights(hub_id_or_folder, revision=revision, progress=self._progress)
-            self.source = StoredTensors(Checkpoint(folder), schemes)
-            config = _with_generation_config(config, folder / "generation_config.json")
-        config = dataclasses.replace(config, files=read_companions(config_path, folder))
-        self.model, self.recipe, self._weights = plan(self.source, folder)
+            if check_memory and location.snapshot:
+                plan(config, DeclaredTensors(schemes))  # To refuse before the download.
+            self.source = LocatedTensors(location, schemes, progress=self._progress)
+            config = self.source.with_stored_head(config)
+        self.model, self.recipe, self._weights = plan(config, self.source)
+        if location.snapshot:
+            is_whole = not random_weights and config.is_dense == whole.is_dense
+            location.snapshot.keep_for_offline(is_whole=is_whole)
 
     def __iter__(self) -> Iterator[Weight]:
         if not self._progress:
@@ -175,12 +176,12 @@ class Reading:
 def model_config(
     name: str | os.PathLike[str], *, revision: str | None = None, random_weights: bool = False
 ) -> Config:
-    """The config that `load` would give, with the tokenizer's files. No weight is fetched."""
-    path = find_config(name, shape_only=random_weights, revision=revision)
-    config, folder = read_config(path), None if random_weights else path.parent
-    if folder:
-        config = _with_generation_config(config, folder / "generation_config.json")
-    return dataclasses.replace(config, files=read_companions(path, folder))
+    """The config that `load` would give, with the tokenizer's files. No weight is fetched.
+
+    Only the weights can show that a head which the config ties has values of its own.
+    """
+    location = locate(name, revision, shape_only=random_weights)
+    return config_with_files(location, config_only=random_weights)
 
 
 def abstract_model(
@@ -200,11 +201,15 @@ def abstract_model(
     as small as the config's `quantization_config` allows.
     """
     _check_options(quantize, group_size, dtype)
-    config_path = find_config(name, shape_only=True, revision=revision)
-    config, schemes = _config(config_path, num_layers), read_schemes(config_path)
+    location = locate(name, revision, shape_only=True)
+    config = _first_layers(read_config(location.config_path), num_layers)
+    schemes = read_schemes(location.config_path)
     tensors: _Tensors = DeclaredTensors(schemes)
-    if any(Path(name).expanduser().glob("model*.safetensors")):
-        tensors = StoredTensors(Checkpoint(config_path.parent), schemes)
+    if location.snapshot:
+        location.snapshot.keep_for_offline(is_whole=False)
+    elif location.folder and any(location.folder.glob("model*.safetensors")):
+        tensors = LocatedTensors(location, schemes, progress=False)
+        config = tensors.with_stored_head(config)
     recipe = Recipe(_dtype(dtype, config, tensors), quantize, group_size, device_kind)
     model = _skeleton(config, recipe, schemes, None, mesh)
     if sharding := model.sharding:
@@ -227,21 +232,13 @@ def _check_options(quantize: str | None, group_size: int | None, dtype: DTypeLik
         raise ValueError(f"dtype must be one of {FLOAT_DTYPES}, got {dtype!r}")
 
 
-def _config(path: Path, num_layers: int | None) -> Config:
-    config = read_config(path)
+def _first_layers(config: Config, num_layers: int | None) -> Config:
     return config if num_layers is None else config.first_layers(num_layers)
 
 
 def _dtype(asked: DTypeLike | None, config: Config, tensors: _Tensors) -> jnp.dtype:
-    table = tensors.check("model.embed_tokens.weight", (config.vocab_size, config.hidden))
+    table = tensors.check(names.table_name(config, tensors), (config.vocab_size, config.hidden))
     return jnp.dtype(asked if asked is not None else config.dtype or table.dtype)
-
-
-def _with_generation_config(config: Config, path: Path) -> Config:
-    if not path.is_file():
-        return config
-    eos_tokens = Fields(read_json(path), str(path)).token_ids("eos_token_id")
-    return dataclasses.replace(config, eos_tokens=eos_tokens or config.eos_tokens)
 
 
 def _skeleton(
@@ -262,7 +259,10 @@ def _skeleton(
 
 def _assign_shapes(model: Decoder, tensors: _Tensors, recipe: Recipe) -> list[Weight]:
     """Checks every tensor, and gives the skeleton the shapes and formats that loading will."""
-    planned = [_checked(weight, tensors) for weight in weights(model, tensors, quantized=True)]
+    planned = list(names.weights(model, tensors, quantized=True))
+    if isinstance(tensors, LocatedTensors):
+        tensors.open(planned, len(model.blocks))
+    planned = [_checked(weight, tensors) for weight in planned]
     head = next(weight for weight in planned if weight.owner is model.head)
     if model.config.tied_head and recipe.format_of(head) is None:
         planned = [weight for weight in planned if weight.owner is not model]

@@ -16,6 +16,8 @@ from moe_jax.nn import MLA, Attention, MoE
 from moe_jax.nn.basic import MLP, Linear, RMSNorm
 from moe_jax.quant.layouts import Format
 
+TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 class Role(enum.Enum):
     """What a weight is for, which decides its precision. Checkpoints hold [out, in]."""
@@ -87,9 +89,9 @@ def weights(model: Decoder, stored: Container[str], *, quantized: bool) -> Itera
     config = model.config
     share = model.sharding.share if model.sharding else Share.of(config)
     shape = (config.vocab_size, config.hidden)
-    table = _by_rows("model.embed_tokens", shape, share.vocab_size)
-    has_own_head = "lm_head.weight_scale" in stored or not config.tied_head
-    head = _by_rows("lm_head", shape, share.vocab_size) if has_own_head else table
+    table = Part(table_name(config, stored), shape, split=(0, share.vocab_size))
+    has_own_head = has_quantized_head(stored) or not config.tied_head
+    head = dataclasses.replace(table, name=HEAD) if has_own_head else table
     yield _matrix(model.head, head)
     # A quantized head is packed for products, so even a tied one cannot serve for lookups.
     if quantized or not config.tied_head:
@@ -113,6 +115,15 @@ def weights(model: Decoder, stored: Container[str], *, quantized: bool) -> Itera
         if block.ffn.shared is not None:
             shape = (config.moe.num_shared * config.moe.width, config.hidden)
             yield from _mlp(block.ffn.shared, f"{prefix}.shared_experts", shape, share.shared_width)
+
+
+def table_name(config: Config, stored: Container[str]) -> str:
+    """Of two tied matrices, either may be the one that is stored."""
+    return HEAD if config.tied_head and HEAD in stored and TABLE not in stored else TABLE
+
+
+def has_quantized_head(stored: Container[str]) -> bool:
+    return f"{HEAD}_scale" in stored or f"{HEAD}_scale_inv" in stored
 
 
 def _by_rows(name: str, shape: tuple[int, int], share: int) -> Part:

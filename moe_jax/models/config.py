@@ -1,15 +1,17 @@
 """A decoder's shape, read from a Hugging Face config.json."""
 
 import dataclasses
-import json
-import math
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from moe_jax.models.families import FAMILIES, ROUTING, Family
+from moe_jax.models.fields import Fields, read_json
+from moe_jax.models.migration import OVERRIDES, migrated
 from moe_jax.nn import Yarn
+from moe_jax.nn.rotary import Rotary
 
-MODEL_TYPES = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoe", "kimi_k2")
+MODEL_TYPES = tuple(FAMILIES)
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 MAX_LAYERS = 1024
 MAX_EXPERTS = 8192
@@ -81,8 +83,12 @@ class Config:
     embedding_multiplier: float
     residual_multiplier: float
     logits_divisor: float
-    # The checkpoint's small files, for saving.
+    # The checkpoint's small files, for text and for saving.
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    def files_digest(self) -> str:
+        digests = sorted((name, hashlib.sha256(data).digest()) for name, data in self.files.items())
+        return hashlib.sha256(repr(digests).encode()).hexdigest()
 
     def first_layers(self, count: int) -> "Config":
         if not isinstance(count, int) or not 1 <= count <= len(self.is_dense):
@@ -90,110 +96,62 @@ class Config:
         return dataclasses.replace(self, is_dense=self.is_dense[:count])
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object that a checkpoint's JSON file holds."""
-    if not path.is_file():
-        raise ValueError(f"{path} is missing")
-    try:
-        value = json.loads(path.read_bytes())
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}, is not valid {error.encoding}") from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} must hold a JSON object, not a {type(value).__name__}")
-    return value
-
-
-class Fields:
-    """Typed access to a JSON object. A null counts as a missing key; no default means required."""
-
-    def __init__(self, values: dict[str, Any], where: str):
-        self.values = values
-        self.where = where
-
-    def get(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key)
-        if value is None and default is None:
-            raise ValueError(f"{self.where} has no {key}")
-        return default if value is None else value
-
-    def has(self, key: str) -> bool:
-        return self.values.get(key) is not None
-
-    def refuse(self, key: str, wanted: str) -> ValueError:
-        value = json.dumps(self.values.get(key), ensure_ascii=False)[:200]
-        return ValueError(f"{self.where}: {key} must be {wanted}, got {value}")
-
-    def size(self, key: str, default: int | None = None, low: int = 1, high: int = 2**31) -> int:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not low <= value <= high or value % 1:
-            raise self.refuse(key, f"an integer from {low} to {high}")
-        return int(value)
-
-    def number(self, key: str, default: float | None = None, *, zero_ok: bool = False) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or zero_ok):
-            raise self.refuse(key, "a positive number")
-        return float(value)
-
-    def choice(self, key: str, options: tuple[Any, ...], default: Any = None) -> Any:
-        value = self.get(key, default)
-        if value not in options:
-            raise self.refuse(key, " or ".join(map(json.dumps, options)))
-        return value
-
-    def flag(self, key: str, default: bool) -> bool:
-        return bool(self.choice(key, (True, False), default))
-
-    def section(self, key: str) -> "Fields":
-        if not isinstance(values := self.get(key, {}), dict):
-            raise self.refuse(key, "an object")
-        return Fields(values, f"{self.where}: {key}")
-
-    def token_ids(self, key: str) -> tuple[int, ...]:
-        value = self.get(key, [])
-        ids = value if isinstance(value, list) else [value]
-        if any(type(token) not in (int, float) or token % 1 for token in ids):
-            raise self.refuse(key, "a token id or a list of them")
-        return tuple(map(int, ids))
-
-
 def read_config(path: Path) -> Config:
-    """Reads a config.json. A feature that the decoder lacks is refused, never ignored."""
-    fields = Fields(read_json(path), str(path))
-    model_type = fields.choice("model_type", MODEL_TYPES)
-    fields.choice("hidden_act", ("silu", "swish"), "silu")
-    fields.choice("attention_bias", (False,), False)
-    fields.choice("mlp_bias", (False,), False)
-    fields.choice("moe_layer_freq", (1,), 1)
-    fields.choice("partial_rotary_factor", (1,), 1)
-
-    granite, glm = model_type == "granitemoe", model_type == "glm4_moe_lite"
+    """Reads a config.json as transformers does. A feature that the decoder lacks is refused."""
+    stored = Fields(read_json(path), str(path))
+    model_type = stored.choice("model_type", MODEL_TYPES)
+    family = FAMILIES[model_type]
+    fields = _settings(migrated(stored), family)
+    attention: MLAConfig | AttentionConfig
+    if model_type == "granitemoe":
+        attention, moe = _granite_attention(fields), _granite_moe(fields)
+    else:
+        attention, moe = _latent_attention(fields), _deepseek_moe(fields)
+    rope_width = attention.rope_dim if isinstance(attention, MLAConfig) else attention.head_dim
     dtype_key = "dtype" if fields.has("dtype") else "torch_dtype"
-    has_max_length = fields.has("max_position_embeddings")
+    # transformers never enforces its default length, so only a stated one is a limit.
+    has_max_length = stored.has("max_position_embeddings")
     return Config(
         model_type=model_type,
         vocab_size=fields.size("vocab_size"),
         hidden=fields.size("hidden_size"),
-        is_dense=_dense_layers(fields, model_type),
+        is_dense=_dense_layers(fields),
         dense_width=fields.size("intermediate_size"),
-        attention=_granite_attention(fields) if granite else _latent_attention(fields),
-        rope=_rope(fields, interleaved=not granite and fields.flag("rope_interleave", True)),
-        moe=_granite_moe(fields) if granite else _deepseek_moe(fields, model_type),
-        norm_eps=fields.number("rms_norm_eps", 1e-5 if glm else 1e-6),
-        tied_head=fields.flag("tie_word_embeddings", False),
+        attention=attention,
+        rope=_rope(fields, family, rope_width),
+        moe=moe,
+        norm_eps=fields.number("rms_norm_eps"),
+        tied_head=fields.flag("tie_word_embeddings"),
         max_length=fields.size("max_position_embeddings") if has_max_length else None,
         eos_tokens=fields.token_ids("eos_token_id"),
         dtype=fields.choice(dtype_key, FLOAT_DTYPES) if fields.has(dtype_key) else None,
-        embedding_multiplier=fields.number("embedding_multiplier", 1.0),
-        residual_multiplier=fields.number("residual_multiplier", 1.0),
-        logits_divisor=fields.number("logits_scaling", 1.0),
+        embedding_multiplier=fields.number("embedding_multiplier"),
+        residual_multiplier=fields.number("residual_multiplier"),
+        logits_divisor=fields.number("logits_scaling"),
     )
 
 
-def _dense_layers(fields: Fields, model_type: str) -> tuple[bool, ...]:
+def _settings(stored: Fields, family: Family) -> Fields:
+    """The value that each key has for this family, whatever the file leaves out or adds."""
+    aliases = family.aliases.items()
+    renamed = {key: stored.size(alias) for alias, key in aliases if alias in stored.values}
+    values = {**family.defaults, **stored.values, **renamed, **family.fixed}
+    values |= {key: value for key, value in family.nulls.items() if values[key] is None}
+    fields = Fields(values, stored.where)
+    overrides = stored.section(OVERRIDES).values
+    for key, options in family.supported.items():
+        if key not in overrides or key not in ROUTING:
+            fields.choice(key, options)
+    # These send transformers to other files, or give each layer settings of its own.
+    for key in ("configuration_files", "per_layer_config"):
+        if values.get(key):
+            raise fields.refuse(key, "absent")
+    if ".safetensors" in str(values.get("transformers_weights")):
+        raise fields.refuse("transformers_weights", "absent")
+    return Fields(values | overrides, stored.where)
+
+
+def _dense_layers(fields: Fields) -> tuple[bool, ...]:
     layers = fields.size("num_hidden_layers", high=MAX_LAYERS)
     if fields.has("mlp_layer_types"):
         kinds = fields.get("mlp_layer_types")
@@ -201,8 +159,7 @@ def _dense_layers(fields: Fields, model_type: str) -> tuple[bool, ...]:
         if not listed or any(kind not in ("dense", "sparse") for kind in kinds):
             raise fields.refuse("mlp_layer_types", f'a list of {layers} "dense" or "sparse"')
         return tuple(kind == "dense" for kind in kinds[:layers])
-    default = {"deepseek_v3": 3, "kimi_k2": 1, "glm4_moe_lite": 1}.get(model_type, 0)
-    leading = fields.size("first_k_dense_replace", default, low=0)
+    leading = fields.size("first_k_dense_replace", low=0)
     return tuple(layer < leading for layer in range(layers))
 
 
@@ -212,7 +169,7 @@ def _granite_attention(fields: Fields) -> AttentionConfig:
         num_heads=heads,
         num_kv_heads=fields.size("num_key_value_heads", heads),
         head_dim=fields.size("head_dim", fields.size("hidden_size") // heads),
-        scale=fields.number("attention_multiplier", 1.0),
+        scale=fields.number("attention_multiplier"),
     )
 
 
@@ -227,25 +184,54 @@ def _latent_attention(fields: Fields) -> MLAConfig:
     )
 
 
-def _rope(fields: Fields, interleaved: bool) -> RopeConfig:
-    rope = fields.section("rope_scaling" if fields.has("rope_scaling") else "rope_parameters")
-    theta = rope.number("rope_theta", fields.number("rope_theta", 10_000.0))
+def _rope(fields: Fields, family: Family, width: int) -> RopeConfig:
+    # The older section replaces the whole of the newer one, unless it is empty.
+    section = fields.section(
+        "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"
+    )
+    for key, value in section.values.items():
+        if isinstance(value, dict):
+            raise section.refuse(key, "absent (all layers share one rope)")
+    length = "original_max_position_embeddings"
+    defaults = {
+        "type": "default",
+        "truncate": True,
+        length: fields.values["max_position_embeddings"],
+    }
+    outer = {length: fields.values[length]} if length in fields.values else {}
+    rope = Fields(defaults | section.values | outer, section.where)
     rope.choice("partial_rotary_factor", (1,), 1)
-    type_key = "rope_type" if rope.has("rope_type") else "type"
-    if rope.choice(type_key, ("default", "yarn"), "default") == "default":
-        return RopeConfig(theta, interleaved, None)
-    rope.choice("truncate", (True,), True)
-    length = fields.size("max_position_embeddings", 4096)
+    kind = rope.choice("rope_type" if "rope_type" in rope.values else "type", ("default", "yarn"))
+    theta = (section if "rope_theta" in section.values else fields).number("rope_theta")
+    config = RopeConfig(
+        theta, fields.flag("rope_interleave"), _yarn(rope, family) if kind == "yarn" else None
+    )
+    first, last = Rotary(width, theta, config.rope_interleaved, config.yarn).ramp()
+    if first > last:  # transformers would stretch the fastest pairs and leave the slowest.
+        raise ValueError(
+            f"{rope.where}: beta_fast, beta_slow, rope_theta and {length} give YaRN a ramp "
+            f"that runs backwards, from pair {first} to pair {last}"
+        )
+    return config
+
+
+def _yarn(rope: Fields, family: Family) -> Yarn:
+    rope.choice("truncate", (True,))
+    mscale = rope.number("mscale", 1.0 if family.lone_mscale_counts else 0.0, zero_ok=True)
+    mscale_all_dim = rope.number("mscale_all_dim", 0.0, zero_ok=True)
     yarn = Yarn(
         rope.number("factor"),
-        original_length=rope.size("original_max_position_embeddings", length),
+        original_length=rope.size("original_max_position_embeddings"),
         beta_fast=rope.number("beta_fast", 32.0),
         beta_slow=rope.number("beta_slow", 1.0),
-        mscale=rope.number("mscale", 1.0, zero_ok=True),
-        mscale_all_dim=rope.number("mscale_all_dim", 0.0, zero_ok=True),
-        attention_factor=rope.number("attention_factor") if rope.has("attention_factor") else None,
+        mscale=mscale,
+        mscale_all_dim=mscale_all_dim,
     )
-    return RopeConfig(theta, interleaved, yarn)
+    if rope.has("attention_factor"):
+        return dataclasses.replace(yarn, attention_factor=rope.number("attention_factor"))
+    if family.lone_mscale_counts or (mscale and mscale_all_dim):
+        return yarn
+    return dataclasses.replace(yarn, attention_factor=Yarn(yarn.factor).amplitude)
 
 
 def _granite_moe(fields: Fields) -> MoEConfig:
@@ -256,25 +242,28 @@ def _granite_moe(fields: Fields) -> MoEConfig:
     )
 
 
-def _deepseek_moe(fields: Fields, model_type: str) -> MoEConfig:
-    v2 = model_type == "deepseek_v2"
-    methods = ("greedy", "group_limited_greedy", "noaux_tc")
-    method = fields.choice("topk_method", methods, "greedy" if v2 else "noaux_tc")
+def _deepseek_moe(fields: Fields) -> MoEConfig:
+    method = fields.choice("topk_method", ROUTING["topk_method"])
     biased = method == "noaux_tc"
-    groups = 1 if method == "greedy" else fields.size("n_group", 1)
+    experts = fields.size("n_routed_experts", high=MAX_EXPERTS)
+    groups = 1 if method == "greedy" else fields.size("n_group")
+    top_groups = 1 if method == "greedy" else fields.size("topk_group")
+    if top_groups > groups:
+        raise fields.refuse("topk_group", f"at most n_group, which is {groups}")
+    group_size, left_over = divmod(experts, groups)
+    # With a bias, a group is ranked by its best two experts.
+    if left_over or (biased and top_groups < groups and group_size < 2):
+        raise fields.refuse("n_group", f"a number of equal groups that {experts} experts can form")
     return MoEConfig(
         width=fields.size("moe_intermediate_size"),
-        num_experts=fields.size("n_routed_experts", high=MAX_EXPERTS),
-        top_k=fields.size("num_experts_per_tok"),
-        num_shared=fields.size("n_shared_experts", 0, low=0),
-        scoring=fields.choice(
-            "scoring_func", ("sigmoid", "softmax"), "softmax" if v2 else "sigmoid"
-        ),
+        num_experts=experts,
+        top_k=fields.size("num_experts_per_tok", high=top_groups * group_size),
+        num_shared=fields.size("n_shared_experts", low=0),
+        scoring=fields.choice("scoring_func", ROUTING["scoring_func"]),
         num_groups=groups,
-        top_groups=fields.size("topk_group", groups) if groups > 1 else None,
+        top_groups=top_groups if groups > 1 else None,
         group_score="top2" if biased else "max",
-        # Like transformers, V2's own routing methods never normalize.
-        normalize=fields.flag("norm_topk_prob", not v2) and (biased or not v2),
-        scale=fields.number("routed_scaling_factor", 1.0 if v2 else None),
+        normalize=fields.flag("norm_topk_prob"),
+        scale=fields.number("routed_scaling_factor"),
         use_bias=biased,
     )

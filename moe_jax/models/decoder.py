@@ -144,6 +144,8 @@ class Decoder(nnx.Module):
         sharding: Sharding | None = None,
     ):
         self.config = config
+        # Equal configs may hold different files, and `jit` must not return one model's for another.
+        self.files_digest = config.files_digest()
         self.folder = folder  # Where the tokenizer is.
         self.dtype = jnp.dtype(dtype)
         self.sharding = sharding

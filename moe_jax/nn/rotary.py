@@ -67,17 +67,23 @@ class Rotary:
     def softmax_scale(self, head_dim: int) -> float:
         return head_dim**-0.5 * (self.yarn.softmax_gain if self.yarn else 1.0)
 
+    def ramp(self) -> tuple[int, int]:
+        """The last pair that YaRN leaves alone, and the first that it stretches in full."""
+        if not (yarn := self.yarn):
+            return self.width, self.width
+
+        def pair_turning(times: float) -> float:
+            period = yarn.original_length / (2 * math.pi * times)
+            return self.width * math.log(period) / (2 * math.log(self.theta))
+
+        low = max(math.floor(pair_turning(yarn.beta_fast)), 0)
+        return low, min(math.ceil(pair_turning(yarn.beta_slow)), self.width - 1)
+
     def frequencies(self) -> np.ndarray:
         pair = np.arange(self.width // 2)
         frequencies = self.theta ** (-2 * pair / self.width)
         if yarn := self.yarn:
-
-            def pair_turning(times: float) -> float:
-                period = yarn.original_length / (2 * math.pi * times)
-                return self.width * math.log(period) / (2 * math.log(self.theta))
-
-            low = max(math.floor(pair_turning(yarn.beta_fast)), 0)
-            high = min(math.ceil(pair_turning(yarn.beta_slow)), self.width - 1)
+            low, high = self.ramp()
             stretched = np.clip((pair - low) / max(high - low, 0.001), 0, 1)
             frequencies *= 1 - stretched + stretched / yarn.factor
         return frequencies.astype(np.float32)

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
 from moe_jax.checkpoints.loading import abstract_model
-from moe_jax.checkpoints.locate import find_config
+from moe_jax.checkpoints.locate import shipped_configs
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 SAVED_TYPES = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoe"]
@@ -46,7 +46,7 @@ def copy_of(name, parent, **changes):
 
 def deepseek_v3_in_two_layers(folder, **options):
     """Shapes only, at full width: one dense layer and one of experts, which the others repeat."""
-    config = json.loads(find_config("deepseek-v3", shape_only=True).read_text())
+    config = json.loads(shipped_configs()["deepseek-v3"].read_text())
     (folder / "config.json").write_text(json.dumps(config | {"first_k_dense_replace": 1}))
     return abstract_model(folder, num_layers=2, **options)
 

@@ -14,7 +14,7 @@ import moe_jax as mj
 from moe_jax.checkpoints.loading import abstract_model
 from moe_jax.checkpoints.locate import shipped_configs
 from moe_jax.models.config import read_config
-from tests.models.helpers import CHECKPOINTS, copy_of, edit_tensors, loaded
+from tests.models.helpers import CHECKPOINTS, add_tokenizer, copy_of, edit_tensors, loaded
 
 ROUTER = "model.layers.1.mlp.gate"
 
@@ -116,8 +116,11 @@ def test_a_config_saved_on_windows_reads_the_same(encoding, tmp_path):
         ({"hidden_act": "gelu"}, 'got "gelu"'),
         ({"rope_parameters": {"rope_type": "llama3"}}, 'rope_type must be "default" or "yarn"'),
         ({"quantization_config": {"quant_method": "awq"}}, 'or "moe-jax", got "awq"'),
-        ({"num_experts_per_tok": 9}, "top_k"),
-        ({"n_group": 3}, "num_groups"),
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok must be an integer from 1 to 4"),
+        ({"n_group": 3}, "n_group must be a number of equal groups"),
+        ({"n_group": ...}, "has no n_group"),
+        ({"n_shared_experts": None}, "has no n_shared_experts"),
+        ({"scoring_func": "sigmoid"}, 'scoring_func must be "softmax"'),
         ({"num_hidden_layers": 3}, "tensor model.layers.2.input_layernorm.weight is missing"),
         ({"v_head_dim": 11}, "has shape [48, 14], but config.json implies [51, 14]"),
     ],
@@ -171,6 +174,8 @@ def test_shards_must_be_present_and_inside_the_folder(tmp_path):
         ("/no/such/folder", {}, "'/no/such/folder' is not a folder"),
         (CHECKPOINTS, {}, "config.json is missing"),
         ("tiny", {}, "ask for random weights"),
+        (CHECKPOINTS / "granitemoe", {"revision": "main"}, "revision='main' needs a hub id"),
+        ("owner/name", {"revision": 3}, "revision must be a branch, a tag or a commit, got 3"),
         ("tiny", {"quantize": "int3"}, "got 'int3'"),
         ("tiny", {"dtype": jnp.int8}, "dtype must be one of"),
         ("tiny", {"dtype": "bf16"}, "got 'bf16'"),
@@ -181,6 +186,43 @@ def test_shards_must_be_present_and_inside_the_folder(tmp_path):
 def test_bad_arguments_are_refused(name, options, message):
     with refused(message):
         mj.load(name, **options)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.json",
+        "generation_config.json",
+        "model-00002-of-00003.safetensors",
+        "model.safetensors",
+        "model.safetensors.index.json",
+        "tiktoken.model",
+        "tokenizer.json",
+    ],
+)
+def test_a_stand_in_for_a_file_is_explained(name, tmp_path):
+    path = copy_of("deepseek_v3", tmp_path) / name
+    path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    with refused(f"{name} is a Git LFS pointer"):
+        mj.load(path.parent)
+    path.unlink()
+    path.symlink_to("../../blobs/0a1b")
+    with refused(f"{name} is a link to ../../blobs/0a1b, which does not exist"):
+        mj.load(path.parent)
+
+
+def test_an_absent_key_has_transformers_default(tmp_path):
+    absent = dict.fromkeys(["n_shared_experts", "n_group", "topk_group"], ...)
+    folder = copy_of("deepseek_v3", tmp_path, n_routed_experts=16, **absent)
+    moe = read_config(folder / "config.json").moe
+    assert (moe.num_shared, moe.num_groups, moe.top_groups) == (1, 8, 4)
+
+
+def test_jit_returns_a_model_with_its_own_files(tmp_path):
+    folder, identity = copy_of("granitemoe", tmp_path), jax.jit(lambda model: model)
+    for template in ("first", "second"):
+        model = mj.load(add_tokenizer(folder, template))
+        assert identity(model).config.files == model.config.files
 
 
 def test_the_progress_bar_fills(capsys):

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from safetensors.numpy import save_file
 
 import moe_jax as mj
-from moe_jax.checkpoints import conversion, host_packing, loading
+from moe_jax.checkpoints import conversion, host_packing
 from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.loading import Reading, abstract_model
 from moe_jax.checkpoints.schemes import read_schemes
@@ -277,16 +277,6 @@ def test_the_memory_check_counts_what_is_stored_and_can_be_skipped(monkeypatch):
     with pytest.raises(ValueError, match="int4_experts does not fit in memory"):
         mj.load(QUANTIZED / "int4_experts")
     mj.load(QUANTIZED / "int4_experts", check_memory=False)
-
-
-def test_a_hub_model_that_cannot_fit_is_not_downloaded(tmp_path, monkeypatch):
-    config = json.loads(loading.find_config("deepseek-v3", shape_only=True).read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": FP8}))
-    monkeypatch.setattr(loading, "find_config", lambda *_, **__: tmp_path / "config.json")
-    monkeypatch.setattr(loading, "find_weights", lambda *_, **__: pytest.fail("a download began"))
-    monkeypatch.setattr(memory, "free_bytes", lambda _: 10**11)
-    with pytest.raises(ValueError, match=r"owner/v3 does not fit in memory: it needs 69\d\.\d GB"):
-        mj.load("owner/v3")
 
 
 def test_a_config_in_a_legacy_encoding_names_the_line(tmp_path):

@@ -1,0 +1,82 @@
+"""Fetches and checks a located model's files: first the small ones, then the shards it needs."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Iterable
+
+import numpy as np
+
+from moe_jax.checkpoints import surplus
+from moe_jax.checkpoints.checkpoint import Checkpoint
+from moe_jax.checkpoints.companions import TOKENIZER_FILES, read_companions
+from moe_jax.checkpoints.locate import Location
+from moe_jax.checkpoints.names import HEAD, TABLE, Weight, has_quantized_head
+from moe_jax.checkpoints.schemes import Schemes
+from moe_jax.checkpoints.sources import StoredTensors
+from moe_jax.models.config import Config, read_config
+from moe_jax.models.fields import is_present, read_fields
+from moe_jax.models.migration import migrated
+
+_GENERATION_CONFIG = "generation_config.json"
+_NEVER_READ = {"tokenizer.model"}  # It is only passed on, and clones often leave it a pointer.
+_ROWS_AT_ONCE = 4096
+
+
+def config_with_files(location: Location, *, config_only: bool) -> Config:
+    """With the end tokens of generation_config.json, and the bytes of every small file."""
+    config = read_config(location.config_path)
+    folder = None if config_only else location.folder
+    if folder:
+        if location.snapshot:
+            location.snapshot.fetch([_GENERATION_CONFIG, *TOKENIZER_FILES])
+        present = [
+            n
+            for n in (_GENERATION_CONFIG, *TOKENIZER_FILES)
+            if n not in _NEVER_READ and is_present(folder / n)
+        ]
+        if _GENERATION_CONFIG in present:
+            eos_tokens = read_fields(folder / _GENERATION_CONFIG).token_ids("eos_token_id")
+            config = dataclasses.replace(config, eos_tokens=eos_tokens or config.eos_tokens)
+    files = read_companions(location.config_path, folder)
+    stored = read_fields(location.config_path)
+    if (current := migrated(stored)) is not stored:  # A later save starts from these bytes.
+        files["config.json"] = json.dumps(current.values).encode()
+    return dataclasses.replace(config, files=files)
+
+
+class LocatedTensors(StoredTensors):
+    """The tensors of a folder or a hub repository."""
+
+    def __init__(self, location: Location, schemes: Schemes, *, progress: bool):
+        assert location.folder is not None
+        snapshot = location.snapshot
+        fetch = functools.partial(snapshot.fetch_weights, progress=progress) if snapshot else None
+        super().__init__(Checkpoint(location.folder, fetch), schemes)
+        self._fields = read_fields(location.config_path)
+
+    def with_stored_head(self, config: Config) -> Config:
+        """Like transformers, unties a head that is stored with values of its own."""
+        if not (config.tied_head and HEAD in self and TABLE in self) or has_quantized_head(self):
+            return config
+        self._checkpoint.open([HEAD, TABLE])
+        shape, rows = (config.vocab_size, config.hidden), range(config.vocab_size)
+
+        def are_equal(rows: range) -> bool:
+            head, table = (self.values(name, shape, rows) for name in (HEAD, TABLE))
+            return np.array_equal(np.float32(head), np.float32(table))
+
+        blocks = (rows[start : start + _ROWS_AT_ONCE] for start in rows[::_ROWS_AT_ONCE])
+        return dataclasses.replace(config, tied_head=all(map(are_equal, blocks)))
+
+    def open(self, weights: Iterable[Weight], kept_layers: int) -> None:
+        """Fetches the shards that hold these weights, and refuses tensors that are left over."""
+        checkpoint = self._checkpoint
+        # A head that is no weight's has been found equal to the table.
+        names = {part.name for weight in weights for part in weight.parts} | {HEAD}
+        used = surplus.with_companions(checkpoint, names)
+        surplus.refuse_unused(checkpoint, used, self._fields, kept_layers)  # Before the download.
+        checkpoint.open(used)
+        # A shard may hold more than the index says.
+        used = surplus.with_companions(checkpoint, names)
+        surplus.refuse_unused(checkpoint, used, self._fields, kept_layers)
