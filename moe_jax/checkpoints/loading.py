@@ -22,7 +22,7 @@ from moe_jax.checkpoints.names import Weight
 from moe_jax.checkpoints.opening import LocatedTensors, config_with_files
 from moe_jax.checkpoints.schemes import Schemes, read_schemes
 from moe_jax.checkpoints.sources import DeclaredTensors, RandomTensors, Source
-from moe_jax.models.config import FLOAT_DTYPES, Config, read_config
+from moe_jax.models.config import FLOAT_DTYPES, Config
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.memory import require_room
 from moe_jax.models.narrow_layers import NarrowMoE
@@ -202,7 +202,7 @@ def abstract_model(
     """
     _check_options(quantize, group_size, dtype)
     location = locate(name, revision, shape_only=True)
-    config = _first_layers(read_config(location.config_path), num_layers)
+    config = _first_layers(config_with_files(location, config_only=True), num_layers)
     schemes = read_schemes(location.config_path)
     tensors: _Tensors = DeclaredTensors(schemes)
     if location.snapshot:
@@ -266,6 +266,8 @@ def _assign_shapes(model: Decoder, tensors: _Tensors, recipe: Recipe) -> list[We
     head = next(weight for weight in planned if weight.owner is model.head)
     if model.config.tied_head and recipe.format_of(head) is None:
         planned = [weight for weight in planned if weight.owner is not model]
+    else:  # A quantized head is a matrix of its own, and is saved as one.
+        model.config = dataclasses.replace(model.config, tied_head=False)
     for weight in planned:
         assign(weight, conversion.abstract(weight, recipe, model.sharding), model.sharding)
     return planned

@@ -1,15 +1,19 @@
 """The ways of storing a matrix that a checkpoint's `quantization_config` declares."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from moe_jax.models.config import Fields, read_json
 from moe_jax.quant.layouts import Format, Kind
 
-FORMAT_VERSION = 1  # The newest of moe-jax's own format that can be read.
+FORMAT_VERSION = 2  # Of the folders that `save` writes, and the newest that can be read.
+VERSION_KEY, MATRICES_KEY = "moe_jax_format_version", "moe_jax_matrices"
 INT8_GROUP = 128
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -52,6 +56,14 @@ class Scheme:
         """Of the codes, as safetensors names it."""
         return "I32" if self.is_packed else "F8_E4M3" if self.kind == "fp8" else "I8"
 
+    def group_of_scale(self, inputs: int) -> np.ndarray:
+        """For each stored scale of a row, the loaded group in which its columns start."""
+        return np.arange(0, inputs, self.columns or inputs) // (self.group_size or inputs)
+
+    def scale_of_group(self, inputs: int) -> np.ndarray:
+        """For each loaded group of a row, the stored scale under which it starts."""
+        return np.arange(0, inputs, self.group_size or inputs) // (self.columns or inputs)
+
     def codes_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:-1], -(-shape[-1] * self.bits // 32)) if self.is_packed else shape
 
@@ -74,7 +86,7 @@ class Schemes:
 
     def open_to(self, tensor: str) -> tuple[Scheme, ...]:
         name = tensor.removesuffix(".weight")
-        return self.named.get(name) or self.named.get(_NUMBER.sub("*", name), self.common)
+        return self.named.get(name) or self.named.get(pattern_of(name), self.common)
 
     @property
     def alignment(self) -> int:
@@ -83,15 +95,24 @@ class Schemes:
         return math.lcm(*(n for s in schemes for n in (s.group_size or 1, 8 // s.bits)))
 
 
+def pattern_of(name: str) -> str:
+    """What a matrix's name has in common with its like in other layers and experts."""
+    return _NUMBER.sub("*", name)
+
+
 def read_schemes(config_path: Path) -> Schemes:
     """Whatever would change the meaning of the codes, and is not supported, is refused."""
     fields = Fields(read_json(config_path), str(config_path))
-    _require_known_version(fields, "moe_jax_format_version", FORMAT_VERSION)
+    if (version := fields.size(VERSION_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
+        raise ValueError(
+            f"{fields.where}: {VERSION_KEY} is {version}, but this moe-jax reads only up to "
+            f"{FORMAT_VERSION}; upgrade moe-jax"
+        )
     # Early releases of compressed-tensors wrote the second name.
     key = "quantization_config" if fields.has("quantization_config") else "compression_config"
     if not (config := fields.section(key)).values:
         return Schemes()
-    readers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "moe-jax": _own}
+    readers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "moe-jax": _version_1}
     return readers[config.choice("quant_method", tuple(readers))](config)
 
 
@@ -106,16 +127,8 @@ def _fp8(config: Fields) -> Schemes:
     return Schemes(tuple(Scheme("fp8", None, None, None, scale_suffix=s) for s in suffixes))
 
 
-def _require_known_version(fields: Fields, key: str, default: int | None = None) -> None:
-    if (version := fields.size(key, default)) > FORMAT_VERSION:
-        raise ValueError(
-            f"{fields.where}: {key} is {version}, but this moe-jax reads only up to "
-            f"{FORMAT_VERSION}; upgrade moe-jax"
-        )
-
-
-def _own(config: Fields) -> Schemes:
-    _require_known_version(config, "format_version")
+def _version_1(config: Fields) -> Schemes:
+    config.choice("format_version", (1,))
     sizes, named = config.section("group_sizes"), {}
     kinds: tuple[Kind, ...] = ("int4", "int8", "fp8")
     for name in sizes.values:
@@ -130,12 +143,26 @@ def _compressed_tensors(config: Fields) -> Schemes:
             raise config.refuse(key, "empty")
     config.section("sparsity_config").choice("format", ("dense",), "dense")
     config.choice("format", _COMPRESSED_FORMATS, "dense")
-    groups, schemes = config.section("config_groups"), []
-    for group in map(groups.section, groups.values):
+    groups, declared = config.section("config_groups"), {}
+    for name in groups.values:
+        group = groups.section(name)
         group.choice("format", _COMPRESSED_FORMATS, "dense")
         if group.has("weights"):
-            schemes += _compressed_weights(group.section("weights"))
-    return Schemes(tuple(dict.fromkeys(schemes)))
+            declared[name] = _compressed_weights(group.section("weights"))
+    if config.has(MATRICES_KEY):
+        return _saved_matrices(config.section(MATRICES_KEY), declared)
+    return Schemes(tuple(dict.fromkeys(itertools.chain(*declared.values()))))
+
+
+def _saved_matrices(matrices: Fields, declared: dict[str, list[Scheme]]) -> Schemes:
+    """`save` repeats scales to suit compressed-tensors, and notes the groups that it had."""
+    named = {}
+    for name in matrices.values:
+        matrix = matrices.section(name)
+        size = matrix.size("group_size") if matrix.has("group_size") else None
+        schemes = declared[matrix.choice("config_group", tuple(declared))]
+        named[name] = tuple(dataclasses.replace(scheme, group_size=size) for scheme in schemes)
+    return Schemes(named=named)
 
 
 def _compressed_weights(weights: Fields) -> list[Scheme]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.checkpoints.checkpoint import DTYPES, Checkpoint, extent
-from moe_jax.checkpoints.schemes import Scheme, Schemes
+from moe_jax.checkpoints.schemes import MATRICES_KEY, Scheme, Schemes
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 
@@ -85,9 +85,15 @@ class StoredTensors:
             first, last = int(block[0]), int(block[-1])
             scales = self._checkpoint.read(name, grid, range(first, last + 1))[block - first]
         scales = scales.astype(np.float32, copy=False)
-        if scheme.columns is None and scheme.group_size is not None:
-            return scales.repeat(-(-shape[-1] // scheme.group_size), axis=-1)
-        return scales
+        if scheme.columns == scheme.group_size:
+            return scales
+        loaded = scales.take(scheme.scale_of_group(shape[-1]), axis=-1)
+        if loaded.take(scheme.group_of_scale(shape[-1]), axis=-1).tobytes() != scales.tobytes():
+            raise ValueError(
+                f"tensor {name} has different scales within one of the groups that config.json "
+                f"gives it under {MATRICES_KEY}"
+            )
+        return loaded
 
     def _codes_name(self, name: str) -> str:
         return f"{name}_packed" if f"{name}_packed" in self._checkpoint else name

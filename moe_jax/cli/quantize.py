@@ -7,12 +7,12 @@ It converts one weight at a time, so the model need not fit in memory. The folde
 import argparse
 import sys
 import time
-from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
     parser.add_argument("folder", metavar="FOLDER", help="where to save it")
+    parser.add_argument("--revision", help="a hub model's branch, tag or commit (default: main)")
     parser.add_argument(
         "--quantize",
         choices=["int8", "int4"],
@@ -32,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="read only the config; MODEL may then be a shipped config's name or a config.json",
     )
     parser.add_argument(
-        "--overwrite",
-        action="store_true",
-        help="replace FOLDER's checkpoint even if it is MODEL itself, or not a quantized copy",
+        "--overwrite", action="store_true", help="replace the checkpoint that FOLDER holds"
     )
 
 
@@ -42,16 +40,12 @@ def run(args: argparse.Namespace) -> int:
     # Imported here so that the other commands, and --help, do not wait for Flax.
     from moe_jax.checkpoints.saving.writer import convert
 
-    folder = Path(args.folder).expanduser()
-    if not args.overwrite and _holds_an_original(folder, Path(args.model).expanduser()):
-        raise ValueError(
-            f"{folder} holds weights that quantizing would replace for good; "
-            "give another folder, or --overwrite"
-        )
     started = time.perf_counter()
     size = convert(
         args.model,
         args.folder,
+        overwrite=args.overwrite,
+        revision=args.revision,
         quantize=args.quantize,
         group_size=args.group_size,
         dtype=args.dtype,
@@ -59,17 +53,5 @@ def run(args: argparse.Namespace) -> int:
         random_weights=args.random_weights,
     )
     seconds = time.perf_counter() - started
-    print(f"saved {size / 1e6:,.1f} MB to {folder} in {seconds:.1f} s", file=sys.stderr)
+    print(f"saved {size / 1e6:,.1f} MB to {args.folder} in {seconds:.1f} s", file=sys.stderr)
     return 0
-
-
-def _holds_an_original(folder: Path, source: Path) -> bool:
-    from moe_jax.checkpoints.saving.config import QUANT_METHOD
-    from moe_jax.checkpoints.saving.folder import CONFIG, holds_checkpoint
-    from moe_jax.models.config import Fields, read_json
-
-    if not holds_checkpoint(folder):
-        return False
-    config = Fields(read_json(folder / CONFIG), str(folder / CONFIG))
-    is_copy = config.section("quantization_config").values.get("quant_method") == QUANT_METHOD
-    return not is_copy or folder.resolve() == source.resolve()

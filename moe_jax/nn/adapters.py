@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,7 +61,11 @@ def add_adapters(
 
 
 def save_adapters(model: nnx.Module, path: str | os.PathLike[str]) -> None:
-    """Writes the adapters and the routing biases to one safetensors file, atomically."""
+    """Writes the adapters and the routing biases to one safetensors file, atomically.
+
+    Raises:
+        ValueError: if `path` holds anything but earlier adapters, which are replaced.
+    """
     tensors = {}
     for site in _sites(model):
         if (adapter := site.adapter) is not None:
@@ -73,6 +78,8 @@ def save_adapters(model: nnx.Module, path: str | os.PathLike[str]) -> None:
     path = Path(path).expanduser()
     if path.is_dir():
         raise ValueError(f"{path} is a folder; adapters are saved to one file")
+    if path.exists() and not _is_replaceable(path):
+        raise ValueError(f"{path} holds something other than adapters; move it, or save elsewhere")
     path.parent.mkdir(parents=True, exist_ok=True)
     contents = safetensors.numpy.save(tensors, {"format": _FORMAT, "format_version": _VERSION})
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
@@ -80,7 +87,19 @@ def save_adapters(model: nnx.Module, path: str | os.PathLike[str]) -> None:
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, unfinished)
         unfinished.replace(path)
+
+
+def _is_replaceable(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).get("format") == _FORMAT
+    except safetensors.SafetensorError:
+        return path.stat().st_size == 0  # As `tempfile` leaves one.
 
 
 def load_adapters(model: nnx.Module, path: str | os.PathLike[str]) -> None:

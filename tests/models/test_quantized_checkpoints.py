@@ -235,7 +235,7 @@ def groups_of(*sizes):
         ({"quant_method": "gptq"}, 'got "gptq"'),
         ({"quant_method": "bitsandbytes"}, 'got "bitsandbytes"'),
         ({"quant_method": "fp8", "fmt": "e5m2"}, 'fmt must be "e4m3"'),
-        ({"quant_method": "moe-jax", "format_version": 2}, "only up to 1; upgrade moe-jax"),
+        ({"quant_method": "moe-jax", "format_version": 2}, "format_version must be 1, got 2"),
         (FP8, "weight_packed in"),
         (groups_of(8), "has shape [12, 4], but config.json implies [12, 3]"),
         (groups_of(6, 7), "fits several of the block sizes"),

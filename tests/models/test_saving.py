@@ -13,14 +13,17 @@ from jax.sharding import Mesh
 import moe_jax as mj
 from moe_jax.checkpoints.loading import abstract_model
 from moe_jax.checkpoints.saving import writer
-from moe_jax.cli import main
+from moe_jax.checkpoints.saving.compressed import choose_schemes
+from moe_jax.checkpoints.saving.tensors import Outline
 from moe_jax.parallel import Placement
 from moe_jax.quant import QArray, to_layout
+from moe_jax.quant.layouts import Format
 from tests.models.helpers import (
     CHECKPOINTS,
     SAVED_TYPES,
     add_tokenizer,
     copy_of,
+    edit_tensors,
     expected,
     forward,
     loaded,
@@ -43,8 +46,8 @@ def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-def saved(model, folder):
-    mj.save(model, folder)
+def saved(model, folder, **options):
+    mj.save(model, folder, **options)
     return folder
 
 
@@ -83,19 +86,44 @@ def test_a_quantized_model_reloads_bit_for_bit(name, tmp_path, monkeypatch):
 def test_a_float_model_gives_back_the_tensors_that_transformers_wrote(name, tmp_path):
     assert tensors_of(saved(loaded(name), tmp_path)) == tensors_of(CHECKPOINTS / name)
     assert mj.load(tmp_path).config == loaded(name).config
-    assert config_of(tmp_path)["moe_jax_format_version"] == 1
+    assert config_of(tmp_path)["moe_jax_format_version"] == 2
     assert "quantization_config" not in config_of(tmp_path)
 
 
-def test_version_1_opens_and_is_written_the_same(tmp_path):
-    """`make_version_1.py` wrote it. It must never be written again."""
-    folder = CHECKPOINTS / "version_1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_opens_whole_and_is_written_as_the_newest(version, tmp_path):
+    """`make_version_2.py` says what the folders hold. They must never be written again."""
+    folder, newest = CHECKPOINTS / f"version_{version}", CHECKPOINTS / "version_2"
     model = mj.load(folder)
-    tokens, logits = expected(folder)
+    tokens, logits = expected("version_1")
     # Another CPU may round an activation to the next code.
     assert relative_error(forward(model, tokens), logits) < 1e-2
-    assert tensors_of(saved(model, tmp_path)) == tensors_of(folder)
-    assert config_of(tmp_path)["quantization_config"] == config_of(folder)["quantization_config"]
+    assert tensors_of(saved(model, tmp_path)) == tensors_of(newest)
+    assert config_of(tmp_path)["quantization_config"] == config_of(newest)["quantization_config"]
+
+
+def test_a_later_version_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="is 3, but this moe-jax reads only up to 2; upgrade"):
+        mj.load(copy_of("version_2", tmp_path, moe_jax_format_version=3))
+
+
+def test_a_short_last_group_is_stored_in_smaller_ones_that_must_agree(tmp_path):
+    saved(loaded("deepseek_v3", **INT4), tmp_path)
+    name = "model.layers.1.mlp.experts.5.down_proj.weight_scale"  # For 12 inputs, in groups of 8.
+    scales = np.frombuffer(tensors_of(tmp_path)[name]["data"], "<f4").reshape(24, 3)
+    assert (scales[:, 0] == scales[:, 1]).all() and (scales[:, 1] != scales[:, 2]).all()
+    edit_tensors(tmp_path, lambda tensors: tensors.update({name: scales * np.float32([1, 2, 1])}))
+    with pytest.raises(ValueError, match=f"{name} has different scales within one of the groups"):
+        mj.load(tmp_path)
+
+
+def test_v2_lites_width_is_stored_in_groups_of_64():
+    rows = Format("int8", -1, 128)
+    dense, expert = "model.layers.0.mlp.down_proj", "model.layers.1.mlp.experts.0.down_proj"
+    shapes = {dense: (2048, 10944), expert: (2048, 1408)}
+    schemes = choose_schemes({name: Outline(shape, format=rows) for name, shape in shapes.items()})
+    assert (schemes[dense].columns, schemes[expert].columns) == (64, 128)
+    assert schemes[dense].format == rows
 
 
 def test_int4_is_stored_as_the_format_says(tmp_path):
@@ -109,7 +137,8 @@ def test_int4_is_stored_as_the_format_says(tmp_path):
     codes, wanted_scales = jax.device_get(jax.jit(lambda q: (q.codes, q.scales))(down))
     np.testing.assert_array_equal(nibbles[:, :12] - 8, codes[5].T)
     assert not nibbles[:, 12:].any()
-    assert scales["data"] == wanted_scales[5].T.tobytes()
+    assert scales["data"] == wanted_scales[5].T[:, [0, 0, 1]].tobytes()
+    assert np.frombuffer(tensors[f"{name}.weight_shape"]["data"], "<i8").tolist() == [24, 12]
 
 
 @pytest.mark.parametrize("layout", ["hopper", "tpu", "plain"])
@@ -155,19 +184,23 @@ def test_a_trained_model_replaces_the_one_it_came_from(path, tmp_path, monkeypat
     (tmp_path / "link").symlink_to(folder)
     monkeypatch.chdir(folder)
     trained = jax.tree.map(lambda a: np.asarray(a) + 1, mj.load(path))
-    previous = os.umask(0o027)
-    try:
-        mj.save(trained, path)
-    finally:
-        os.umask(previous)
+    mj.save(trained, path, overwrite=True)
     assert_same_weights(mj.load(path), trained)
     written = {"config.json", "generation_config.json", "model.safetensors"}
     assert set(os.listdir()) == written | {"expected.npz"} and (tmp_path / "link").is_symlink()
-    assert {os.stat(name).st_mode & 0o777 for name in written} == {0o640}
+
+
+def test_a_first_save_follows_the_umask(tmp_path):
+    previous = os.umask(0o027)
+    try:
+        mj.save(loaded("deepseek_v2"), tmp_path)
+    finally:
+        os.umask(previous)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o640}
 
 
 def test_running_out_of_room_changes_nothing(tmp_path):
-    model, folder = loaded("deepseek_v2"), copy_of("deepseek_v3", tmp_path)
+    model, folder = loaded("deepseek_v2"), tmp_path
     before, limits = files_of(saved(model, folder)), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
@@ -195,16 +228,3 @@ def test_what_cannot_be_saved_whole_is_refused(tmp_path):
         with pytest.raises(ValueError, match=message):
             mj.save(model, tmp_path / "saved")
     assert not os.listdir(tmp_path)
-
-
-def test_the_command_writes_what_save_does_and_spares_the_original(tmp_path, capsys):
-    source = copy_of("granitemoe", tmp_path)
-    original, wanted = files_of(source), saved(loaded("granitemoe", **INT4), tmp_path / "wanted")
-    command = ["quantize", "--quantize", "int4", "--group-size", "8", str(source)]
-    for _ in range(2):
-        assert main([*command, str(tmp_path / "copy")]) == 0
-        assert files_of(tmp_path / "copy") == files_of(wanted)
-    assert main([*command, str(source)]) == 1
-    assert "--overwrite" in capsys.readouterr().err and files_of(source) == original
-    assert main([*command, str(source), "--overwrite"]) == 0
-    assert tensors_of(source) == tensors_of(wanted)

@@ -1,6 +1,7 @@
 """What a save does to the folder, with a few bytes standing in for each file."""
 
 import errno
+import functools
 import itertools
 import json
 import os
@@ -8,9 +9,12 @@ import shutil
 
 import pytest
 
-from moe_jax.checkpoints.saving.folder import INDEX, SINGLE, replacing_checkpoint
+from moe_jax.checkpoints.companions import TOKENIZER_FILES
+from moe_jax.checkpoints.saving.earlier import INDEX, SINGLE, earlier_files
+from moe_jax.checkpoints.saving.folder import replacing_checkpoint
 
 STEPS = ("replace", "symlink", "link", "unlink", "mkdir", "rmdir", "fsync")
+DEFAULT, TOOL_USE = (f"additional_chat_templates/{n}.jinja" for n in ("default", "tool_use"))
 USERS = {"README.md": b"mine", ".git/HEAD": b"ref", "adapters.safetensors": b"trained"}
 
 
@@ -32,8 +36,9 @@ def put(folder, files):
 
 
 def save(folder, files):
-    companions = {name: files[name] for name in files if name.startswith(("tokenizer", "chat"))}
-    with replacing_checkpoint(folder, companions) as new:
+    companions = {name: files[name] for name in files if name in TOKENIZER_FILES}
+    find_earlier = functools.partial(earlier_files, folder, None, {}, companions, overwrite=True)
+    with replacing_checkpoint(folder, find_earlier) as new:
         put(new, files)
 
 
@@ -45,7 +50,7 @@ def visible(folder):
 def assert_only(folder, files):
     assert visible(folder) == files
     assert set(os.listdir(folder)) == {name.partition("/")[0] for name in files}
-    assert not any(path.is_symlink() for path in folder.iterdir())
+    assert not any(path.is_symlink() for path in folder.rglob("*"))
 
 
 def save_until(step, interrupt, folder, files):
@@ -74,6 +79,8 @@ def save_until(step, interrupt, folder, files):
 def test_an_interruption_at_any_step_leaves_one_whole_checkpoint(before, after, failure, tmp_path):
     old = checkpoint("old", before, **{"chat_template.jinja": "old"}) if before else {}
     new, last, outcomes = checkpoint("new", after), checkpoint("last", 1), []
+    old |= {DEFAULT: b"old"} if before > 1 else {}
+    new |= {TOOL_USE: b"new"} if after > 1 else {}
     for step in itertools.count():
         folder = put(tmp_path / str(step), old | USERS)
         left = tmp_path / f"{step} killed" if failure == "killed" else folder
@@ -101,7 +108,7 @@ def test_an_interruption_at_any_step_leaves_one_whole_checkpoint(before, after, 
 
 
 def test_a_failed_first_save_leaves_no_folder(tmp_path):
-    with pytest.raises(KeyboardInterrupt), replacing_checkpoint(tmp_path / "a" / "b", {}) as new:
+    with pytest.raises(KeyboardInterrupt), replacing_checkpoint(tmp_path / "a" / "b", set) as new:
         put(new, checkpoint("new", 1))
         raise KeyboardInterrupt
     assert not os.listdir(tmp_path)
@@ -112,13 +119,13 @@ def test_a_failed_first_save_leaves_no_folder(tmp_path):
     [
         {"config.json": b'{"port": 80}'},
         {"tokenizer.json": b"mine"},
-        {SINGLE: b"mine", "config.json": b'{"model_type": "llama"}'},
-        {"model-00001-of-00009.safetensors": b"mine"},
+        {"chat_template.jinja": b"for another tokenizer"},
+        {SINGLE: b"weights", "config.json/notes": b"mine"},
         {"config.json/notes": b"mine"},
     ],
 )
 def test_files_of_no_checkpoint_are_not_overwritten(files, tmp_path):
-    with pytest.raises(ValueError, match="would be overwritten"):
+    with pytest.raises(ValueError, match="is in the way"):
         save(put(tmp_path, files), checkpoint("new", 1))
     assert_only(tmp_path, files)
 
@@ -130,14 +137,13 @@ def test_stale_shards_go_whatever_their_names(tmp_path):
     assert_only(tmp_path, checkpoint("new", 1) | USERS)
 
 
-@pytest.mark.parametrize("brings_the_same_tokenizer", [False, True])
-def test_tokenizer_files_added_by_hand_stay(brings_the_same_tokenizer, tmp_path):
-    old, new = checkpoint("old", 1, **{"chat_template.jinja": "mine"}), checkpoint("new", 1)
-    del new["tokenizer.json"]
-    if brings_the_same_tokenizer:
-        new["tokenizer.json"] = old["tokenizer.json"]
-    save(put(tmp_path, old), new)
-    assert_only(tmp_path, old | new)
+def test_files_keep_their_modes_and_new_names_get_the_strictest(tmp_path):
+    put(tmp_path, checkpoint("old", 1))
+    for name, mode in {SINGLE: 0o600, "config.json": 0o664, "tokenizer.json": 0o640}.items():
+        (tmp_path / name).chmod(mode)
+    save(tmp_path, new := checkpoint("new", 2))
+    modes = {name: (tmp_path / name).stat().st_mode & 0o777 for name in new}
+    assert modes == dict.fromkeys(new, 0o600) | {"config.json": 0o664, "tokenizer.json": 0o640}
 
 
 def test_linked_files_are_replaced_and_their_targets_kept(tmp_path):
@@ -148,6 +154,15 @@ def test_linked_files_are_replaced_and_their_targets_kept(tmp_path):
     save(folder, new)
     assert_only(folder, new | USERS)
     assert_only(blobs, old)
+
+
+def test_a_linked_subfolder_is_refused(tmp_path):
+    theirs = put(tmp_path / "theirs", {DEFAULT: b"theirs"})
+    folder = put(tmp_path / "folder", checkpoint("old", 1))
+    (folder / DEFAULT).parent.symlink_to((theirs / DEFAULT).parent)
+    with pytest.raises(ValueError, match="additional_chat_templates is in the way"):
+        save(folder, checkpoint("new", 1))
+    assert_only(theirs, {DEFAULT: b"theirs"})
 
 
 def test_without_links_a_first_save_works_and_a_second_is_refused(tmp_path, monkeypatch):
@@ -163,7 +178,7 @@ def test_without_links_a_first_save_works_and_a_second_is_refused(tmp_path, monk
 
 
 def test_a_second_save_at_the_same_time_is_refused(tmp_path):
-    with replacing_checkpoint(tmp_path, {}) as new:
+    with replacing_checkpoint(tmp_path, set) as new:
         put(new, checkpoint("first", 1))
         with pytest.raises(ValueError, match="under way"):
             save(tmp_path, checkpoint("second", 1))

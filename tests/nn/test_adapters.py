@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save, save_file
 
 import moe_jax as mj
 from moe_jax.nn.basic import Frozen
@@ -127,11 +127,30 @@ def test_an_interrupted_save_leaves_the_earlier_file(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     mj.nn.load_adapters(layer := small(), VERSION_1)
-    (path := tmp_path / "file").write_bytes(b"earlier")
+    (path := tmp_path / "file").write_bytes(earlier := VERSION_1.read_bytes())
     monkeypatch.setattr("os.fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
         mj.nn.save_adapters(layer, path)
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [earlier]
+
+
+@pytest.mark.parametrize("earlier", [VERSION_1.read_bytes(), b""], ids=["adapters", "empty"])
+def test_a_replaced_file_keeps_its_mode(earlier, tmp_path):
+    mj.nn.load_adapters(layer := small(), VERSION_1)
+    layer.up_adapter.scale = 0.5
+    (path := tmp_path / "file").write_bytes(earlier)
+    path.chmod(0o600)
+    mj.nn.save_adapters(layer, path)
+    assert (load_file(path)["up_adapter.scale"], path.stat().st_mode & 0o777) == (0.5, 0o600)
+
+
+@pytest.mark.parametrize("contents", [b"notes", save({"w": np.ones(1)}, {"format": "pt"})])
+def test_only_adapters_are_replaced(contents, tmp_path):
+    mj.nn.load_adapters(layer := small(), VERSION_1)
+    (path := tmp_path / "model.safetensors").write_bytes(contents)
+    with pytest.raises(ValueError, match="something other than adapters"):
+        mj.nn.save_adapters(layer, path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [contents]
 
 
 def rewritten(changes=(), **metadata):

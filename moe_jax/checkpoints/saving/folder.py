@@ -11,25 +11,24 @@ checkpoint, and the next save tidies up.
 """
 
 import contextlib
+import functools
+import operator
 import os
-import re
 import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from moe_jax.checkpoints.companions import TOKENIZER_FILES
-from moe_jax.models.config import MODEL_TYPES, Fields, read_json
-
-CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+CONFIG = "config.json"
 _WORK = ".moe-jax-save"
 
 
 @contextlib.contextmanager
-def replacing_checkpoint(folder: Path, companions: dict[str, bytes]) -> Iterator[Path]:
+def replacing_checkpoint(folder: Path, find_earlier: Callable[[], set[str]]) -> Iterator[Path]:
     """Yields a folder to write into, whose files become `folder`'s checkpoint if all goes well.
 
-    `companions` are the small files known in advance. They are written here.
+    `find_earlier` names the files to replace or remove, or raises to refuse. It is called once no
+    other save can change them.
     """
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, not a folder")
@@ -40,14 +39,13 @@ def replacing_checkpoint(folder: Path, companions: dict[str, bytes]) -> Iterator
     with _locked(folder):
         _settle(folder)
         try:
-            earlier = _earlier_files(folder, companions)
+            earlier = find_earlier()
             new = folder / _WORK / "new"
-            new.mkdir(parents=True)
+            new.mkdir(0o700, parents=True)  # Until its files have their permissions.
             if earlier:  # Before the long part, since not every file system has links.
                 _hold(folder, earlier)
-            for name, content in companions.items():
-                (new / name).write_bytes(content)
             yield new
+            _set_modes(folder, earlier)
             _commit(folder, earlier)
             _settle(folder)
         finally:  # Also if settling itself is interrupted.
@@ -57,51 +55,13 @@ def replacing_checkpoint(folder: Path, companions: dict[str, bytes]) -> Iterator
                     path.rmdir()
 
 
-def holds_checkpoint(folder: Path) -> bool:
-    """Whether there are weights, and the config of a model type that `load` knows."""
-    try:
-        is_known = read_json(folder / CONFIG).get("model_type") in MODEL_TYPES
-    except ValueError:
-        return False
-    return is_known and any(map(_is_weights, os.listdir(folder)))
-
-
-def _is_weights(name: str) -> bool:
-    return name in (SINGLE, INDEX) or bool(_SHARD.fullmatch(name))
-
-
-def _earlier_files(folder: Path, companions: dict[str, bytes]) -> set[str]:
-    """The files to replace or remove. Any other file that is in the way is refused."""
-    present = set(os.listdir(folder))
-    earlier = {name for name in present if _is_weights(name) or name in (CONFIG, *companions)}
-
-    def differs(name: str) -> bool:
-        return not (folder / name).is_file() or (folder / name).read_bytes() != companions[name]
-
-    if holds_checkpoint(folder):
-        with contextlib.suppress(ValueError):
-            shards = Fields(read_json(folder / INDEX), INDEX).section("weight_map").values.values()
-            earlier |= {n for n in map(str, shards) if n.endswith(".safetensors")} & present
-        # Another tokenizer's leftovers, its chat template above all, would apply to this one.
-        if any(map(differs, earlier & companions.keys() & set(TOKENIZER_FILES))):
-            earlier |= present & set(TOKENIZER_FILES)
-        foreign = [name for name in earlier if (folder / name).is_dir()]
-    else:
-        foreign = [name for name in earlier if name not in companions or differs(name)]
-    if foreign:
-        raise ValueError(
-            f"{folder / min(foreign)} would be overwritten, and is no part of a checkpoint that "
-            "moe-jax can load; move it, or save somewhere else"
-        )
-    return earlier
-
-
 def _hold(folder: Path, names: set[str]) -> None:
     """Gives the earlier files second names, behind `current`."""
     old = folder / _WORK / "old"
     old.mkdir()
     try:
         for name in names:
+            (old / name).parent.mkdir(exist_ok=True)
             if (folder / name).is_symlink():
                 os.symlink((folder / name).resolve(), old / name)
             else:
@@ -113,17 +73,32 @@ def _hold(folder: Path, names: set[str]) -> None:
             f"cannot make the links that replace the checkpoint in {folder} safely "
             f"({error.strerror}); save to a new folder",
         ) from error
-    _sync(old, old.parent)
+    _sync(*{(old / name).parent for name in names}, old, old.parent)
+
+
+def _set_modes(folder: Path, earlier: set[str]) -> None:
+    """A file keeps its mode. One with a new name gets what all the earlier ones allowed."""
+    new = folder / _WORK / "new"
+    present = (name for name in earlier if (folder / name).exists())
+    modes = {name: stat.S_IMODE((folder / name).stat().st_mode) for name in present}
+    # safetensors makes its files private, so the config shows what the umask gives.
+    usual = stat.S_IMODE((new / CONFIG).stat().st_mode)
+    common = functools.reduce(operator.and_, modes.values()) if modes else usual
+    for name in _files(new):
+        (new / name).chmod(modes.get(name, common))
+    shutil.copymode(new.parent, new)
 
 
 def _commit(folder: Path, earlier: set[str]) -> None:
     work = folder / _WORK
     new, current = work / "new", work / "current"
-    _sync(*new.iterdir(), new)
+    _sync(*new.rglob("*"), new)
     if earlier:
-        for name in sorted(earlier.union(os.listdir(new))):
+        names = earlier | _files(new)
+        for name in sorted(names):
+            (folder / name).parent.mkdir(exist_ok=True)
             _point(folder, folder / name, _through_current(name))
-        _sync(folder)
+        _sync(*{(folder / name).parent for name in names})
         _point(folder, current, new.name)
     else:
         os.replace(new, current)
@@ -136,20 +111,31 @@ def _settle(folder: Path) -> None:
     if not work.exists():
         return
     current = work / "current"
-    held = os.listdir(current) if current.exists() else []
-    links = {p.name for p in folder.iterdir() if _target(p) == _through_current(p.name)}
-    for name in links.difference(held):
+    held = _files(current)
+    names = held | _files(work / "old") | _files(work / "new")
+    links = {name for name in names if _target(folder / name) == _through_current(name)}
+    for name in links - held:
         os.unlink(folder / name)
     # A first save needs no links: the folder is no checkpoint until it has its config.
     for name in sorted(held, key=lambda name: name == CONFIG):
         if name in links or not (current.is_symlink() or os.path.lexists(folder / name)):
+            (folder / name).parent.mkdir(exist_ok=True)
             os.replace(current / name, folder / name)
+    for subfolder in {(folder / name).parent for name in names} - {folder}:
+        with contextlib.suppress(OSError):  # It stays unless it is empty.
+            _sync(subfolder)
+            subfolder.rmdir()
     _sync(folder)
     shutil.rmtree(work)
 
 
+def _files(root: Path) -> set[str]:
+    """Their paths from `root`, which may be absent."""
+    return {path.relative_to(root).as_posix() for path in root.rglob("*") if not path.is_dir()}
+
+
 def _through_current(name: str) -> str:
-    return f"{_WORK}/current/{name}"
+    return "../" * name.count("/") + f"{_WORK}/current/{name}"
 
 
 def _target(path: Path) -> str | None:

@@ -31,13 +31,33 @@ class Tensor:
         scales = None if self.scales is None else function(self.scales)
         return Tensor(function(self.values), scales, self.format)
 
-    def stored(self, name: str) -> dict[str, np.ndarray]:
-        """What a file holds of it."""
-        if self.format is None or self.scales is None:
-            return {name: self.values}
-        if self.format.kind == "int4":
-            return {f"{name}_packed": _packed(self.values), f"{name}_scale": self.scales}
-        return {name: self.values, f"{name}_scale": self.scales}
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """What is known of a tensor before it is fetched: the dtype of floats, or its rows' format."""
+
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    format: Format | None = None
+
+
+def outlines(weights: Iterable[tuple[Weight, Any]]) -> dict[str, Outline]:
+    """Of each tensor that `tensors` would give. Shapes may stand in for the values."""
+    found: dict[str, Outline] = {}
+    for weight, value in weights:
+        dtype, format = None, None
+        if not isinstance(value, QArray):
+            dtype = jax.dtypes.canonicalize_dtype(value.dtype).name
+        elif weight.role.is_product and value.axis == -2:
+            format = Format(value.kind, -1, value.group_size)
+        else:
+            name = weight.parts[0].name
+            raise ValueError(f"{name} is quantized in a way that a checkpoint cannot hold")
+        for part in weight.parts:
+            outline = Outline(part.shape, dtype, format)
+            if found.setdefault(part.name, outline) != outline:
+                raise ValueError(f"the weights that make up {part.name} differ in precision")
+    return found
 
 
 def tensors(
@@ -50,8 +70,6 @@ def tensors(
             if part.name not in unfinished:
                 unfinished[part.name] = _empty(part, piece), 0
             tensor, filled = unfinished.pop(part.name)
-            if (piece.format, piece.values.dtype) != (tensor.format, tensor.values.dtype):
-                raise ValueError(f"the weights that make up {part.name} differ in precision")
             _window(part, tensor.values)[...] = piece.values
             if tensor.scales is not None:
                 _window(part, tensor.scales)[...] = piece.scales
@@ -82,8 +100,6 @@ def _pieces(
 ) -> Iterator[tuple[Part, Tensor]]:
     """Each part's view, free of packing, padding and placement."""
     name = weight.parts[0].name
-    if isinstance(value, QArray) and (weight.role in (Role.PLAIN, Role.ROUTER) or value.axis != -2):
-        raise ValueError(f"{name} is quantized in a way that a checkpoint cannot hold")
     shares = _shares(value, weight.spread) if sharding else [value]
     if weight.role is Role.EXPERTS:
         yield from _experts(weight, shares, sharding)
@@ -168,10 +184,3 @@ def _unpacked(value: Any, index: int | None, is_matrix: bool) -> tuple[Array, Ar
     if isinstance(value, QArray):
         return value.codes.mT, value.scales.mT
     return value.mT if is_matrix else value.copy(), None
-
-
-def _packed(codes: np.ndarray) -> np.ndarray:
-    """As compressed-tensors packs int4: code + 8, eight to an int32, from the low bits up."""
-    padding = [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % 8)]
-    nibbles = np.pad((codes + 8).view(np.uint8), padding)
-    return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).view("<i4")

@@ -1,8 +1,6 @@
 """Writes a decoder as a Hugging Face checkpoint, a shard at a time."""
 
-import dataclasses
 import os
-import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,43 +17,84 @@ from tqdm.auto import tqdm
 from moe_jax.checkpoints import conversion, names
 from moe_jax.checkpoints.loading import Reading
 from moe_jax.checkpoints.names import Weight
+from moe_jax.checkpoints.saving.compressed import choose_schemes, stored
 from moe_jax.checkpoints.saving.config import as_json, companion_files, config_json
-from moe_jax.checkpoints.saving.folder import CONFIG, INDEX, SINGLE, replacing_checkpoint
-from moe_jax.checkpoints.saving.tensors import tensors
+from moe_jax.checkpoints.saving.earlier import INDEX, SINGLE, earlier_files, weight_files
+from moe_jax.checkpoints.saving.folder import CONFIG, replacing_checkpoint
+from moe_jax.checkpoints.saving.tensors import outlines, tensors
 from moe_jax.models.decoder import Decoder
 from moe_jax.quant import QArray
 
 SHARD_BYTES = 2**30
 
 
-def save(model: Decoder, folder: str | os.PathLike[str], *, progress: bool | None = None) -> None:
+def save(
+    model: Decoder,
+    folder: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    progress: bool | None = None,
+) -> None:
     """Writes the model, with its tokenizer, to a folder that `load` opens on any device.
 
-    A float model opens in transformers too. A checkpoint already in the folder is replaced at one
-    stroke, so it stays whole if the save is interrupted. Other files there are left alone.
+    transformers opens it too, or refuses it if it cannot represent the model. Saving is atomic,
+    and leaves alone the folder's files that are no part of a checkpoint.
 
     Args:
+        overwrite: replace any checkpoint in the folder. By default, only an earlier save is
+            replaced, and only one with the same settings, tensors and precision.
         progress: show a progress bar; by default, when standard error is a terminal.
 
     Raises:
-        ValueError: if the model has adapters or lies on other processes' devices, or if a file
-            that is no part of a checkpoint is in the way.
+        ValueError: if the model has adapters or lies on other processes' devices, or if files that
+            may not be replaced are in the way. Nothing has been written then.
         OSError: if the folder cannot be written.
     """
-    if not isinstance(model, Decoder) or "config.json" not in model.config.files:
+    if not isinstance(model, Decoder) or CONFIG not in model.config.files:
         raise ValueError(f"model must be a decoder from moe_jax.load, got {type(model).__name__}")
-    weights = list(names.weights(model, (), quantized=model.embedding is not None))
+    weights = _saved_weights(model)
     _check_variables(model, weights)
-    quiet = not (sys.stderr.isatty() if progress is None else progress)
-    with tqdm(weights, desc="saving", unit=" weights", disable=quiet) as bar:
-        _write(model, ((weight, _variable(weight).get_value()) for weight in bar), folder)
+
+    def values() -> Iterator[Array | QArray]:
+        quiet = not (sys.stderr.isatty() if progress is None else progress)
+        with tqdm(weights, desc="saving", unit=" weights", disable=quiet) as bar:
+            yield from map(_value, bar)
+
+    _write(model, weights, values(), _resolved(folder), overwrite)
 
 
-def convert(name: str | os.PathLike[str], folder: str | os.PathLike[str], **options: Any) -> int:
-    """`save(load(name, **options), folder)`, a weight at a time. Returns the weights' bytes."""
+def convert(
+    name: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    **options: Any,
+) -> int:
+    """`save(load(name, **options), folder)`, a weight at a time. Returns the weights' bytes.
+
+    Any checkpoint in the folder needs `overwrite`: a conversion is never a later state of it.
+    """
+    path = _resolved(folder)
+    if not overwrite and weight_files(path):
+        raise ValueError(f"{path} holds a checkpoint; give another folder, or --overwrite")
     reading = Reading(name, **options)
-    values = ((w, conversion.on_one_device(w, reading.source, reading.recipe)) for w in reading)
-    return _write(reading.model, values, folder)
+    values = (conversion.on_one_device(w, reading.source, reading.recipe) for w in reading)
+    return _write(reading.model, _saved_weights(reading.model), values, path, overwrite)
+
+
+def _resolved(folder: str | os.PathLike[str]) -> Path:
+    if not os.fspath(folder):
+        raise ValueError('folder is empty; the current directory is "."')
+    return Path(folder).expanduser().resolve()
+
+
+def _saved_weights(model: Decoder) -> list[Weight]:
+    """In the order of loading, and under the publishers' names whatever the source called them."""
+    return list(names.weights(model, (), quantized=False))
+
+
+def _value(weight: Weight) -> Array | QArray:
+    return _variable(weight).get_value()
 
 
 def _variable(weight: Weight) -> nnx.Variable:
@@ -85,35 +124,27 @@ def _check_variables(model: Decoder, weights: list[Weight]) -> None:
 
 
 def _write(
-    model: Decoder, weights: Iterable[tuple[Weight, Array | QArray]], folder: str | os.PathLike[str]
+    model: Decoder,
+    weights: list[Weight],
+    values: Iterable[Array | QArray],
+    folder: Path,
+    overwrite: bool,
 ) -> int:
-    if not os.fspath(folder):
-        raise ValueError('folder is empty; the current directory is "."')
-    group_sizes: dict[str, int | None] = {}
-    tied = model.config.tied_head
+    planned = outlines((weight, _value(weight)) for weight in weights)
+    schemes, companions = choose_schemes(planned), companion_files(model.config)
+    files = companions | {CONFIG: config_json(model, planned, schemes, companions)}
 
-    def with_own_names() -> Iterator[tuple[Weight, Array | QArray]]:
-        """A tied head gets a tensor of its own once it is more than the embedding table."""
-        nonlocal tied
-        for weight, value in weights:
-            is_quantized = isinstance(value, QArray)
-            if weight.owner is model.head and (is_quantized or model.embedding is not None):
-                tied = tied and is_quantized
-                head = dataclasses.replace(weight.parts[0], name="lm_head.weight")
-                weight = dataclasses.replace(weight, parts=[head])
-            yield weight, value
+    def find_earlier() -> set[str]:
+        return earlier_files(folder, model.config, planned, companions, overwrite=overwrite)
 
-    path = Path(folder).expanduser().resolve()
-    with replacing_checkpoint(path, companion_files(model.config)) as new:
+    with replacing_checkpoint(folder, find_earlier) as new:
+        for name, content in files.items():
+            (new / name).parent.mkdir(exist_ok=True)
+            (new / name).write_bytes(content)
         shards = _Shards(new)
-        for name, tensor in tensors(with_own_names(), model.sharding):
-            if tensor.format is not None:
-                group_sizes[name.removesuffix(".weight")] = tensor.format.group_size
-            shards.add(tensor.stored(name))
+        for name, tensor in tensors(zip(weights, values, strict=True), model.sharding):
+            shards.add(stored(name, tensor, schemes.get(name)))
         shards.finish()
-        (new / CONFIG).write_bytes(config_json(model, group_sizes, tied=tied))
-        for file in new.glob("*.safetensors"):  # The library makes them private, despite the umask.
-            shutil.copymode(new / CONFIG, file)
     return shards.total_bytes
 
 
