@@ -20,11 +20,11 @@ from moe_jax.ops import (
     paged_attention,
     post_projection,
     route,
-    tuning,
     write_cache,
 )
-from moe_jax.ops.choice import Choice
-from moe_jax.ops.explain import explain
+from moe_jax.ops.core import tuning
+from moe_jax.ops.core.choice import Choice
+from moe_jax.ops.core.explain import explain
 from moe_jax.quant import QArray, dequantize, quantize
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from moe_jax.checkpoints.names import Part, Role, Weight
 from moe_jax.checkpoints.schemes import INT8_GROUP
 from moe_jax.checkpoints.sources import Source, host_rows, row_widths
 from moe_jax.models.sharding import Sharding, Spread
-from moe_jax.ops import tuning
+from moe_jax.ops.core import tuning
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 from moe_jax.quant.qarray import CODE_DTYPES

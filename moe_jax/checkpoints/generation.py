@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from moe_jax.models.config import Fields
+from moe_jax.models.fields import Fields
 
 _FILE = "generation_config.json"
 # What changes the tokens in transformers and the engine lacks, with the values that change nothing.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_jax.models.config import Fields, read_json
+from moe_jax.models.fields import Fields, read_json
 from moe_jax.quant.layouts import Format, Kind
 
 FORMAT_VERSION = 2  # Of the folders that `save` writes, and the newest that can be read.

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 import moe_jax as mj
 from moe_jax.measure.cases import Case, Operands, total_bytes
-from moe_jax.ops.call import Implementation
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.call import Implementation
+from moe_jax.ops.core.target import Target
 from moe_jax.quant import to_layout
 
 _TPU_LANES = 128

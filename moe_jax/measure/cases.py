@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 import moe_jax as mj
 from moe_jax.measure.values import RandomValues
-from moe_jax.ops.call import Implementation
+from moe_jax.ops.core.call import Implementation
 from moe_jax.quant import Weight
 from moe_jax.quant.layouts import Kind
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 import moe_jax as mj
 from moe_jax.measure.cases import Case, Operands
-from moe_jax.ops.call import Implementation
+from moe_jax.ops.core.call import Implementation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 import moe_jax as mj
 from moe_jax.measure.attention_cases import PagedAttention
 from moe_jax.measure.cases import Operands
-from moe_jax.ops.call import Implementation
+from moe_jax.ops.core.call import Implementation
 
 _BLOCK, _STRIDE, _SELECT_BLOCK, _NUM_SELECTED = 32, 16, 64, 16
 

@@ -15,8 +15,8 @@ import moe_jax as mj
 from moe_jax.measure import timing
 from moe_jax.measure.cases import Case
 from moe_jax.ops import backends
-from moe_jax.ops.call import Implementation
-from moe_jax.ops.explain import trace_calls
+from moe_jax.ops.core.call import Implementation
+from moe_jax.ops.core.explain import trace_calls
 from moe_jax.quant import QArray, to_layout
 
 _SAMPLED_ROWS = 16

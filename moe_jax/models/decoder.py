@@ -23,7 +23,8 @@ from moe_jax.nn.causal import per_token
 from moe_jax.nn.mla import LatentCache
 from moe_jax.nn.moe import count_loads
 from moe_jax.nn.paging import StepPlan, integers, plan_step
-from moe_jax.ops import Routing, tuning
+from moe_jax.ops import Routing
+from moe_jax.ops.core import tuning
 from moe_jax.ops.float16 import activation_dtype
 
 Cache = tuple[LatentCache | KeyValueCache, ...]

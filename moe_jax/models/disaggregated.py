@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PyTree
 from moe_jax.models.decoder import Block, Decoder
 from moe_jax.nn import MoE
 from moe_jax.nn.paging import StepPlan, plan_step
-from moe_jax.ops import tuning
+from moe_jax.ops.core import tuning
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.parallel import round_trip
 from moe_jax.parallel.batching import batch_polled

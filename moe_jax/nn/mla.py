@@ -24,8 +24,8 @@ from moe_jax.nn.basic import (
 from moe_jax.nn.causal import causal_attention, per_token
 from moe_jax.nn.paging import StepPlan, plan_step
 from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
-from moe_jax.ops.target import Target
 from moe_jax.quant import QArray, to_layout
 
 # The published models use this in both latent norms, whatever their config says.

@@ -19,9 +19,9 @@ from moe_jax.nn.causal import per_token
 from moe_jax.nn.nsa_segments import Pages, check_segment_count, on_own_rows, segment_lens
 from moe_jax.nn.paging import plan_step
 from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.ops.sparse_attention import checked_blocks
-from moe_jax.ops.target import Target
 
 _BRANCHES = ("compressed", "selected", "window")
 _TPU_LANES = 128

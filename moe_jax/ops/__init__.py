@@ -1,8 +1,8 @@
 """Public operations: they check arguments and choose an implementation."""
 
 from moe_jax.ops.attention import mla_attention, paged_attention, write_cache
-from moe_jax.ops.call import Implementation
 from moe_jax.ops.compression import nsa_compress, nsa_compress_cache
+from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.packing import pack
 from moe_jax.ops.permute import Dispatch, combine, dispatch
 from moe_jax.ops.products import grouped_matmul, matmul, moe_ffn, post_projection

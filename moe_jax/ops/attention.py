@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax import reference
 from moe_jax.ops import checks, xla
-from moe_jax.ops.apply import apply
-from moe_jax.ops.call import Implementation, Op
+from moe_jax.ops.core.apply import apply
+from moe_jax.ops.core.call import Implementation, Op
 from moe_jax.ops.float16 import overflow_to_nan
 from moe_jax.quant import QArray, quantize
 from moe_jax.quant.layouts import tpu_pages

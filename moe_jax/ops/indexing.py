@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from moe_jax.ops import primitive
+from moe_jax.ops.core import primitive
 
 
 def on_any_sharding(compute: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,9 +7,10 @@ from typing import TypeVar, cast
 import jax
 
 from moe_jax.native import host_memory
-from moe_jax.ops import backends, forms, tuning
-from moe_jax.ops.call import Implementation, check_implementation
-from moe_jax.ops.target import Target
+from moe_jax.ops import backends
+from moe_jax.ops.core import forms, tuning
+from moe_jax.ops.core.call import Implementation, check_implementation
+from moe_jax.ops.core.target import Target
 from moe_jax.quant import QArray, to_layout
 
 W = TypeVar("W", bound=jax.Array | QArray)

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax import reference
 from moe_jax.ops import checks, xla
-from moe_jax.ops.apply import apply
-from moe_jax.ops.call import Implementation, Op
+from moe_jax.ops.core.apply import apply
+from moe_jax.ops.core.call import Implementation, Op
 from moe_jax.reference.routing import score
 
 _score = jax.jit(score, static_argnums=1)

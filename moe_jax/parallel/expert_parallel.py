@@ -10,8 +10,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax import ops, quant
-from moe_jax.ops import Routing, checks, tuning
-from moe_jax.ops.call import Implementation
+from moe_jax.ops import Routing, checks
+from moe_jax.ops.core import tuning
+from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.ops.products import ffn_operands
 from moe_jax.parallel.exchange import exchange

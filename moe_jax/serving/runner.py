@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from moe_jax.models import Decoder
 from moe_jax.models.decoder import Cache
-from moe_jax.ops import tuning
+from moe_jax.ops.core import tuning
 from moe_jax.serving.inputs import Shape
 from moe_jax.serving.sampling import sample
 from moe_jax.serving.scheduler import Batch

@@ -8,7 +8,7 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.ops import backends
-from moe_jax.ops.choice import interpreting
+from moe_jax.ops.core.choice import interpreting
 
 REASON = backends.load("hopper").unavailable()
 pytestmark = [

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from moe_jax.ops import choice
+from moe_jax.ops.core import choice
 
 DATA = Path(__file__).parent.parent / "data"
 FLOATS = ["float32", "bfloat16", "float16"]

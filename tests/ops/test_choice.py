@@ -15,7 +15,7 @@ from moe_jax.checkpoints.loading import abstract_model
 from moe_jax.measure.attention_cases import MlaAttention, PagedAttention
 from moe_jax.measure.cases import MoeFfn, Recipe
 from moe_jax.ops.backends import native
-from moe_jax.ops.tuning import Entry
+from moe_jax.ops.core.tuning import Entry
 from tests.ops.harness import DATA, normal, weight
 
 X, W = normal(0, 4, 128), weight(1, 128, 128)

@@ -10,7 +10,7 @@ import pytest
 import moe_jax as mj
 from moe_jax import reference
 from moe_jax.ops import xla
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 from moe_jax.quant import to_layout
 from tests.ops.harness import assert_close, normal, paged, weight
 

@@ -10,7 +10,7 @@ from jax import ShapeDtypeStruct as Spec
 import moe_jax as mj
 from moe_jax.measure import workloads
 from moe_jax.ops.backends import tpu
-from moe_jax.ops.explain import trace_calls
+from moe_jax.ops.core.explain import trace_calls
 
 pytestmark = [
     pytest.mark.skipif(bool(tpu.unavailable()), reason="jax is too old"),

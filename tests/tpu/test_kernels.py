@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import moe_jax as mj
 from moe_jax.ops.backends import tpu
-from moe_jax.ops.choice import interpreting
+from moe_jax.ops.core.choice import interpreting
 from pallas_kernels.tpu import interpret
 
 pytestmark = [pytest.mark.pallas, pytest.mark.timeout(120, method="thread")]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int8
 
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 from moe_jax.quant import QArray, Weight, dequantize, is_integer, quantize
 
 _EXACT_IN_FLOAT32 = 1024  # This many products of int8 codes sum to at most 2^24.

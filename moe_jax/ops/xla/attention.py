@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 from moe_jax.ops.xla.arithmetic import contract
 from moe_jax.ops.xla.permute import take_rows
 from moe_jax.ops.xla.tiles import Chunk, Schedule, Tiles

@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Int
 
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 
 
 def write_cache(cache: Array, rows: Array, slots: Int[Array, " T"], *, target: Target) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 
 _UNROLL = 8
 

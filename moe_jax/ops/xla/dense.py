@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 from moe_jax.ops.xla.arithmetic import contract, prepare, product, transposed_product
 from moe_jax.quant import QArray, Weight
 

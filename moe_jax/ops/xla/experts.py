@@ -15,7 +15,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 from moe_jax.ops.xla.arithmetic import contract, prepare, product, transposed_product
 from moe_jax.ops.xla.permute import combine, sort_slots, take_rows
 from moe_jax.quant import QArray, Weight, is_integer

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax import quant, reference
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 from moe_jax.quant import QArray
 
 Rows = TypeVar("Rows")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 from moe_jax.reference.routing import nan_to_lowest, score, weigh
 
 

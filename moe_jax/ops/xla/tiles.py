@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 
 
 def key_heads(cache: Any) -> int:

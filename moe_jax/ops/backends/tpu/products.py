@@ -13,7 +13,7 @@ from moe_jax.ops import xla
 from moe_jax.ops.backends import Kernel, Tiles
 from moe_jax.ops.backends.tpu import routing, support
 from moe_jax.ops.backends.tpu.support import activation_operand, configured, weight_operand
-from moe_jax.ops.target import Target
+from moe_jax.ops.core.target import Target
 from moe_jax.ops.xla.permute import sort_slots
 from moe_jax.quant import Weight, is_integer
 from pallas_kernels.tpu import combine, dispatch

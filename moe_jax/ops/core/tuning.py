@@ -19,7 +19,7 @@ from pathlib import Path
 
 from platformdirs.unix import Unix
 
-from moe_jax.ops import tuning_v1
+from moe_jax.ops.core import tuning_v1
 
 __all__ = ["Entry", "override", "path", "store", "table"]
 

@@ -9,11 +9,11 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh
 
-from moe_jax.ops import choice
-from moe_jax.ops.call import Call
-from moe_jax.ops.choice import Choice
-from moe_jax.ops.primitive import op_p
-from moe_jax.ops.target import Target, spans_devices
+from moe_jax.ops.core import choice
+from moe_jax.ops.core.call import Call
+from moe_jax.ops.core.choice import Choice
+from moe_jax.ops.core.primitive import op_p
+from moe_jax.ops.core.target import Target, spans_devices
 
 
 def explain(

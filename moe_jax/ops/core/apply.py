@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax.ops import choice, primitive, tuning
-from moe_jax.ops.call import Call, Implementation, Op, Request, check_implementation, spec
-from moe_jax.ops.target import Target
+from moe_jax.ops.core import choice, primitive, tuning
+from moe_jax.ops.core.call import Call, Implementation, Op, Request, check_implementation, spec
+from moe_jax.ops.core.target import Target
 from moe_jax.quant import QArray
 
 Operands = tuple[Any, ...]

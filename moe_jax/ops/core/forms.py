@@ -11,7 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from moe_jax.ops.call import Call
+from moe_jax.ops.core.call import Call
 from moe_jax.quant import QArray
 
 _NUMBERS = {"scale", "max_q_len", "num_experts", "top_k", "num_groups", "top_groups"}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import jax
 
-from moe_jax.ops.tuning import Snapshot
+from moe_jax.ops.core.tuning import Snapshot
 
 Implementation = Literal["reference", "xla", "native", "pallas"] | None
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 
-from moe_jax.ops import backends, forms
+from moe_jax.ops import backends
 from moe_jax.ops.backends import Kernel, Tiles, implementation_of
-from moe_jax.ops.call import Call
-from moe_jax.ops.target import Target
+from moe_jax.ops.core import forms
+from moe_jax.ops.core.call import Call
+from moe_jax.ops.core.target import Target
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,9 +20,10 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh
 from jaxtyping import Array
 
-from moe_jax.ops import backends, choice
-from moe_jax.ops.call import Call, Request
-from moe_jax.ops.target import Target
+from moe_jax.ops import backends
+from moe_jax.ops.core import choice
+from moe_jax.ops.core.call import Call, Request
+from moe_jax.ops.core.target import Target
 
 # For each enclosing vmap, outermost first: its size, and which leaves it maps.
 Maps = tuple[tuple[int, tuple[bool, ...]], ...]
