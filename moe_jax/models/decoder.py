@@ -263,8 +263,11 @@ class Decoder(nnx.Module):
         *,
         q_lens: Int[Array, " B"] | None = None,
         max_q_len: int | None = None,
-    ) -> tuple[Float[Array, "B vocab"], Cache]:
+        logits_at: Int[Array, " N"] | None = None,
+    ) -> tuple[Float[Array, "N vocab"], Cache]:
         """Appends packed tokens to their sequences; returns the logits after each one's last.
+
+        `logits_at` asks for those after other tokens, by their indices in `tokens`; -1 is padding.
 
         `kv_lens` counts the new tokens too. Tokens past `sum(q_lens)` and sequences of length zero
         are padding, and a sequence that got no token has zero logits. A sequence whose lengths or
@@ -276,7 +279,9 @@ class Decoder(nnx.Module):
             raise ValueError(f"cache has {len(cache)} layers but the model has {len(self.blocks)}")
         if len(pages := {layer.pages for layer in cache}) > 1:
             raise ValueError(f"the cache's layers differ in (pages, page size): {sorted(pages)}")
-        plan = plan_step(len(tokens), pages.pop(), block_table, kv_lens, q_lens, max_q_len)
+        plan = plan_step(
+            len(tokens), pages.pop(), block_table, kv_lens, q_lens, max_q_len, logits_at
+        )
         return self._run(Decoder._step, cache, tokens, plan)
 
     def _run(self, method: Callable[..., Any], cache: Any, *args: Any, **static: Any) -> Any:
@@ -328,13 +333,13 @@ class Decoder(nnx.Module):
             new_cache.append(pages)
             if len(new_cache) == len(cache):
                 # Nothing after the last attention looks at other tokens.
-                x, is_token = plan.last_tokens(x)
+                x, is_token = plan.output_rows(x), plan.is_output
             x = block.feed_forward(x, is_token)
-        return self._step_logits(x, is_token, plan), tuple(new_cache)
+        return self._step_logits(x, plan), tuple(new_cache)
 
-    def _step_logits(self, x: Float[Array, "B H"], is_token: Array, plan: StepPlan) -> Array:
-        otherwise = jnp.where(plan.is_invalid, jnp.nan, 0)
-        return self._logits(jnp.where(is_token[:, None], x, otherwise[:, None]))
+    def _step_logits(self, x: Float[Array, "N H"], plan: StepPlan) -> Array:
+        otherwise = jnp.where(plan.is_invalid_output, jnp.nan, 0)
+        return self._logits(jnp.where(plan.is_output[:, None], x, otherwise[:, None]))
 
     @jax.named_scope("embed")
     def _embed(self, tokens: Array) -> Array:

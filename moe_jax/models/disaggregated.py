@@ -74,7 +74,7 @@ class DisaggregatedDecoder:
 
         Args:
             inputs: [micro-batch][attention device], all of one shape: named tuples that have
-                `tokens`, `block_table`, `kv_lens` and `q_lens`.
+                `tokens`, `block_table`, `kv_lens`, `q_lens` and `logits_at`.
             caches: one for each micro-batch. They are updated in place.
             finish: turns one device's logits and inputs into its result, on that device.
 
@@ -195,7 +195,7 @@ def _init_cache(block: Block, _: Array, **options: Any) -> PyTree:
 
 def _embed(model: Decoder, inputs: Any, cache: PyTree) -> tuple[Float[Array, "T H"], StepPlan]:
     sequences = (inputs.block_table, inputs.kv_lens, inputs.q_lens)
-    plan = plan_step(len(inputs.tokens), cache.pages, *sequences, max_q_len=None)
+    plan = plan_step(len(inputs.tokens), cache.pages, *sequences, None, inputs.logits_at)
     return model._embed(jnp.where(plan.is_token, inputs.tokens, 0)), plan
 
 
@@ -263,4 +263,4 @@ def _absorb(block: Block, x: Array, routed: Array, shared: Array | None) -> Arra
 def _head(
     model: Decoder, x: Array, plan: StepPlan, inputs: Any, *, finish: Callable[[Array, Any], Array]
 ) -> Array:
-    return finish(model._step_logits(*plan.last_tokens(x), plan), inputs)
+    return finish(model._step_logits(plan.output_rows(x), plan), inputs)

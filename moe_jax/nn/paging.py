@@ -27,8 +27,10 @@ class StepPlan:
     q_lens: Int[Array, " B"] | None
     positions: Int[Array, " T"]  # Negative for padding.
     slots: Int[Array, " T"]  # -1, which writes nothing, for padding.
-    is_invalid: Bool[Array, " B"]
     is_invalid_token: Bool[Array, " T"]
+    outputs: Int[Array, " N"] | None  # The tokens whose logits are wanted; None for all.
+    is_output: Bool[Array, " N"]  # False for padding.
+    is_invalid_output: Bool[Array, " N"]
     max_q_len: int | None = dataclasses.field(metadata={"static": True})
 
     @property
@@ -41,11 +43,8 @@ class StepPlan:
         names = ("block_table", "kv_lens", "q_lens", "max_q_len")
         return {name: getattr(self, name) for name in names}
 
-    def last_tokens(self, x: Float[Array, "T H"]) -> tuple[Float[Array, "B H"], Bool[Array, " B"]]:
-        """The row of each sequence's last token, and whether it has one."""
-        if self.q_lens is None:
-            return x, self.is_token
-        return x[jnp.cumsum(self.q_lens) - 1], (self.q_lens > 0) & (self.kv_lens > 0)
+    def output_rows(self, x: Float[Array, "T H"]) -> Float[Array, "N H"]:
+        return x if self.outputs is None else x[self.outputs]
 
     def nan_where_invalid(self, y: Float[Array, "T H"]) -> Float[Array, "T H"]:
         return jnp.where(self.is_invalid_token[:, None], jnp.nan, y)
@@ -58,8 +57,10 @@ def plan_step(
     kv_lens: Int[Array, " B"],
     q_lens: Int[Array, " B"] | None,
     max_q_len: int | None,
+    logits_at: Int[Array, " N"] | None = None,
 ) -> StepPlan:
     """Places packed tokens at the ends of their sequences. `pages` is (count, size)."""
+    logits_at = None if logits_at is None else integers("logits_at", logits_at, ("N",))
     block_table = integers("block_table", block_table, ("B", "pages"))
     kv_lens = integers("kv_lens", kv_lens, ("B",))
     q_lens = None if q_lens is None else integers("q_lens", q_lens, ("B",))
@@ -74,9 +75,8 @@ def plan_step(
             f"for {len(kv_lens)} sequences"
         )
     max_q_len = checks.optional_positive("max_q_len", max_q_len)
-    return _plan(
-        block_table, kv_lens, q_lens, num_tokens=num_tokens, pages=pages, max_q_len=max_q_len
-    )
+    arrays = (block_table, kv_lens, q_lens, logits_at)
+    return _plan(*arrays, num_tokens=num_tokens, pages=pages, max_q_len=max_q_len)
 
 
 def integers(name: str, given: Any, axes: tuple[str, ...]) -> Array:
@@ -96,6 +96,7 @@ def _plan(
     block_table: Array,
     kv_lens: Array,
     q_lens: Array | None,
+    logits_at: Array | None,
     *,
     num_tokens: int,
     pages: tuple[int, int],
@@ -113,8 +114,16 @@ def _plan(
         is_invalid_token = is_invalid[owners] & (jnp.arange(num_tokens) < q_lens.sum())
     entries, offsets = jnp.divmod(positions, pages[1])
     slots = jnp.where(positions >= 0, block_table[owners, entries] * pages[1] + offsets, -1)
+    outputs: tuple[Array | None, Array, Array]
+    if logits_at is not None:
+        exists, at = (logits_at >= 0) & (logits_at < num_tokens), logits_at.clip(0, num_tokens - 1)
+        outputs = at, exists & (positions[at] >= 0), exists & is_invalid_token[at]
+    elif q_lens is not None:
+        outputs = jnp.cumsum(q_lens) - 1, (q_lens > 0) & (kv_lens > 0), is_invalid
+    else:
+        outputs = None, positions >= 0, is_invalid
     return StepPlan(
-        block_table, kv_lens, q_lens, positions, slots, is_invalid, is_invalid_token, max_q_len
+        block_table, kv_lens, q_lens, positions, slots, is_invalid_token, *outputs, max_q_len
     )
 
 

@@ -17,6 +17,7 @@ class StepInputs(NamedTuple):
     kv_lens: Any
     q_lens: Any | None
     settings: Any
+    logits_at: Any | None = None
 
 
 class Shape(NamedTuple):

@@ -64,6 +64,20 @@ def test_cached_steps_equal_the_full_pass(name):
         check(np.asarray(actual), [0, 2])
 
 
+def test_a_step_gives_logits_at_the_tokens_that_are_asked_for():
+    tokens, logits = expected("deepseek_v3")
+    model = loaded("deepseek_v3")
+    # The third sequence is longer than its block table, and the last token is padding.
+    packed = np.concatenate([tokens[0, :5], tokens[1, :3], [1, 1, -7]])
+    table, kv_lens, q_lens = np.arange(6).reshape(3, 2), np.array([5, 3, 9]), np.array([5, 3, 2])
+    at = np.array([6, 0, 3, 3, -1, 10, 11, 8])
+    actual, _ = jax.jit(type(model).step)(
+        model, packed, model.init_cache(6, 4), table, kv_lens, q_lens=q_lens, logits_at=at
+    )
+    assert relative_error(actual[:4], logits[[1, 0, 0, 0], [1, 0, 3, 3]]) < 1e-5
+    assert not np.any(actual[4:7]) and np.isnan(actual[7]).all()
+
+
 @pytest.mark.parametrize(
     ("name", "options", "low", "high"),
     [
