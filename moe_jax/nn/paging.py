@@ -25,13 +25,13 @@ class StepPlan:
     block_table: Int[Array, "B W"]
     kv_lens: Int[Array, " B"]
     q_lens: Int[Array, " B"] | None
+    max_q_len: int | None = dataclasses.field(metadata={"static": True})
     positions: Int[Array, " T"]  # Negative for padding.
     slots: Int[Array, " T"]  # -1, which writes nothing, for padding.
     is_invalid_token: Bool[Array, " T"]
     outputs: Int[Array, " N"] | None  # The tokens whose logits are wanted; None for all.
     is_output: Bool[Array, " N"]  # False for padding.
     is_invalid_output: Bool[Array, " N"]
-    max_q_len: int | None = dataclasses.field(metadata={"static": True})
 
     @property
     def is_token(self) -> Bool[Array, " T"]:
@@ -123,7 +123,7 @@ def _plan(
     else:
         outputs = None, positions >= 0, is_invalid
     return StepPlan(
-        block_table, kv_lens, q_lens, positions, slots, is_invalid_token, *outputs, max_q_len
+        block_table, kv_lens, q_lens, max_q_len, positions, slots, is_invalid_token, *outputs
     )
 
 
