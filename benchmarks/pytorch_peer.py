@@ -236,7 +236,7 @@ def measure(name: str, timer: Timer, rounds: int) -> dict[str, Any]:
     }
     if not right:
         return {"workload": name, "failure": f"no form agrees with {OURS}: {errors}"}
-    first = {key: timer.once(run).seconds for key, run in right.items()}
+    first = {key: timer.once(run) for key, run in right.items()}
     cutoff = SLOWER_THAN_WORTH_TIMING * min(first.values())
     rivals = {key: run for key, run in right.items() if first[key] <= cutoff}
     taken = timer.in_turns({OURS: contest.run, **rivals}, rounds)

@@ -1,15 +1,16 @@
 """Time each kernel's tilings and the XLA version, and store the winners.
 
 Only what has passed the check against the reference is timed. Winners go to your tuning table as
-each op finishes. The exit status is 1 if anything fails.
+each workload finishes. The exit status is 1 if anything fails.
 """
 
 import argparse
 
 from moe_jax import tuning
 from moe_jax.cli.survey import command, report
+from moe_jax.measure.results import Result
 from moe_jax.measure.runner import Device
-from moe_jax.measure.trial import Result
+from moe_jax.measure.winners import winners
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,20 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    _, results = tune(args)
-    return command.conclude(results)
+    tuning.store([])  # A damaged or unwritable table should fail before the work, not after.
+    before = tuning.snapshot()
+    entries: list[tuning.Entry] = []
 
+    def store(device: Device, results: list[Result]) -> None:
+        entries[:] = winners(results, device.kind, before.in_force(device.kind))
+        tuning.store(entries)
 
-def tune(args: argparse.Namespace) -> tuple[Device, list[Result]]:
-    tuning.table()  # a damaged table should fail before the work, not after
-
-    def store(device: Device, results: list[Result], unfinished: set[str]) -> None:
-        if entries := report.winners((r for r in results if r.op not in unfinished), device.kind):
-            tuning.store(entries)
-
-    device, results = command.survey(args, tune=True, on_progress=store)
-    entries = report.winners(results, device.kind)
+    _, results = command.survey(args, tune=True, on_progress=store)
     print(f"\nStored in {tuning.path()}:" if entries else "\nNo kernel ran, so nothing is stored.")
     for e in entries:
-        print(f"  {e.op}, {e.regime}: {e.implementation} {report.format_tiles(e.tiles)}".rstrip())
-    return device, results
+        calls = f"{e.op}, {e.regime}" + (f" ({e.form})" if e.form != "*" else "")
+        print(f"  {calls}: {e.implementation} {report.format_tiles(e.tiles)}".rstrip())
+    return command.conclude(results)

@@ -93,18 +93,17 @@ class MlaAttention(_Attention):
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         keys = jax.random.split(key, 4)
+        is_tpu = _is_tpu(device_kind)
         latent: Any = self.cache(keys[2], self.latent)
         if self.int8_cache:
-            target = Target.of_kind(device_kind) if device_kind else Target.expected_for(())
-            layout = "tpu_pages" if target.platform == "tpu" else "plain"
+            layout = "tpu_pages" if is_tpu else "plain"
             latent = to_layout(mj.quantize(latent, "int8", axis=-1), layout)
-        return (
-            self.normal(keys[0], self.tokens, self.heads, self.latent),
-            self.normal(keys[1], self.tokens, self.heads, self.rope),
-            latent,
-            self.cache(keys[3], self.rope),
-            *self.paging(),
-        )
+        q_rope = self.normal(keys[1], self.tokens, self.heads, self.rope)
+        rope = self.cache(keys[3], self.rope)
+        if is_tpu and not self.edge:
+            q_rope, rope = _in_whole_lanes(q_rope), _in_whole_lanes(rope)
+        q_latent = self.normal(keys[0], self.tokens, self.heads, self.latent)
+        return q_latent, q_rope, latent, rope, *self.paging()
 
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         scale, options = (self.latent + self.rope) ** -0.5, self.options(operands[-1])
@@ -143,9 +142,7 @@ class PagedAttention(_Attention):
             self.cache(keys[1], self.kv_heads, self.head_size),
             self.cache(keys[2], self.kv_heads, self.value_width),
         ]
-        target = Target.of_kind(device_kind) if device_kind else Target.expected_for(())
-        # As the layers pad their caches. The edge cases leave it to the kernels.
-        if target.platform == "tpu" and not self.edge:
+        if _is_tpu(device_kind) and not self.edge:
             arrays = [_in_whole_lanes(x) for x in arrays]
         return *arrays, *self.paging()
 
@@ -166,5 +163,11 @@ class PagedAttention(_Attention):
         return 2 * self.visible_pairs * self.heads * (self.head_size + self.value_width)
 
 
+def _is_tpu(device_kind: str | None) -> bool:
+    target = Target.of_kind(device_kind) if device_kind else Target.expected_for(())
+    return target.platform == "tpu"
+
+
 def _in_whole_lanes(x: Array) -> Array:
+    """As the layers pad their caches on a TPU. The edge cases leave it to the kernels."""
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % _TPU_LANES)])

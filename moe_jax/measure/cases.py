@@ -82,6 +82,10 @@ class Recipe:
     group_size: int | None = None
     activation_group: int | None = None
 
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int8", "int4")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _WithWeights(Case):
@@ -97,7 +101,7 @@ class _WithWeights(Case):
 class _Chained(_WithWeights):
     def tolerance(self) -> float:
         # One product's result is quantized for the next, where a last bit can move a whole code.
-        return 3e-2 if self.recipe.kind else super().tolerance()
+        return 3e-2 if self.recipe.is_integer else super().tolerance()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,6 +113,8 @@ class Route(Case):
     scoring: Literal["sigmoid", "softmax"] = "sigmoid"
     num_groups: int = 1
     top_groups: int = 1
+    group_score: Literal["top2", "max"] = "top2"
+    normalize: bool = True
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         logits_key, bias_key = jax.random.split(key)
@@ -125,6 +131,8 @@ class Route(Case):
             scoring=self.scoring,
             num_groups=self.num_groups,
             top_groups=self.top_groups,
+            group_score=self.group_score,
+            normalize=self.normalize,
             implementation=implementation,
         )
         return routing.experts, routing.weights
@@ -208,6 +216,7 @@ class Matmul(_WithWeights):
     rows: int
     depth: int
     columns: int
+    out_dtype: str | None = None
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         x_key, w_key = jax.random.split(key)
@@ -216,7 +225,12 @@ class Matmul(_WithWeights):
 
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         group = self.recipe.activation_group
-        return mj.matmul(*operands, activation_group=group, implementation=implementation)
+        return mj.matmul(
+            *operands,
+            activation_group=group,
+            out_dtype=self.out_dtype,
+            implementation=implementation,
+        )
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
         x, w = operands
@@ -228,17 +242,24 @@ class Matmul(_WithWeights):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GroupedMatmul(_WithWeights):
-    """The rows come as `dispatch` leaves them: in int8 already, if the weights are integers."""
+    """The rows come as `dispatch` leaves them: in int8 already, if the weights are integers.
+
+    Experts with adapters pass float rows, of `rows_dtype`, instead.
+    """
 
     op = "grouped_matmul"
     sizes: tuple[int, ...]
     depth: int
     columns: int
+    rows_dtype: str | None = None
+    out_dtype: str | None = None
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         x_key, w_key = jax.random.split(key)
         x: Any = self.normal(x_key, sum(self.sizes), self.depth)
-        if self.recipe.kind:
+        if self.rows_dtype:
+            x = x.astype(self.rows_dtype)
+        elif self.recipe.is_integer:
             x = mj.quantize(x, "int8", axis=-1, group_size=self.recipe.activation_group)
         w = self.weight(w_key, device_kind, len(self.sizes), self.depth, self.columns)
         return x, w, jnp.array(self.sizes, jnp.int32)
@@ -247,7 +268,7 @@ class GroupedMatmul(_WithWeights):
         return mj.grouped_matmul(
             *operands,
             activation_group=self.recipe.activation_group,
-            out_dtype=self.dtype,
+            out_dtype=self.out_dtype or self.dtype,
             implementation=implementation,
         )
 

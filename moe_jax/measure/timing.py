@@ -1,6 +1,5 @@
-"""Times a compiled call on the default device, with nothing of its operands left in the cache."""
+"""Times a compiled call by the clock, starting with none of its operands in the cache."""
 
-import dataclasses
 import functools
 import statistics
 import time
@@ -11,19 +10,14 @@ import jax
 import jax.numpy as jnp
 
 K = TypeVar("K")
+Run = Callable[[], Any]
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 15
 _ENOUGH_SECONDS = 0.15
 _FLUSH_BYTES = 256 * 2**20  # five times an H100's L2
-_TPU_QUEUE = 10  # calls issued together, so that the chip does not wait for the host
-
-
-@dataclasses.dataclass(frozen=True)
-class Timing:
-    """The median run. On a GPU, `launches` has the name and seconds of each of its kernels."""
-
-    seconds: float
-    launches: tuple[tuple[str, float], ...] = ()
+_QUEUE = 10
+_LONG_SECONDS = 0.01  # beside which starting a call and waiting for its end cost nothing
+_MOST_CALLS = 8
 
 
 @functools.cache
@@ -39,74 +33,73 @@ def prepare() -> None:
 
 
 class Timer:
+    """On an accelerator, short calls are issued in a queue, as a loop of steps issues them."""
+
     def __init__(self) -> None:
         make, read = _compiled_flush()
         self._flush = functools.partial(read, make())
-        platform = jax.default_backend()
-        self._time_once = {"gpu": _kernel_time, "tpu": _queued_time}.get(platform, _wall_time)
 
-    def __call__(self, run: Callable[[], Any]) -> Timing:
+    def __call__(self, run: Run) -> float:
+        """The median seconds, after a run to warm up."""
         jax.block_until_ready(run())
-        runs: list[Timing] = []
+        runs: list[float] = []
         deadline = time.perf_counter() + _ENOUGH_SECONDS
         while len(runs) < (_MOST_RUNS if time.perf_counter() < deadline else _FEWEST_RUNS):
             runs.append(self.once(run))
-        median = statistics.median_low(run.seconds for run in runs)
-        return next(run for run in runs if run.seconds == median)
+        return statistics.median(runs)
 
-    def once(self, run: Callable[[], Any]) -> Timing:
-        self._flush().block_until_ready()
-        return self._time_once(run)
+    def once(self, run: Run) -> float:
+        seconds = self._queued(run, 1)
+        is_enough = seconds > _LONG_SECONDS or not _on_accelerator()
+        return seconds if is_enough else self._queued(run, _QUEUE)
 
-    def in_turns(self, runs: Mapping[K, Callable[[], Any]], rounds: int) -> dict[K, list[float]]:
+    def in_turns(self, runs: Mapping[K, Run], rounds: int) -> dict[K, list[float]]:
         """The seconds of each run in each round. Taking turns, all meet the same drift."""
-        taken = [
-            {name: self.once(run).seconds for name, run in runs.items()} for _ in range(rounds)
-        ]
+        taken = [{name: self.once(run) for name, run in runs.items()} for _ in range(rounds)]
         return {name: [seconds[name] for seconds in taken] for name in runs}
 
-
-def _wall_time(run: Callable[[], Any]) -> Timing:
-    start = time.perf_counter()
-    jax.block_until_ready(run())
-    return Timing(time.perf_counter() - start)
-
-
-def _queued_time(run: Callable[[], Any]) -> Timing:
-    def run_queue() -> Any:
-        for _ in range(_TPU_QUEUE - 1):
+    def _queued(self, run: Run, count: int) -> float:
+        self._flush().block_until_ready()
+        start = time.perf_counter()
+        for _ in range(count - 1):
             run()
-        return run()
-
-    return Timing(_wall_time(run_queue).seconds / _TPU_QUEUE)
-
-
-def _kernel_time(run: Callable[[], Any]) -> Timing:
-    """The sum of the kernels' durations by CUPTI, without the gaps between them."""
-    # Mosaic GPU's own `measure` warms the cache just before it records, so go one level down.
-    from jax.experimental.mosaic.gpu import profiler
-
-    cupti = profiler.mosaic_gpu_lib._mosaic_gpu_ext  # type: ignore[union-attr, unused-ignore]
-    cupti._cupti_init()
-    try:
         jax.block_until_ready(run())
-    finally:
-        launches = tuple((name, ms / 1e3) for name, ms in cupti._cupti_get_timings(False))
-    if not launches:
-        raise RuntimeError("CUPTI recorded no kernel; is another profiler attached?")
-    return Timing(sum(seconds for _, seconds in launches), launches)
+        return (time.perf_counter() - start) / count
+
+
+def calls_per_program(bytes_each: int) -> int:
+    """How many calls to time as one program. Alone, a small op would time Python's dispatch."""
+    return min(-(-_FLUSH_BYTES // bytes_each), _MOST_CALLS) if _on_accelerator() else 1
+
+
+def in_a_row(call: Callable[..., Any]) -> Callable[..., list[Any]]:
+    """Makes the call for each tuple of operands, one after another like a model's layers.
+
+    All operands are arguments and all results are returned, so XLA can merge or drop no call.
+    """
+
+    def program(first: Any, *others: Any) -> list[Any]:
+        results = [call(*first)]
+        for operands in others:
+            operands, results[-1] = jax.lax.optimization_barrier((operands, results[-1]))
+            results.append(call(*operands))
+        return results
+
+    return program
 
 
 def copy_bandwidth() -> float:
     """Bytes read plus bytes written per second, by a kernel that streams a large array."""
-    x = jnp.arange(2**25 if jax.default_backend() == "cpu" else 2**28)
-    if jax.default_backend() == "cpu":
-        # In place, or the time would be that of the page faults of a fresh result.
-        invert, held = jax.jit(jnp.invert, donate_argnums=0), [x]
+    x = jnp.arange(2**28 if _on_accelerator() else 2**25)
+    # In place, or a CPU's time would be that of the page faults of a fresh result.
+    invert, held, size = jax.jit(jnp.invert, donate_argnums=0), [x], x.nbytes
 
-        def copy() -> Any:
-            held.append(invert(held.pop()))
-            return held[0]
-    else:
-        copy = functools.partial(jax.jit(jnp.invert), x)
-    return 2 * x.nbytes / Timer()(copy).seconds
+    def copy() -> Any:
+        held.append(invert(held.pop()))
+        return held[0]
+
+    return 2 * size / Timer()(copy)
+
+
+def _on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"

@@ -1,10 +1,10 @@
-"""One workload in one process: compile every variant, then check and time each on the device."""
+"""One op's workload in one process: compile every variant, then check and time each."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,43 +13,15 @@ from jaxtyping import Array
 
 import moe_jax as mj
 from moe_jax.measure import timing
-from moe_jax.measure.cases import Case
+from moe_jax.measure.cases import Case, Operands
+from moe_jax.measure.results import Result
 from moe_jax.ops import backends
-from moe_jax.ops.core.call import Implementation
+from moe_jax.ops.core import forms
 from moe_jax.ops.core.explain import trace_calls
+from moe_jax.ops.core.target import Target
 from moe_jax.quant import QArray, to_layout
 
 _SAMPLED_ROWS = 16
-_KERNELS: dict[str, tuple[Implementation, str]] = {
-    "cpu": ("native", "native"),
-    "gpu": ("pallas", "hopper"),
-    "tpu": ("pallas", "tpu"),
-}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Result:
-    """What became of one implementation, with one tiling, on one workload."""
-
-    workload: str
-    op: str
-    implementation: Any  # its name, or "-" if the workload failed as a whole
-    regime: str | None = None  # None if no kernel takes the call
-    tiles: dict[str, int] = dataclasses.field(default_factory=dict)
-    status: Literal["ok", "failed", "skipped"] = "failed"
-    reason: str = ""
-    error: float | None = None
-    seconds: float | None = None
-    launches: tuple[tuple[str, float], ...] = ()
-    bytes: int = 0  # each operand that is used read once, and the result written once
-    operations: int = 0
-
-    def failed(self, reason: str) -> "Result":
-        return dataclasses.replace(self, status="failed", reason=reason)
-
-
-def one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def row_errors(actual: Any, expected: Any) -> Array:
@@ -66,75 +38,120 @@ def row_errors(actual: Any, expected: Any) -> Array:
     return jax.tree.map(errors, actual, expected)
 
 
-def _unpacked(operands: Any) -> Any:
-    """XLA would rearrange packed weights on every call, which is no fair comparison."""
-    return tuple(to_layout(x, "plain") if isinstance(x, QArray) else x for x in operands)
+def kernels_of(target: Target) -> Any:
+    """The name of the implementation that is tried against XLA."""
+    return "native" if target.platform == "cpu" else "pallas"
 
 
-def _compile(function: Callable[..., Any], *specs: Any, **options: Any) -> Any:
+def compiled(function: Callable[..., Any], *specs: Any, **options: Any) -> Any:
     # A new function each time, or JAX would reuse a trace made with other tiles.
     return jax.jit(lambda *operands: function(*operands)).lower(*specs).compile(options)
 
 
-class Trial:
-    """Building one compiles everything, so that `results` can have the device to itself."""
+def _is_weight(operand: Any) -> bool:
+    return isinstance(operand, QArray) and operand.axis == -2
 
-    def __init__(self, workload: str, case: Case, *, tune: bool) -> None:
-        self._case, self._tune = case, tune
-        self._make = _compile(lambda: case.operands(jax.random.key(0), None))
-        self._specs = self._make.out_info
-        self._unpack = _compile(lambda *operands: _unpacked(operands), *self._specs)
-        xla = functools.partial(case.call, implementation="xla")
-        out = jax.eval_shape(xla, *self._specs)
-        self._compile_checks(out)
-        common = Result(
-            workload=workload,
-            op=case.op,
-            implementation="xla",
-            bytes=case.least_bytes(self._specs, out),
-            operations=case.operations(),
-        )
-        kernels = self._kernel_variants(common)
-        variants = [dataclasses.replace(common, regime=kernels[0].regime), *kernels]
-        self._variants = [self._compile_variant(variant) for variant in variants]
-        if tune and not case.edge:
+
+def _unpacked(*operands: Any) -> Operands:
+    return tuple(to_layout(x, "plain") if _is_weight(x) else x for x in operands)
+
+
+class OpTrial:
+    """Building one only traces. With `tune` it has every candidate tiling, and times them."""
+
+    def __init__(self, workload: str, case: Case, *, tune: bool, device_kind: str | None = None):
+        self._case, self._is_timed = case, tune and not case.edge
+        self._target = Target.of_kind(device_kind) if device_kind else Target.expected_for(())
+        self._specs = jax.eval_shape(self._packed_operands)
+        self._out = jax.eval_shape(functools.partial(case.call, implementation="xla"), *self._specs)
+        self._bytes = case.least_bytes(self._specs, self._out)
+        self._calls = timing.calls_per_program(self._bytes) if self._is_timed else 1
+        self._programs: dict[Hashable, Any] = {}
+        self.planned = self._plan(workload, tune)
+
+    def prepare(self) -> None:
+        self._make = compiled(self._packed_operands)
+        if any(variant.unpacked for variant in self.planned):
+            self._unpack = compiled(_unpacked, *self._specs)
+        self._compile_checks()
+        if self._is_timed:
             timing.prepare()
 
-    @property
-    def planned(self) -> list[Result]:
-        return [result for result, _ in self._variants]
+    def compile(self, variant: Result) -> None:
+        call = functools.partial(self._case.call, implementation=variant.implementation)
+        specs = self._unpack.out_info if variant.unpacked else self._specs
+        entry = mj.tuning.Entry("*", variant.op, "*", variant.implementation, variant.tiles)
+        with mj.tuning.override(entry):
+            program = compiled(timing.in_a_row(call), *[specs] * self._calls)
+        self._programs[variant.variant] = program
 
-    def results(self) -> Iterator[Result]:
-        """In the order of `planned`.
+    def start(self) -> None:
+        self._operands = [self._make() for _ in range(self._calls)]  # equal, but not shared
+        self._expected = jax.block_until_ready(self._reference(*self._operands[0]))
+        self._trusted = None
 
-        Each variant is compared with the reference, on a sample of rows if the workload is large.
-        Kernels are also compared on every row with the XLA version, once that has passed.
+    def run(self, variant: Result) -> Result:
+        """Compares it with the reference, on a sample of rows if the workload is large.
+
+        It is also compared on every row with the XLA version, once that has passed.
         """
-        packed = self._make()
-        reference = self._reference(*packed)
-        timer = timing.Timer() if self._tune and not self._case.edge else None
-        trusted = None
-        for result, compiled in self._variants:
-            if compiled is None:
-                yield result
-                continue
-            try:
-                operands = self._unpack(*packed) if result.implementation == "xla" else packed
-                jax.block_until_ready(self._poison())  # freed at once, for the result to reuse
-                out = compiled(*operands)
-                errors = self._compare(out, reference, out if trusted is None else trusted)
-                result = self._judge(result, errors)
-                if result.status == "ok" and trusted is None:
-                    trusted = out
-                del out
-                if result.status == "ok" and timer:
-                    taken = timer(functools.partial(compiled, *operands))
-                    result = dataclasses.replace(result, **vars(taken))
-            except Exception as error:
-                result = result.failed(one_line(error))
-            yield result
+        operands = self._operands
+        if variant.unpacked:
+            operands = [self._unpack(*packed) for packed in operands]
+        run = functools.partial(self._programs[variant.variant], *operands)
+        jax.block_until_ready([self._poison() for _ in operands])  # freed for the results to reuse
+        outs = run()
+        trusted = outs[0] if self._trusted is None else self._trusted
+        errors = [self._compare(out, self._expected, trusted) for out in outs]
+        error = max(map(self._case.worst_error, errors))
+        result = dataclasses.replace(variant, error=error if math.isfinite(error) else None)
+        if error > (tolerance := self._case.tolerance()):
+            return result.failed(f"error {error:.1e} is over {tolerance:.0e}")
+        self._trusted = trusted
+        seconds = timing.Timer()(run) / self._calls if self._is_timed else None
+        return dataclasses.replace(result, status="ok", seconds=seconds)
 
-    def _compile_checks(self, out: Any) -> None:
+    def _packed_operands(self) -> Operands:
+        with mj.tuning.override(mj.tuning.Entry("*", "*", "*", kernels_of(self._target))):
+            return self._case.operands(jax.random.key(0), self._target.device_kind)
+
+    def _plan(self, workload: str, tune: bool) -> list[Result]:
+        weights = [x for x in self._specs if _is_weight(x)]
+        kernel = Result(
+            workload=workload,
+            op=self._case.op,
+            implementation=kernels_of(self._target),
+            edge=self._case.edge,
+            weight_type=forms.type_of(weights[0]) if weights else None,
+            bytes=self._bytes,
+            operations=self._case.operations(),
+        )
+        kernels = self._kernel_variants(kernel, tune)
+        regime, form = kernels[0].regime, kernels[0].form
+        xla = dataclasses.replace(kernel, implementation="xla", regime=regime, form=form)
+        # An accelerator's weights are loaded plain unless a kernel wins for some call on them.
+        if kernel.implementation == "pallas" and any(w.layout != "plain" for w in weights):
+            return [dataclasses.replace(xla, unpacked=True), xla, *kernels]
+        return [xla, *kernels]
+
+    def _kernel_variants(self, common: Result, tune: bool) -> list[Result]:
+        call = functools.partial(self._case.call, implementation=common.implementation)
+        try:
+            [choice] = mj.explain(call, *self._specs, device_kind=self._target.device_kind)
+        except ValueError as refusal:
+            return [dataclasses.replace(common, status="skipped", reason=str(refusal))]
+        tilings = [dict(choice.tiles)]
+        if tune:
+            [traced] = trace_calls(call, *self._specs)
+            kernel = backends.load(str(self._target.backend)).kernel(common.op)
+            assert kernel is not None
+            candidates = kernel.candidates(*traced.operands, **traced.options)
+            tilings = [{}, *(dict(tiles) for tiles in candidates if tiles)]
+        common = dataclasses.replace(common, regime=choice.regime, form=choice.form)
+        return [dataclasses.replace(common, tiles=tiles) for tiles in tilings]
+
+    def _compile_checks(self) -> None:
+        out = self._out
         count = jax.tree.leaves(out)[0].shape[0]
         rows = np.unique(np.linspace(0, count - 1, _SAMPLED_ROWS).astype(np.int32))
 
@@ -151,43 +168,6 @@ class Trial:
 
         with jax.default_matmul_precision("highest"):
             # The reference is not timed, and tuning its products would take longer than they do.
-            self._reference = _compile(reference, *self._specs, xla_gpu_autotune_level=0)
-        self._compare = _compile(compare, out, self._reference.out_info, out)
-        self._poison = _compile(poison)
-
-    def _judge(self, result: Result, errors: Any) -> Result:
-        error = self._case.worst_error(errors)
-        result = dataclasses.replace(result, error=error if math.isfinite(error) else None)
-        if error > (tolerance := self._case.tolerance()):
-            return result.failed(f"error {error:.1e} is over {tolerance:.0e}")
-        return dataclasses.replace(result, status="ok")
-
-    def _kernel_variants(self, common: Result) -> list[Result]:
-        implementation, backend = _KERNELS[jax.default_backend()]
-        common = dataclasses.replace(common, implementation=implementation)
-        call = functools.partial(self._case.call, implementation=implementation)
-        try:
-            [choice] = mj.explain(call, *self._specs)
-        except ValueError as refusal:
-            return [dataclasses.replace(common, status="skipped", reason=str(refusal))]
-        tilings = [dict(choice.tiles)]
-        if self._tune:
-            [traced] = trace_calls(call, *self._specs)
-            kernel = backends.load(backend).kernel(common.op)
-            assert kernel is not None
-            tilings = [{}]
-            candidates = kernel.candidates(*traced.operands, **traced.options)
-            tilings += [dict(tiles) for tiles in candidates if tiles]
-        return [dataclasses.replace(common, regime=choice.regime, tiles=t) for t in tilings]
-
-    def _compile_variant(self, result: Result) -> tuple[Result, Any]:
-        if result.status == "skipped":
-            return result, None
-        entry = mj.tuning.Entry("*", result.op, "*", result.implementation, result.tiles)
-        call = functools.partial(self._case.call, implementation=result.implementation)
-        specs = self._unpack.out_info if result.implementation == "xla" else self._specs
-        with mj.tuning.override(entry):
-            try:
-                return result, _compile(call, *specs)
-            except Exception as error:
-                return result.failed(one_line(error)), None
+            self._reference = compiled(reference, *self._specs, xla_gpu_autotune_level=0)
+        self._compare = compiled(compare, out, self._reference.out_info, out)
+        self._poison = compiled(poison)

@@ -12,6 +12,7 @@ import moe_jax as mj
 from moe_jax.native import host_memory
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Kind
+from moe_jax.quant.qarray import CODE_DTYPES
 
 Shape = tuple[int, ...]
 
@@ -31,6 +32,7 @@ class RandomValues:
         """Packed weights `[..., in, out]` that keep their inputs' magnitude."""
         codes_key, scales_key = jax.random.split(key)
         codes = jax.random.bits(codes_key, shape, jnp.uint8).view(jnp.int8) >> _spare_bits(kind)
+        codes = codes.astype(CODE_DTYPES[kind])
         scales_shape = _scales_shape(shape, group_size)
         scales = jax.random.uniform(scales_key, scales_shape, minval=0.5, maxval=1.5)
         scales *= _typical_scale(shape, kind)

@@ -1,5 +1,6 @@
 """Named workloads: DeepSeek-V3 and V2-Lite sizes for accelerators, and small ones for a CPU."""
 
+import dataclasses
 import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -24,12 +25,14 @@ from moe_jax.measure.sparse_attention_cases import NsaCompressedAttention, NsaSe
 
 T = TypeVar("T")
 
+# Models quantize activations in the groups of the weights that they meet.
 RECIPES = {
     "bf16": Recipe(),
     "int8": Recipe("int8"),
     "int8g128": Recipe("int8", 128, 128),
     "int4": Recipe("int4"),
-    "int4g32": Recipe("int4", 32, 128),
+    "int4g32": Recipe("int4", 32, 32),
+    "fp8": Recipe("fp8", 128),
 }
 
 
@@ -47,7 +50,37 @@ def _each(
     return [(f"{name}-{r}", case(**sizes, recipe=RECIPES[r])) for r in recipes.split()]
 
 
-_ALL, _DENSE = " ".join(RECIPES), "bf16 int8 int8g128"
+def _mla(name: str, **sizes: Any) -> list[tuple[str, Case]]:
+    """In the engine's pages of 64 and in pages of 16, each with a float and an int8 cache."""
+    return [
+        (name + cache + pages, MlaAttention(**sizes, int8_cache=bool(cache), page_size=page_size))
+        for pages, page_size in _PAGES.items()
+        for cache in ("", "-int8")
+    ]
+
+
+def _paged(name: str, **sizes: Any) -> list[tuple[str, Case]]:
+    return [(name + p, PagedAttention(**sizes, page_size=size)) for p, size in _PAGES.items()]
+
+
+def _adapted(rows: int) -> list[tuple[str, Case]]:
+    """The products of experts with adapters: they take float rows and give float32."""
+    sizes: dict[str, Any] = {"sizes": (rows,) * 64, "depth": 2048, "rows_dtype": "bfloat16"}
+    wide = {**sizes, "columns": 1408, "out_dtype": "float32"}
+    return [
+        *_each(_LOADED, f"adapted-up-{rows}", GroupedMatmul, **wide),
+        *_each(
+            "int8g128 int4g32",
+            f"adapted-down-{rows}",
+            GroupedMatmul,
+            **wide | {"rows_dtype": "float32"},
+        ),
+    ]
+
+
+_PAGES = {"": 64, "-page16": 16}
+_LOADED = "int8g128 int4g32 bf16"  # what `load` makes of a float checkpoint's experts
+_ALL, _DENSE = f"{_LOADED} int8 int4 fp8", "int8g128 bf16 int8 fp8"
 _V3: dict[str, Any] = {"hidden": 7168, "experts": 256, "top_k": 8}
 _V3_SHARE = {**_V3, "experts": 32, "width": 2048}  # what one of eight devices holds
 _V3_GATE_UP = {"depth": 7168, "columns": 4096}
@@ -55,76 +88,119 @@ _V3_ROUTER: dict[str, Any] = {"experts": 256, "top_k": 8, "num_groups": 8, "top_
 _LITE: dict[str, Any] = {"hidden": 2048, "experts": 64, "top_k": 6}
 _LITE_DOWN = {"depth": 1408, "columns": 2048}
 _GRANITE: dict[str, Any] = {"heads": 16, "kv_heads": 8, "head_size": 64}
+_GRANITE_SHARE = {**_GRANITE, "heads": 2, "kv_heads": 1}  # of one device in eight
+_GLM: dict[str, Any] = {"heads": 20, "value": 256}
+_HEAD: dict[str, Any] = {"depth": 2048, "columns": 102400, "out_dtype": "float32"}
+_ROUTER_MATRIX: dict[str, Any] = {
+    "depth": 7168,
+    "columns": 256,
+    "dtype": "float32",
+    "recipe": Recipe(),
+}
+_SOFTMAX: dict[str, Any] = {"scoring": "softmax", "group_score": "max", "normalize": False}
 _NSA: dict[str, Any] = {"heads": 64, "kv_heads": 4, "head_size": 192, "value_size": 128}
 _NSA_OPS = (PagedAttention, NsaCompressedAttention, NsaSelectedAttention)
 _NSA_SIZES: dict[str, dict[str, Any]] = {
     "nsa-8x65536": {"lengths": (65536,) * 8},
     "nsa-prefill": {"lengths": (2048, 16384), "queries": 2048},
+}
+_NSA_EDGES: dict[str, dict[str, Any]] = {
     "edge-decode": {"lengths": (1, 63, 0, 64, 65, 2700), "edge": True},
     "edge-prefill": {"lengths": (37, 100, 1300), "queries": 37, "edge": True},
 }
 _EDGE: dict[str, Any] = {"hidden": 416, "experts": 11, "top_k": 3, "edge": True}
 _EDGE_MATRIX: dict[str, Any] = {"depth": 416, "columns": 200, "edge": True}
 
-ACCELERATOR = _named(
-    ("v3-128", Route(tokens=128, **_V3_ROUTER)),
-    ("v3-4096", Route(tokens=4096, **_V3_ROUTER)),
-    ("lite-1", Route(tokens=1, experts=64, top_k=6, scoring="softmax")),
+_RULES: dict[str, dict[str, Any]] = {
+    "v3": _V3_ROUTER,
+    "kimi": {"experts": 384, "top_k": 8},
+    "v2": {**_V3_ROUTER, **_SOFTMAX, "experts": 160, "top_k": 6, "top_groups": 3},
+    "lite": {**_SOFTMAX, "experts": 64, "top_k": 6},
+    "granite": {"experts": 32, "top_k": 8, "scoring": "softmax"},
+}
+_TOKENS = (4, 128, 2048)  # one in each of the dense products' regimes, on every chip
+
+_EDGES = _named(
+    *_each(_ALL, "edge-13", MoeFfn, tokens=13, width=200, **_EDGE),
+    *_each(_LOADED, "edge-150", MoeFfn, tokens=150, width=200, **_EDGE),
+    *_each(_LOADED, "edge-1001", MoeFfn, tokens=1001, width=200, **_EDGE),
+    *_mla("edge-decode", heads=20, lengths=(1, 63, 0, 64, 65, 700), edge=True),
+    *_mla("edge-prefill", heads=20, lengths=(37, 100, 300), queries=37, edge=True),
+    ("edge-2q", MlaAttention(heads=64, lengths=(2, 65, 700), queries=2, edge=True)),
     ("edge-259", Route(tokens=259, experts=160, top_k=6, num_groups=8, top_groups=3, edge=True)),
-    ("v3-128", ChooseExperts(tokens=128, **_V3_ROUTER)),
-    ("v3-4096", ChooseExperts(tokens=4096, **_V3_ROUTER)),
-    *_each("int8g128", "v3-128", Dispatch, tokens=128, **_V3),
-    *_each("int8", "v3-4096", Dispatch, tokens=4096, **_V3),
-    *_each("bf16", "lite-1", Dispatch, tokens=1, **_LITE),
-    *_each("int8g128", "edge-75", Dispatch, tokens=75, **_EDGE),
-    ("v3-4096", Combine(tokens=4096, **_V3)),
-    ("lite-32", Combine(tokens=32, **_LITE)),
-    *_each(_DENSE, "v3-32", Matmul, rows=32, depth=7168, columns=18432),
-    *_each(_DENSE, "v3-128", Matmul, rows=128, depth=7168, columns=18432),
-    *_each(_DENSE, "lite-2048", Matmul, rows=2048, depth=2048, columns=10944),
-    *_each(_ALL, "v3-32x4", GroupedMatmul, sizes=(4,) * 32, **_V3_GATE_UP),
-    *_each(_ALL, "lite-ragged", GroupedMatmul, sizes=_ragged(64, 0, 96), **_LITE_DOWN),
-    *_each(_ALL, "v3-8x4096", GroupedMatmul, sizes=(4096,) * 8, **_V3_GATE_UP),
+    ("edge-3", Route(tokens=3, experts=40, top_k=6, edge=True, **_SOFTMAX)),
+    ("edge-3", ChooseExperts(tokens=3, **_V3_ROUTER, edge=True)),
+    *_each("int8g128", "edge-75", Dispatch, tokens=75, **{**_EDGE, "hidden": 384}),
+    ("edge-75", Combine(tokens=75, **_EDGE)),
+    *_each("int8g128 bf16", "edge-5", Matmul, rows=5, **_EDGE_MATRIX),
+    *_each("int8g128", "edge-259", Matmul, rows=259, **_EDGE_MATRIX),
     *_each("int8g128 int4g32", "edge-13", GroupedMatmul, sizes=(3, 0, 1, 9, 0), **_EDGE_MATRIX),
     *_each("bf16 int4", "edge-175", GroupedMatmul, sizes=(0, 37, 1, 0, 130, 7), **_EDGE_MATRIX),
     *_each("int8", "edge-518", GroupedMatmul, sizes=(259, 0, 258, 1), **_EDGE_MATRIX),
+    *_each("int8g128 int8", "edge-5", PostProjection, tokens=5, **_GLM, hidden=200, edge=True),
+    *_paged("edge-granite", lengths=(1, 63, 0, 64, 65, 700), edge=True, **_GRANITE),
+    *((name, case(**sizes, **_NSA)) for case in _NSA_OPS for name, sizes in _NSA_EDGES.items()),
+    ("edge-keys", NsaCompress(lengths=(31, 0, 32, 2500, 47, 48, 999), width=192, edge=True)),
+    ("edge-odd", NsaCompress(lengths=(6, 7, 0, 1300, 9), width=128, block=7, stride=3, edge=True)),
+)
+
+# Together these have every regime and form that the supported models use.
+ACCELERATOR = _EDGES | _named(
+    *(
+        (f"{name}-{n}", Route(tokens=n, **rule))
+        for name, rule in _RULES.items()
+        for n in (128, 4096)
+    ),
+    ("lite-1", Route(tokens=1, **_RULES["lite"])),
+    ("v3-128", ChooseExperts(tokens=128, **_V3_ROUTER)),
+    ("v3-4096", ChooseExperts(tokens=4096, **_V3_ROUTER)),
+    *_each("int8g128", "v3-128", Dispatch, tokens=128, **_V3),
+    *_each("int8 int8g128 bf16", "v3-4096", Dispatch, tokens=4096, **_V3),
+    *_each("bf16", "lite-1", Dispatch, tokens=1, **_LITE),
+    ("v3-4096", Combine(tokens=4096, **_V3)),
+    ("lite-32", Combine(tokens=32, **_LITE)),
+    *((f"lite-{n}-f32", Combine(tokens=n, dtype="float32", **_LITE)) for n in (32, 2048)),
+    *_each(_DENSE, "v3-4", Matmul, rows=4, depth=7168, columns=18432),
+    *_each(_DENSE, "v3-128", Matmul, rows=128, depth=7168, columns=18432),
+    *_each(_DENSE, "lite-2048", Matmul, rows=2048, depth=2048, columns=10944),
+    *(c for n in _TOKENS for c in _each("int8g128 bf16", f"head-{n}", Matmul, rows=n, **_HEAD)),
+    *((f"router-{n}", Matmul(rows=n, **_ROUTER_MATRIX)) for n in (4, 128, 4096)),
+    *_each(_ALL, "v3-32x4", GroupedMatmul, sizes=(4,) * 32, **_V3_GATE_UP),
+    *_each(_ALL, "lite-ragged", GroupedMatmul, sizes=_ragged(64, 0, 96), **_LITE_DOWN),
+    *_each(_ALL, "v3-8x4096", GroupedMatmul, sizes=(4096,) * 8, **_V3_GATE_UP),
+    *(case for rows in (4, 48, 300) for case in _adapted(rows)),
+    *_each(_LOADED, "lite-1", MoeFfn, tokens=1, width=1408, **_LITE),
     *_each(_ALL, "v3-16", MoeFfn, tokens=16, **_V3_SHARE),
     *_each(_ALL, "lite-512", MoeFfn, tokens=512, width=1408, **_LITE),
     *_each(_ALL, "v3-2048", MoeFfn, tokens=2048, **_V3_SHARE),
-    *_each("int8g128", "edge-13", MoeFfn, tokens=13, width=200, **_EDGE),
-    ("lite-128x4096", MlaAttention(heads=16, lengths=(4096,) * 128)),
-    ("v3-128x4096", MlaAttention(heads=128, lengths=(4096,) * 128)),
+    *_mla("lite-128x4096", heads=16, lengths=(4096,) * 128),
+    *_mla("v3-128x4096", heads=128, lengths=(4096,) * 128),
     ("v3-48x4096-page4096", MlaAttention(heads=128, lengths=(4096,) * 48, page_size=4096)),
     ("v3-1x32768", MlaAttention(heads=128, lengths=(32768,))),
     ("glm-ragged-2q", MlaAttention(heads=20, lengths=_ragged(64, 2, 8192), queries=2)),
-    ("lite-prefill", MlaAttention(heads=16, lengths=_ragged(4, 1000, 4096), queries=1000)),
-    ("v3-prefill", MlaAttention(heads=128, lengths=(512, 3000), queries=512)),
-    ("lite-128x4096-int8", MlaAttention(heads=16, lengths=(4096,) * 128, int8_cache=True)),
-    ("v3-128x4096-int8", MlaAttention(heads=128, lengths=(4096,) * 128, int8_cache=True)),
-    ("v3-prefill-int8", MlaAttention(heads=128, lengths=(512, 3000), queries=512, int8_cache=True)),
-    (
-        "edge-decode-int8",
-        MlaAttention(heads=20, lengths=(1, 63, 0, 64, 65, 700), edge=True, int8_cache=True),
-    ),
-    (
-        "edge-prefill-int8",
-        MlaAttention(heads=20, lengths=(37, 100, 300), queries=37, edge=True, int8_cache=True),
-    ),
-    ("edge-decode", MlaAttention(heads=20, lengths=(1, 63, 0, 64, 65, 700), edge=True)),
-    ("edge-prefill", MlaAttention(heads=20, lengths=(37, 100, 300), queries=37, edge=True)),
-    ("granite-ragged", PagedAttention(lengths=_ragged(64, 1, 4096), **_GRANITE)),
-    ("granite-prefill", PagedAttention(lengths=(512, 3000), queries=512, **_GRANITE)),
+    *_mla("lite-prefill", heads=16, lengths=_ragged(4, 1000, 4096), queries=1000),
+    *_mla("v3-prefill", heads=128, lengths=(512, 3000), queries=512),
+    *_paged("granite-ragged", lengths=_ragged(64, 1, 4096), **_GRANITE),
+    *_paged("granite-prefill", lengths=(512, 3000), queries=512, **_GRANITE),
+    ("granite-share-ragged", PagedAttention(lengths=_ragged(64, 1, 4096), **_GRANITE_SHARE)),
+    ("granite-share-prefill", PagedAttention(lengths=(512, 3000), queries=512, **_GRANITE_SHARE)),
     ("nsa-window", PagedAttention(lengths=_ragged(64, 1, 4096), window=512, **_NSA)),
+    ("nsa-window-prefill", PagedAttention(**_NSA_SIZES["nsa-prefill"], window=512, **_NSA)),
     *((name, case(**sizes, **_NSA)) for case in _NSA_OPS for name, sizes in _NSA_SIZES.items()),
     ("keys-65536", NsaCompress(lengths=(65536,), width=192)),
     ("values-ragged", NsaCompress(lengths=_ragged(32, 1, 4096), width=128)),
     ("keys-decode", NsaCompress(lengths=(32, 0) * 32, width=192)),
-    ("edge-keys", NsaCompress(lengths=(31, 0, 32, 2500, 47, 48, 999), width=192, edge=True)),
-    ("edge-odd", NsaCompress(lengths=(6, 7, 0, 1300, 9), width=128, block=7, stride=3, edge=True)),
+    ("values-decode", NsaCompress(lengths=(32, 0) * 32, width=128)),
     *_each(_DENSE, "v3-32", PostProjection, tokens=32, heads=128, hidden=7168),
     *_each(_DENSE, "v3-128", PostProjection, tokens=128, heads=128, hidden=7168),
     *_each(_DENSE, "lite-2048", PostProjection, tokens=2048, heads=16, hidden=2048),
-    *_each("int8", "edge-5", PostProjection, tokens=5, heads=20, value=256, hidden=200, edge=True),
+    *(
+        case
+        for n in _TOKENS
+        for case in _each(
+            "int8g128 bf16", f"glm-{n}", PostProjection, tokens=n, hidden=2048, **_GLM
+        )
+    ),
 )
 
 _SMALL: dict[str, Any] = {"hidden": 1024, "experts": 16, "top_k": 4}
@@ -155,6 +231,29 @@ CPU = _named(
 
 def select(platform: str, patterns: Sequence[str]) -> dict[str, Case]:
     return matching(CPU if platform == "cpu" else ACCELERATOR, patterns)
+
+
+def with_edges(platform: str, chosen: Mapping[str, Case]) -> dict[str, Case]:
+    """The edge workloads of the chosen ops, then the chosen workloads."""
+    ops = {case.op for case in chosen.values()}
+    edges = {n: case for n, case in select(platform, ()).items() if case.edge and case.op in ops}
+    return edges | dict(chosen)
+
+
+def in_another_form(
+    case: Case, *, dtype: str | None, page_size: int | None, group_size: int | None
+) -> Case:
+    """Each setting that is given replaces the case's bfloat16, pages or groups, if it has any."""
+    changes: dict[str, Any] = {}
+    if dtype and case.dtype == "bfloat16":
+        changes["dtype"] = dtype
+    if dtype and getattr(case, "rows_dtype", None) == "bfloat16":
+        changes["rows_dtype"] = dtype
+    if page_size and hasattr(case, "page_size"):
+        changes["page_size"] = page_size
+    if group_size and (recipe := getattr(case, "recipe", Recipe())).group_size:
+        changes["recipe"] = Recipe(recipe.kind, group_size, recipe.activation_group and group_size)
+    return dataclasses.replace(case, **changes)
 
 
 def matching(available: Mapping[str, T], patterns: Sequence[str]) -> dict[str, T]:

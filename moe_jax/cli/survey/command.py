@@ -2,15 +2,17 @@
 
 import argparse
 import dataclasses
+import functools
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 from moe_jax.cli.survey import report
 from moe_jax.measure import runner, workloads
+from moe_jax.measure.results import Result
 from moe_jax.measure.runner import Device
-from moe_jax.measure.trial import Result
+from moe_jax.measure.trial import OpTrial
+from moe_jax.native import limits
 
 _MOST_DEFAULT_JOBS = 16  # each job holds a CUDA context of about 0.5 GB
 
@@ -21,7 +23,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_running_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "patterns",
         nargs="*",
@@ -31,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs",
         type=positive,
-        default=min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS),
+        default=min(limits.cpu_count(), _MOST_DEFAULT_JOBS),
         help="workloads that compile at once (default: %(default)s); one at a time runs",
     )
     parser.add_argument(
@@ -39,8 +41,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive,
         default=300,
         metavar="SECONDS",
-        help="the longest a workload may take to compile (default: %(default)s); "
-        "each variant then has a tenth of that to run",
+        help="the longest a workload may take to compile (default: %(default)s)",
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_running_arguments(parser)
+    parser.add_argument(
+        "--dtype", choices=["float16", "float32"], help="in place of the workloads' bfloat16"
+    )
+    parser.add_argument(
+        "--page-size", type=positive, metavar="N", help="in place of the workloads' page sizes"
+    )
+    parser.add_argument(
+        "--group-size", type=positive, metavar="N", help="in place of the workloads' group sizes"
     )
     parser.add_argument(
         "--save", type=Path, metavar="FILE", help="append each result to FILE as a line of JSON"
@@ -51,25 +65,31 @@ def survey(
     args: argparse.Namespace,
     *,
     tune: bool,
-    on_progress: Callable[[Device, list[Result], set[str]], None] = lambda *_: None,
+    on_progress: Callable[[Device, list[Result]], None] = lambda *_: None,
 ) -> tuple[Device, list[Result]]:
-    """Prints the table. `on_progress` gets the results so far, and the ops still to come."""
+    """Prints the table. `on_progress` gets the results so far, after each workload."""
     if args.save:
         args.save.touch()  # a bad path should fail before the work, not after
     device = runner.describe_device(measure=tune, timeout=args.timeout)
     chosen = workloads.select(device.platform, args.patterns)
-    table = report.Table(chosen, device.copy_bandwidth)
+    if tune:  # Nothing is unlocked that has not met the awkward sizes.
+        chosen = workloads.with_edges(device.platform, chosen)
+    form = {"dtype": args.dtype, "page_size": args.page_size, "group_size": args.group_size}
+    trials = {
+        name: functools.partial(OpTrial, name, workloads.in_another_form(case, **form), tune=tune)
+        for name, case in chosen.items()
+    }
+    table = report.Table(chosen, device.copy_bandwidth, timed=tune)
     print(report.title(device), table.header(), sep="\n", flush=True)
     results: list[Result] = []
-    finished = runner.run(chosen, device, tune=tune, jobs=args.jobs, timeout=args.timeout)
-    for done, new in enumerate(finished, 1):
+    for new in runner.run(trials, device, jobs=args.jobs, timeout=args.timeout):
         results += new
         print(table.rows(new), flush=True)
         if args.save:
             with args.save.open("a") as file:
                 for result in new:
                     print(json.dumps(vars(device) | dataclasses.asdict(result)), file=file)
-        on_progress(device, results, {case.op for case in list(chosen.values())[done:]})
+        on_progress(device, results)
     return device, results
 
 
