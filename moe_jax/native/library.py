@@ -12,21 +12,6 @@ from moe_jax import native
 from moe_jax.native import limits
 
 _FILE = "libmoe_jax_native.so"
-_HANDLERS = (
-    "route",
-    "dispatch",
-    "combine",
-    "grouped_matmul",
-    "head_matmul",
-    "moe_ffn",
-    "write_cache",
-    "compress",
-    "attention",
-    "compressed_attention",
-    "selected_attention",
-    "probe_read",
-    "probe_arithmetic",
-)
 
 
 def path() -> Path:
@@ -50,11 +35,12 @@ def unavailable() -> str | None:
         library = _load()
     except OSError as error:
         return f"the native library does not load: {error}"
+    except AttributeError as error:
+        return f"the native library is from an older moe-jax ({error}); run `make native`"
     use_instruction_set(requested_instruction_set())
     limit_threads(limits.cpu_count())
-    for name in _HANDLERS:
-        handler = jax.ffi.pycapsule(getattr(library, f"moe_jax_{name}"))
-        jax.ffi.register_ffi_target(f"moe_jax_{name}", handler, platform="cpu")
+    for name in library.moe_jax_handlers().decode().split():
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return None
 
 
@@ -90,6 +76,7 @@ def limit_threads(count: int) -> None:
 @functools.cache
 def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(str(path()))
+    library.moe_jax_handlers.restype = ctypes.c_char_p
     library.moe_jax_select_instruction_set.restype = ctypes.c_char_p
     library.moe_jax_instruction_set.restype = ctypes.c_char_p
     return library

@@ -20,28 +20,28 @@ class RelayedCall final : public Call {
           std::thread(std::move(task)).detach();
         }) {}
 
-  Array operand() override { return fetch(Request::kOperand); }
-  Array result() override { return results_.emplace_back(fetch(Request::kResult)); }
+  Array operand() override { return fetch(Message::kOperand); }
+  Array result() override { return results_.emplace_back(fetch(Message::kResult)); }
   int64_t integer(std::string_view name) const override {
-    return ask(Request::kInteger, name).receive<int64_t>();
+    return ask(Message::kInteger, name).receive<int64_t>();
   }
   const int64_t* integers(std::string_view name, size_t count) const override {
-    ask(Request::kIntegers, name).send(count);
+    ask(Message::kIntegers, name).send(count);
     return receive_integers().data();
   }
   float real(std::string_view name) const override {
-    return ask(Request::kReal, name).receive<float>();
+    return ask(Message::kReal, name).receive<float>();
   }
   const Pool& pool() const override { return pool_; }
 
   void finish() {
-    wire_.send(Request::kDone);
+    wire_.send(Message::kDone);
     for (const Array& result : results_) wire_.write(result.data, bytes_of(result));
   }
 
  private:
-  Wire& ask(Request request, std::string_view name) const {
-    wire_.send(request);
+  Wire& ask(Message message, std::string_view name) const {
+    wire_.send(message);
     wire_.send_text(name);
     return wire_;
   }
@@ -50,8 +50,8 @@ class RelayedCall final : public Call {
     return lists_.emplace_back(wire_.receive_list<std::vector<int64_t>>());
   }
 
-  Array fetch(Request request) {
-    wire_.send(request);
+  Array fetch(Message message) {
+    wire_.send(message);
     Array array = wire_.receive<Array>();
     array.dims = receive_integers().data();
     const size_t bytes = bytes_of(array);
@@ -70,7 +70,7 @@ class RelayedCall final : public Call {
 
 void serve() {
 #define ENTRY(op) {#op, op},
-  const std::map<std::string, void (*)(Call&)> ops{FOR_EACH_OP(ENTRY)};
+  const std::map<std::string, void (*)(Call&)> ops{MOE_FOR_EACH_HANDLER(ENTRY)};
   Wire wire{stdin, stdout};
   flush_subnormals_to_zero();
   while (std::ungetc(std::getchar(), stdin) != EOF) {
@@ -80,7 +80,7 @@ void serve() {
       op(call);
       call.finish();
     } catch (const std::exception& error) {
-      wire.send(Request::kFailed);
+      wire.send(Message::kFailed);
       wire.send_text(error.what());
     }
     std::fflush(stdout);

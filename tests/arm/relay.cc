@@ -47,29 +47,29 @@ void send_array(Wire& wire, const Array& array) {
 void answer(Wire& wire, Call& call) {
   std::vector<Array> results;
   for (;;) {
-    switch (wire.receive<Request>()) {
-      case Request::kOperand:
+    switch (wire.receive<Message>()) {
+      case Message::kOperand:
         send_array(wire, call.operand());
         break;
-      case Request::kResult:
+      case Message::kResult:
         send_array(wire, results.emplace_back(call.result()));
         break;
-      case Request::kInteger:
+      case Message::kInteger:
         wire.send(call.integer(wire.receive_text()));
         break;
-      case Request::kIntegers: {
+      case Message::kIntegers: {
         const std::string name = wire.receive_text();
         const auto count = wire.receive<size_t>();
         wire.send_list(call.integers(name, count), count);
         break;
       }
-      case Request::kReal:
+      case Message::kReal:
         wire.send(call.real(wire.receive_text()));
         break;
-      case Request::kDone:
+      case Message::kDone:
         for (const Array& result : results) wire.read(result.data, bytes_of(result));
         return;
-      case Request::kFailed:
+      case Message::kFailed:
         throw std::invalid_argument(wire.receive_text());
     }
   }
@@ -95,7 +95,7 @@ void relay(const char* op, Call& call) {
 
 #define RELAY(op) \
   void op(Call& call) { relay(#op, call); }
-FOR_EACH_OP(RELAY)
+MOE_FOR_EACH_HANDLER(RELAY)
 
 const Kernels* supported_kernels(int index) {
   return size_t(index) < std::size(processors) ? &processors[index] : nullptr;

@@ -7,7 +7,6 @@ library (relay.cc) passes each of XLA's calls to it. Needs Debian's `qemu-user` 
 
 import concurrent.futures
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -28,11 +27,6 @@ WITH_DOT_PRODUCT, WITHOUT_DOT_PRODUCT = "neoverse-n1", "cortex-a53"
 NOT_RELAYED = ["test_library.py", "test_packing.py"]
 
 
-def define_ops():
-    ops = re.findall(r"^void (\w+)\(Call& call\);", (SOURCE / "call.h").read_text(), re.MULTILINE)
-    return "-DFOR_EACH_OP(DO)=" + " ".join(f"DO({op})" for op in ops)
-
-
 def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -49,7 +43,7 @@ def guest(tmp_path_factory):
         # The NEON kernels are built as they ship, and the rest quickly.
         level = "-O3" if source.name == "neon.cc" else "-O1"
         output = folder / f"{source.parent.name}-{source.stem}.o"
-        run(CROSS_COMPILER, *FLAGS, define_ops(), level, "-c", source, "-o", output)
+        run(CROSS_COMPILER, *FLAGS, level, "-c", source, "-o", output)
         return output
 
     sources = [HERE / "guest.cc", *sorted(set(SOURCE.rglob("*.cc")) - {SOURCE / "bindings.cc"})]
@@ -64,7 +58,6 @@ def relay(guest):
     library = guest.with_name("relay.so")
     run(
         *("g++", *FLAGS, "-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), "-o", library),
-        define_ops(),
         f'-DGUEST_PATH="{guest}"',
         f'-DWITH_DOT_PRODUCT="{WITH_DOT_PRODUCT}"',
         f'-DWITHOUT_DOT_PRODUCT="{WITHOUT_DOT_PRODUCT}"',

@@ -15,7 +15,7 @@
 
 namespace moe {
 
-enum class Request { kOperand, kResult, kInteger, kIntegers, kReal, kDone, kFailed };
+enum class Message { kOperand, kResult, kInteger, kIntegers, kReal, kDone, kFailed };
 
 // Both ends are little-endian and have the same sizes, so values travel as their bytes.
 struct Wire {

@@ -1,4 +1,4 @@
-// The library's exported symbols: one XLA FFI handler per op, and its two settings.
+// The library's exported symbols: one XLA FFI handler per op, their list, and its two settings.
 #include <atomic>
 #include <climits>
 #include <string>
@@ -85,21 +85,12 @@ ffi::Error handle(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::Rem
 #define MOE_EXPORT(op)                    \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(          \
       moe_jax_##op, moe::handle<moe::op>, \
-      xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())
+      xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+MOE_FOR_EACH_HANDLER(MOE_EXPORT)
 
-MOE_EXPORT(route);
-MOE_EXPORT(dispatch);
-MOE_EXPORT(combine);
-MOE_EXPORT(grouped_matmul);
-MOE_EXPORT(head_matmul);
-MOE_EXPORT(moe_ffn);
-MOE_EXPORT(write_cache);
-MOE_EXPORT(compress);
-MOE_EXPORT(attention);
-MOE_EXPORT(compressed_attention);
-MOE_EXPORT(selected_attention);
-MOE_EXPORT(probe_read);
-MOE_EXPORT(probe_arithmetic);
+// The handlers' symbols, with spaces between them.
+#define MOE_SYMBOL(op) "moe_jax_" #op " "
+extern "C" const char* moe_jax_handlers() { return MOE_FOR_EACH_HANDLER(MOE_SYMBOL); }
 
 // Returns the name of the set now in use, or null if this processor cannot run the one asked for.
 extern "C" const char* moe_jax_select_instruction_set(const char* name) {

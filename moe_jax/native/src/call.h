@@ -22,21 +22,17 @@ class Call {
   ~Call() = default;
 };
 
-// moe_jax/native/calls.py passes the operands and attributes that each of these takes.
-void route(Call& call);
-void dispatch(Call& call);
-void combine(Call& call);
-void grouped_matmul(Call& call);
-void head_matmul(Call& call);
-void moe_ffn(Call& call);
-void write_cache(Call& call);
-void compress(Call& call);
-void attention(Call& call);
-void compressed_attention(Call& call);
-void selected_attention(Call& call);
+// The only list of the handlers. In moe_jax/native, calls.py and probes.py pass their operands.
+// clang-format off
+#define MOE_FOR_EACH_HANDLER(DO)                                  \
+  DO(route) DO(dispatch) DO(combine)                              \
+  DO(grouped_matmul) DO(head_matmul) DO(moe_ffn)                  \
+  DO(write_cache) DO(compress)                                    \
+  DO(attention) DO(compressed_attention) DO(selected_attention)   \
+  DO(probe_read) DO(probe_arithmetic)
+// clang-format on
 
-// And moe_jax/native/probes.py those of these.
-void probe_read(Call& call);
-void probe_arithmetic(Call& call);
+#define MOE_DECLARE(handler) void handler(Call& call);
+MOE_FOR_EACH_HANDLER(MOE_DECLARE)
 
 }  // namespace moe

@@ -8,9 +8,10 @@ static_assert(kValuePadding % kSumColumns == 0 && kValuePadding % (2 * kPair) ==
 
 // Updates kVectors vectors of kRows rows of sums, from row `first` on. weight(row, key) gives a
 // probability, and read(key, vectors) a value. Every sum takes its terms in the order of the keys.
-template <int kRows, int kVectors, class Weight, class Read>
-MOE_INLINE void sum_tile(const Scores& scores, int64_t first, const float* decay, Weight weight,
-                         Read read, float* out, int64_t out_stride, Prefetcher& prefetcher) {
+template <int kRows, int kVectors, class Probability, class Read>
+MOE_INLINE void sum_tile(const Scores& scores, int64_t first, const float* decay,
+                         Probability weight, Read read, float* out, int64_t out_stride,
+                         Prefetcher& prefetcher) {
   Floats sums[kRows][kVectors];
   MOE_UNROLL for (int row = 0; row < kRows; ++row) {
     MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
