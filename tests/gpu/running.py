@@ -4,15 +4,9 @@ import jax
 import pytest
 
 import moe_jax as mj
-from moe_jax.ops import backends
-from tests.ops.harness import Runner, assert_close
+from tests.ops.harness import Runner, assert_close, needs_pallas
 
-REASON = backends.load("hopper").unavailable()
-MARKS = [
-    pytest.mark.pallas,
-    pytest.mark.timeout(300),
-    pytest.mark.skipif(bool(REASON), reason=str(REASON)),
-]
+MARKS = [pytest.mark.pallas, pytest.mark.timeout(300), needs_pallas]
 run = Runner("pallas", None if jax.default_backend() == "gpu" else "hopper")
 
 

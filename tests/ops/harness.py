@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from pathlib import Path
 
 import chex
@@ -12,6 +13,8 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.ops.core import choice
+from moe_jax.ops.core.target import Target
+from tests.ops import refusals
 
 DATA = Path(__file__).parent.parent / "data"
 FLOATS = ["float32", "bfloat16", "float16"]
@@ -21,6 +24,10 @@ TOLERANCE = {"float32": 1e-5, "bfloat16": 2.0**-6, "float16": 2.0**-9}
 # Where a computed value is quantized, its last bit can move a code by one step in 127.
 REQUANTIZED = 1 / 127
 
+# The back ends are not asked, or one that called itself unavailable would skip its own tests.
+PALLAS_IS_TOO_OLD = jax.__version_info__ < (0, 11, 2)
+needs_pallas = pytest.mark.skipif(PALLAS_IS_TOO_OLD, reason="jax is too old for Pallas")
+
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
@@ -29,7 +36,8 @@ class Runner:
 
     def __call__(self, op, *args, **kwargs):
         with self.context():
-            self.skip_if_pallas_refuses(op, *args, **kwargs)
+            if self.implementation == "pallas":
+                self.check_refusal(op, *args, **kwargs)
             return jax.block_until_ready(op(*args, implementation=self.implementation, **kwargs))
 
     def check(self, op, *args, tolerance=None, **kwargs):
@@ -52,14 +60,19 @@ class Runner:
                 stack.enter_context(choice.interpreting(self.interpreter))
             yield
 
-    def skip_if_pallas_refuses(self, op, *args, **kwargs):
-        if self.implementation == "pallas":
-            try:
-                mj.explain(lambda: op(*args, implementation="pallas", **kwargs))
-            except ValueError as error:
-                if "cannot use implementation" not in str(error):
-                    raise
-                pytest.skip(str(error))
+    def check_refusal(self, op, *args, **kwargs):
+        """By tracing alone. A refusal skips the test if it is listed, and otherwise fails it."""
+        backend = self.interpreter or Target.expected_for(()).backend
+        if backend is None or PALLAS_IS_TOO_OLD:
+            pytest.skip("this device or this jax has no Pallas kernels")
+        refusal = None
+        try:
+            mj.explain(lambda: op(*args, implementation="pallas", **kwargs))
+        except ValueError as error:
+            if not (match := re.match(r"(\w+) cannot use implementation.*?: (.*)", str(error))):
+                raise
+            refusal = match.groups()
+        refusals.check(backend, refusal, refusals.current_case())
 
 
 def assert_close(actual, expected, tolerance=None):

@@ -16,12 +16,11 @@ from moe_jax.measure.attention_cases import MlaAttention, PagedAttention
 from moe_jax.measure.cases import MoeFfn, Recipe
 from moe_jax.ops.backends import native
 from moe_jax.ops.core.tuning import Entry
-from tests.ops.harness import DATA, normal, weight
+from tests.ops.harness import DATA, needs_pallas, normal, weight
 
 X, W = normal(0, 4, 128), weight(1, 128, 128)
 LOGITS = jax.ShapeDtypeStruct((8, 64), jnp.float32)
 UNTESTED_HOPPER, TPU = "NVIDIA H20", "TPU v6 lite"
-needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="jax is too old")
 
 
 @pytest.fixture(autouse=True)

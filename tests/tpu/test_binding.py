@@ -11,9 +11,10 @@ import moe_jax as mj
 from moe_jax.measure import workloads
 from moe_jax.ops.backends import tpu
 from moe_jax.ops.core.explain import trace_calls
+from tests.ops.harness import needs_pallas
 
 pytestmark = [
-    pytest.mark.skipif(bool(tpu.unavailable()), reason="jax is too old"),
+    needs_pallas,
     pytest.mark.usefixtures("every_tpu_kernel"),
 ]
 BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
