@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from moe_jax.quant import QArray, Weight
+from moe_jax.quant import QArray, Weight, effective_group
 
 _FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 _INT32 = np.iinfo(np.int32)
@@ -64,7 +64,7 @@ def rows(name: str, x: Any) -> Array | QArray:
 
 
 def int8_cache(name: str, cache: QArray) -> QArray:
-    is_grouped = cache.group_size is not None and cache.group_size < cache.shape[cache.axis]
+    is_grouped = effective_group(cache.group_size, cache.shape[cache.axis])
     if cache.kind != "int8" or cache.axis != -1 or is_grouped or cache.ndim < 3:
         raise ValueError(
             f"a quantized {name} must be int8 [P, S, ..., width] with one scale along its last "

@@ -130,6 +130,11 @@ def is_integer(w: Any) -> bool:
     return isinstance(w, QArray) and w.kind != "fp8"
 
 
+def effective_group(group_size: int | None, length: int) -> int | None:
+    """A group that covers the whole axis is no group."""
+    return group_size if group_size and group_size < length else None
+
+
 def checked_format(kind: Kind, axis: int, group_size: int | None, ndim: int) -> Format:
     if kind not in tuple(CODE_DTYPES):
         raise ValueError(f"kind must be one of {tuple(CODE_DTYPES)}, got {kind!r}")

@@ -88,7 +88,7 @@ def merge_pieces(
     candidates = min(tiles, workers)
     resident = _RESIDENT_BLOCKS * wg.multiprocessors()
     parts = max(min(resident // (candidates * key_heads), tile_rows), 1)
-    spread = along_row(rank, 4 if rank % 512 == 0 else 1)[0].layout
+    along_rank = along_row(rank, 4 if rank % 512 == 0 else 1)[0].layout
 
     def merge(schedule: Schedule, piece_out: Ref, piece_lse: Ref, out: Ref, lse: Ref) -> None:
         shares = Shares(schedule)
@@ -113,7 +113,7 @@ def merge_pieces(
                     slot = _piece_slot(worker + jnp.minimum(n, count - 1), opens_tile=n == 0)
                     at = (slot * key_heads + key_head) * tile_rows + row
                     logs.append(jnp.where(n < count, piece_lse[at], -jnp.inf))
-                    values.append(load(piece_out.at[at], spread))
+                    values.append(load(piece_out.at[at], along_rank))
                 new_peak = peak
                 for log in logs:
                     new_peak = jnp.maximum(new_peak, log)
@@ -124,7 +124,7 @@ def merge_pieces(
                     total, sums = total + weight, sums + weight * value
                 return new_peak, total, sums
 
-            empty = jnp.finfo(jnp.float32).min, jnp.float32(0), wg.filled((rank,), 0, spread)
+            empty = jnp.finfo(jnp.float32).min, jnp.float32(0), wg.filled((rank,), 0, along_rank)
             batches = wg.ceil_div(count, _LOADS_IN_FLIGHT)
             peak, total, sums = lax.fori_loop(0, batches, add_pieces, empty)
             at = schedule.address(tile, key_head) + row

@@ -28,7 +28,7 @@ def combine(
     """Sums `weights * y[positions]` in float32. A position outside `y` adds nothing."""
     rows, width = y.shape
     tokens, top_k = positions.shape
-    spread, span = along_row(width, vector_length(y.dtype, width))
+    thread_map, span = along_row(width, vector_length(y.dtype, width))
     tile = span * min(tiles.vectors, width // span)
     blocks_per_token = width // tile
 
@@ -38,12 +38,12 @@ def combine(
 
         @share(lax.rem(block, blocks_per_token), tile, width)
         def add_slots(columns: Any) -> None:
-            total = spread.broadcast(jnp.float32(0), (tile,))
+            total = thread_map.broadcast(jnp.float32(0), (tile,))
             # No branches, so that all the slots' loads are in flight together.
             for k in range(top_k):
                 row = positions_ref[token, k]
                 used = (row >= 0) & (row < rows)
-                values = spread.load(y_ref.at[jnp.where(used, row, 0), columns])
+                values = thread_map.load(y_ref.at[jnp.where(used, row, 0), columns])
                 total += jnp.where(used, values.astype(jnp.float32) * weights_ref[token, k], 0.0)
             store(out_ref.at[token, columns], total.astype(out_ref.dtype))
 

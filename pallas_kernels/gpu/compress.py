@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.lanes import FEW_BLOCKS, LANES, THREADS, Spread, plgpu
+from pallas_kernels.gpu.lanes import FEW_BLOCKS, LANES, THREADS, ThreadMap, plgpu
 
 MAX_BLOCK = 64  # Each weight takes a register,
 MAX_OPEN_WINDOWS = 8  # and each open window up to eight.
@@ -48,7 +48,7 @@ def compress(
     vector = _vector_length(x, stride)
     vectors = heads * width // vector
     threads = min(THREADS, lanes.floor_power_of_two(vectors))
-    spread = Spread((max(threads // LANES, 1), 1), (min(threads, LANES), 1), vector)
+    thread_map = ThreadMap((max(threads // LANES, 1), 1), (min(threads, LANES), 1), vector)
     shape, open_windows = (threads, vector), pl.cdiv(block, stride)
     column_tiles = vectors // threads
     run = tiles.rows or min(pl.cdiv(rows * column_tiles, FEW_BLOCKS), 8)
@@ -59,8 +59,8 @@ def compress(
 
         @lanes.share(lax.rem(index, column_tiles), threads, vectors)
         def walk(columns: Any) -> None:
-            zeros = spread.broadcast(jnp.float32(0), shape)
-            per_thread = spread.layout.reduce(1)
+            zeros = thread_map.broadcast(jnp.float32(0), shape)
+            per_thread = thread_map.layout.reduce(1)
             weights = [lanes.load(weight_ref.at[j, columns], per_thread) for j in range(block)]
 
             def advance(first: Array, sums: Sums) -> Sums:
@@ -69,9 +69,9 @@ def compress(
                 # No branches, so that all the loads are in flight together. A token past the
                 # sequence's end reaches only windows that are never stored.
                 for j in range(stride):
-                    token = spread.load(x_ref.at[jnp.minimum(first + j, tokens - 1), columns])
+                    token = thread_map.load(x_ref.at[jnp.minimum(first + j, tokens - 1), columns])
                     for age, factor in enumerate(weights[j::stride]):
-                        factor = spread.broadcast(factor, shape, 0)
+                        factor = thread_map.broadcast(factor, shape, 0)
                         totals[age] += factor * token.astype(jnp.float32)
                 return tuple(totals)
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int8, Int32, Shaped
 
@@ -23,9 +24,8 @@ from pallas_kernels.gpu.lanes import (
     FEW_BLOCKS,
     LANES,
     WARPS,
-    Spread,
+    ThreadMap,
     along_row,
-    divide,
     floor_power_of_two,
     load,
     share,
@@ -34,6 +34,8 @@ from pallas_kernels.gpu.lanes import (
     vector_length,
     window,
 )
+from pallas_kernels.jax_private import _lift_fast_instr, _pointwise
+from pallas_kernels.mode import interpreting
 
 MAX_EXPERTS = 2**18  # an expert and a slot share one int32 sort key
 _ONE_LAUNCH_SLOTS = 4096  # all pairs are compared up to here; longer inputs go in chunks
@@ -77,8 +79,8 @@ def _rank_chunks(ids: Array, num_experts: int, num_bins: int) -> tuple[Array, Ar
     slot_tile, bin_tile = (tile_for(n, _RANKS_PER_BLOCK) for n in (slots, num_bins))
     slot_blocks = slots // slot_tile
 
-    def spread_for(tile: int) -> Spread:
-        return Spread((min(WARPS, tile), 1), (1, min(LANES, step)))
+    def thread_map_for(tile: int) -> ThreadMap:
+        return ThreadMap((min(WARPS, tile), 1), (1, min(LANES, step)))
 
     def read(ref: Any, part: Any, layout: Any) -> tuple[Array, Array]:
         expert = load(ref.at[part], layout)
@@ -87,18 +89,20 @@ def _rank_chunks(ids: Array, num_experts: int, num_bins: int) -> tuple[Array, Ar
 
     def count(ref: Any, matches: Callable[[Array, Array], Array], tile: int) -> Array:
         """For each of `tile` questions, the number of (expert, slot) pairs that match it."""
-        spread, shape = spread_for(tile), (tile, step)
+        thread_map, shape = thread_map_for(tile), (tile, step)
 
         def count_step(i: Any) -> Array:
-            expert, slot = read(ref, window(i, step, slots), spread.layout.reduce(0))
+            expert, slot = read(ref, window(i, step, slots), thread_map.layout.reduce(0))
             if slots % step:
                 expert = jnp.where(slot < i * step, num_experts + 1, expert)  # counted a step ago
-            found = matches(spread.broadcast(expert, shape, 1), spread.broadcast(slot, shape, 1))
+            found = matches(
+                thread_map.broadcast(expert, shape, 1), thread_map.broadcast(slot, shape, 1)
+            )
             return jnp.where(found, 1, 0).sum(axis=1)
 
         if slots == step:
             return count_step(0)
-        none = plgpu.layout_cast(jnp.zeros(tile, jnp.int32), spread.layout.reduce(1))
+        none = plgpu.layout_cast(jnp.zeros(tile, jnp.int32), thread_map.layout.reduce(1))
         return lax.fori_loop(0, pl.cdiv(slots, step), lambda i, n: n + count_step(i), none)
 
     def body(ids_ref: Any, positions_ref: Any, counts_ref: Any) -> None:
@@ -106,14 +110,14 @@ def _rank_chunks(ids: Array, num_experts: int, num_bins: int) -> tuple[Array, Ar
         ref = ids_ref.at[chunk]
 
         def rank_slots(part: Any) -> None:
-            spread = spread_for(slot_tile)
-            expert, slot = read(ref, part, spread.layout.reduce(1))
-            keys = spread.broadcast(expert * slots + slot, (slot_tile, step), 0)
+            thread_map = thread_map_for(slot_tile)
+            expert, slot = read(ref, part, thread_map.layout.reduce(1))
+            keys = thread_map.broadcast(expert * slots + slot, (slot_tile, step), 0)
             rank = count(ref, lambda e, s: e * slots + s < keys, slot_tile)
             store(positions_ref.at[chunk, part], jnp.where(expert == num_experts, -1 - rank, rank))
 
         def count_experts(part: Any) -> None:
-            bins = part.start + spread_for(bin_tile).iota((bin_tile, step), 0)
+            bins = part.start + thread_map_for(bin_tile).iota((bin_tile, step), 0)
             store(counts_ref.at[chunk, part], count(ref, lambda e, _: e == bins, bin_tile))
 
         lax.cond(
@@ -154,7 +158,7 @@ def _or_zeros(used: Array | None, x: Array) -> Array:
 def scatter_rows(x: Shaped[Array, "T H"], positions: Int32[Array, "T K"]) -> Shaped[Array, "M H"]:
     """Copies each token to its rows, as `plan` gave them. Skipped slots' rows are zero."""
     tokens, width = x.shape
-    spread, tile = along_row(width, vector_length(x.dtype, width))
+    thread_map, tile = along_row(width, vector_length(x.dtype, width))
     blocks_per_token = width // tile
 
     def body(x_ref: Any, positions_ref: Any, rows_ref: Any) -> None:
@@ -163,7 +167,7 @@ def scatter_rows(x: Shaped[Array, "T H"], positions: Int32[Array, "T K"]) -> Sha
 
         @share(lax.rem(block, blocks_per_token), tile, width)
         def copy(columns: Any) -> None:
-            values = spread.load(x_ref.at[token, columns])
+            values = thread_map.load(x_ref.at[token, columns])
             for row, used in _destinations(positions_ref, token):
                 store(rows_ref.at[row, columns], _or_zeros(used, values))
 
@@ -197,8 +201,8 @@ def quantize_rows(
     else:
         shape = (pl.cdiv(width, group_size), group_size)
         x = jnp.pad(x, ((0, 0), (0, -width % group_size))).reshape(tokens, *shape)
-        groups, (spread, span) = shape[0], _group_spread(x)
-        tiles = _GROUPED_PER_THREAD * spread.lanes[1] // group_size
+        groups, (thread_map, span) = shape[0], _group_thread_map(x)
+        tiles = _GROUPED_PER_THREAD * thread_map.lanes[1] // group_size
         if tiles > 1 and (tokens > FEW_BLOCKS or groups % span):
             span = max(span, groups // pl.cdiv(groups, span * tiles))
         body, blocks = functools.partial(_quantize_groups, span), tokens * (groups // span)
@@ -221,12 +225,27 @@ def _magnitude_bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) & np.int32(2**31 - 1)
 
 
+def _divide(numerator: float, x: Array, layout: Any) -> Array:
+    """`numerator / x`, correctly rounded. A plain float32 division may be two units out."""
+    if interpreting():
+        return lax.optimization_barrier(numerator / x)
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+    )
+    def quotient(_: Any, x: Any) -> Any:
+        top = x.splat(mgpu.c(numerator, x.mlir_dtype), x.shape, x.layout)
+        return _pointwise(top, _lift_fast_instr("div.rn.f32"), x)
+
+    return quotient(x)
+
+
 def _multiplier_and_scale(amax_bits: Array, layout: Any) -> tuple[Array, Array]:
     """Vanishing values get zero codes and scale 0; with NaN or Inf, zero codes and scale NaN."""
     amax = lax.bitcast_convert_type(amax_bits, jnp.float32)
     usable = (amax >= _SMALLEST_AMAX) & (amax < jnp.inf)
-    multiplier = divide(127.0, jnp.where(usable, amax, 1.0), layout)
-    scale = jnp.where(usable, divide(1.0, multiplier, layout), amax - amax)
+    multiplier = _divide(127.0, jnp.where(usable, amax, 1.0), layout)
+    scale = jnp.where(usable, _divide(1.0, multiplier, layout), amax - amax)
     return jnp.where(usable, multiplier, 0.0), scale
 
 
@@ -237,19 +256,19 @@ def _to_codes(x: Array, multiplier: Array) -> Array:
 
 def _quantize_whole_row(x_ref: Any, positions_ref: Any, codes_ref: Any, scales_ref: Any) -> None:
     token, width = lax.axis_index("block"), x_ref.shape[1]
-    spread, tile = along_row(width, vector_length(x_ref.dtype, width))
+    thread_map, tile = along_row(width, vector_length(x_ref.dtype, width))
     tiles = pl.cdiv(width, tile)
     destinations = _destinations(positions_ref, token)
 
     def read(i: Any) -> Array:
-        return spread.load(x_ref.at[token, window(i, tile, width)])
+        return thread_map.load(x_ref.at[token, window(i, tile, width)])
 
     def write(i: Any, values: Array) -> None:
         codes = _to_codes(values, multiplier)
         for row, used in destinations:
             store(codes_ref.at[row, window(i, tile, width)], _or_zeros(used, codes))
 
-    if tiles * spread.vector <= _HELD_PER_THREAD:
+    if tiles * thread_map.vector <= _HELD_PER_THREAD:
         held = [read(i) for i in range(tiles)]
         amax = functools.reduce(jnp.maximum, map(_magnitude_bits, held))
         multiplier, scale = _multiplier_and_scale(amax.max(), plgpu.Layout.WG_SPLAT(()))
@@ -278,14 +297,14 @@ def group_refusal(x: Any, group_size: int) -> str | None:
     return None
 
 
-def _group_spread(x: Any) -> tuple[Spread, int]:
+def _group_thread_map(x: Any) -> tuple[ThreadMap, int]:
     """Neighbouring lanes share a group. Also returns the groups that a warpgroup spans."""
     _, groups, group_size = x.shape
     vector = vector_length(x.dtype, group_size)
     lanes = math.gcd(LANES, group_size // vector)
     tile = min(WARPS * LANES // lanes, floor_power_of_two(groups))
     per_warp = min(tile, LANES // lanes)
-    return Spread((tile // per_warp, 1), (per_warp, lanes), vector), tile
+    return ThreadMap((tile // per_warp, 1), (per_warp, lanes), vector), tile
 
 
 def _quantize_groups(
@@ -293,7 +312,7 @@ def _quantize_groups(
 ) -> None:
     """A block takes `span` groups of one token."""
     groups = x_ref.shape[1]
-    spread, tile = _group_spread(x_ref)
+    thread_map, tile = _group_thread_map(x_ref)
     block = lax.axis_index("block")
     token = lax.div(block, groups // span)
     destinations = _destinations(positions_ref, token)
@@ -302,11 +321,11 @@ def _quantize_groups(
     def quantize(mine: Any) -> None:
         starts = [window(i, tile, span).start for i in range(pl.cdiv(span, tile))]
         parts = [pl.ds(mine.start + start, tile) for start in starts]
-        held = [spread.load(x_ref.at[token, part]) for part in parts]
+        held = [thread_map.load(x_ref.at[token, part]) for part in parts]
         for part, values in zip(parts, held, strict=True):
             amax = _magnitude_bits(values).max(axis=1)
-            multiplier, scale = _multiplier_and_scale(amax, spread.layout.reduce(1))
-            codes = _to_codes(values, spread.broadcast(multiplier, values.shape, 0))
+            multiplier, scale = _multiplier_and_scale(amax, thread_map.layout.reduce(1))
+            codes = _to_codes(values, thread_map.broadcast(multiplier, values.shape, 0))
             for row, used in destinations:
                 store(codes_ref.at[row, part], _or_zeros(used, codes))
-                store(scales_ref.at[part, pl.ds(row, 1)], spread.column(_or_zeros(used, scale)))
+                store(scales_ref.at[part, pl.ds(row, 1)], thread_map.column(_or_zeros(used, scale)))

@@ -25,7 +25,7 @@ from pallas_kernels.gpu.matmul_operands import (
     CHANNELS,
     PANEL_BYTES,
     Activations,
-    Weights,
+    StoredWeights,
 )
 from pallas_kernels.gpu.matmul_plan import Plan, Shared, Tiling, shared_memory
 from pallas_kernels.gpu.registers import store_rows
@@ -54,7 +54,7 @@ class _Block:
         self,
         tiles: RowTiles | None,
         x: Activations,
-        weights: Sequence[Weights],
+        weights: Sequence[StoredWeights],
         out: Ref,
         shared: Shared,
         *,
@@ -293,7 +293,7 @@ def _run_block(*refs: Any, plan: Plan) -> None:
 
 def grouped_matmul(
     x: Activations,
-    weights: Sequence[Weights],
+    weights: Sequence[StoredWeights],
     group_sizes: Int32[Array, " E"] | None,
     *,
     out_dtype: DTypeLike,

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src import config as jax_config
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu
+
+from pallas_kernels.jax_private import TiledLayout
 
 plgpu: Any = mosaic_gpu  # its signatures vary with the version of jax
 
@@ -68,7 +68,7 @@ def tile_for(size: int, largest: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Spread:
+class ThreadMap:
     """How an array lies across a warpgroup: its warps and lanes along each axis.
 
     Each thread holds runs of `vector` elements of the last axis. Warps and lanes that are left
@@ -92,11 +92,11 @@ class Spread:
         tile = tuple(w * n for w, n in zip((*self.warps[:-1], last_warps), per_warp, strict=True))
 
         def axes(first: int, counts: tuple[int, ...], total: int) -> tuple[Any, ...]:
-            spread = range(first, first + rank - collapsed)
-            copies = [*counts[len(spread) :], total // math.prod(counts)]
-            return (*spread, *(plgpu.Replicated(n) for n in copies if n > 1))
+            split = range(first, first + rank - collapsed)
+            copies = [*counts[len(split) :], total // math.prod(counts)]
+            return (*split, *(plgpu.Replicated(n) for n in copies if n > 1))
 
-        tiled = mgpu.TiledLayout(
+        tiled = TiledLayout(
             plgpu.Tiling((tile, per_warp, (vector,))),
             axes(-2 * rank - 1, self.warps, WARPS),
             axes(-rank - 1, self.lanes, LANES),
@@ -121,11 +121,11 @@ class Spread:
         return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, axes), self.layout)
 
 
-def along_row(width: int, vector: int) -> tuple[Spread, int]:
+def along_row(width: int, vector: int) -> tuple[ThreadMap, int]:
     """Spreads one axis over as many threads as it fills. Also returns the elements they span."""
     threads = min(THREADS, floor_power_of_two(width // vector))
     lanes = min(threads, LANES)
-    return Spread((threads // lanes,), (lanes,), vector), threads * vector
+    return ThreadMap((threads // lanes,), (lanes,), vector), threads * vector
 
 
 def load(ref: Any, layout: Any) -> jax.Array:
@@ -142,23 +142,3 @@ def store(ref: Any, x: jax.Array) -> None:
         plgpu.store(ref, x, optimized=False)
     else:
         ref[...] = x
-
-
-def interpreting() -> bool:
-    """Whether the kernel being traced is for the interpreter, which cannot run inline code."""
-    return jax_config.pallas_tpu_interpret_mode_context_manager.value is not None  # GPU too
-
-
-def divide(numerator: float, x: jax.Array, layout: Any) -> jax.Array:
-    """`numerator / x`, correctly rounded. A plain float32 division may be two units out."""
-    if interpreting():
-        return lax.optimization_barrier(numerator / x)
-
-    @plgpu.inline_mgpu(
-        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
-    )
-    def quotient(_: Any, x: Any) -> Any:
-        top = x.splat(mgpu.c(numerator, x.mlir_dtype), x.shape, x.layout)
-        return top._pointwise(x._lift_fast_instr("div.rn.f32"), x)
-
-    return quotient(x)

@@ -43,7 +43,7 @@ class Activations:
     meta_fields=["bits", "group_size"],
 )
 @dataclasses.dataclass(frozen=True)
-class Weights:
+class StoredWeights:
     """16-bit floats [E, I, O] as they are, or panels [E * O / 64, panels * 64, 128] with scales."""
 
     values: Shaped[Array, "_ _ _"]

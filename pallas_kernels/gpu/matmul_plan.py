@@ -12,7 +12,7 @@ from pallas_kernels.gpu.matmul_operands import (
     LEAST_REGISTER_DEPTH,
     PANEL_BYTES,
     Activations,
-    Weights,
+    StoredWeights,
 )
 from pallas_kernels.gpu.warpgroup import Ref, plgpu
 
@@ -60,7 +60,7 @@ class Plan:
     zero_unused_rows: bool
 
 
-def shared_memory(x: Activations, weights: Sequence[Weights], plan: Plan) -> Shared:
+def shared_memory(x: Activations, weights: Sequence[StoredWeights], plan: Plan) -> Shared:
     """As many stages as fit."""
     tiling, w = plan.tiling, weights[0]
     # A split's integer sums are stored unscaled, so that they add up exactly.

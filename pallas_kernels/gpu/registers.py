@@ -15,8 +15,9 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Int8
 
-from pallas_kernels.gpu.lanes import interpreting
 from pallas_kernels.gpu.warpgroup import BYTE_MATRIX, MATRIX, PER_ROW, Ref, Scalar, plgpu
+from pallas_kernels.jax_private import FragmentedArray
+from pallas_kernels.mode import interpreting
 
 mgpu: Any = mosaic
 
@@ -163,9 +164,7 @@ def split_nibbles(packed: Int8[Array, "m k"]) -> tuple[Int8[Array, "m k"], Int8[
                 word = arith.shli(_word(register), _constant(shift))
                 word = arith.andi(word, _constant(~0x0F0F0F0F))
                 registers[at] = mgpu.utils.bitcast(word, register.type)
-            return mgpu.FragmentedArray(
-                _registers=registers, _layout=packed.layout, _is_signed=True
-            )
+            return FragmentedArray(_registers=registers, _layout=packed.layout, _is_signed=True)
 
         return top_nibbles(4), top_nibbles(0)
 

@@ -18,7 +18,7 @@ from pallas_kernels.gpu.lanes import (
     COMPILER_PARAMS,
     LANES,
     WARPS,
-    Spread,
+    ThreadMap,
     load,
     share,
     store,
@@ -55,11 +55,11 @@ def route(
     width = padded_experts(num_experts, num_groups) // num_groups
     rows = tile_for(tokens, WARPS)
     shape = (rows, num_groups, width)
-    spread = Spread((rows, 1, 1), (1, 1, LANES))
-    per_token = Spread((rows, 1), (1, 1))
+    thread_map = ThreadMap((rows, 1, 1), (1, 1, LANES))
+    per_token = ThreadMap((rows, 1), (1, 1))
 
     def over_experts(x: Array) -> Array:
-        return spread.broadcast(x, shape, 0)
+        return thread_map.broadcast(x, shape, 0)
 
     def highest(x: Array) -> Array:
         return x.max(axis=1).max(axis=1)
@@ -70,11 +70,11 @@ def route(
     def route_block(
         block: Any, logits_ref: Any, bias_ref: Any, experts_ref: Any, weights_ref: Any
     ) -> None:
-        member = spread.iota(shape, 2)
+        member = thread_map.iota(shape, 2)
         is_expert = member < group_size
-        expert = spread.iota(shape, 1) * group_size + member
+        expert = thread_map.iota(shape, 1) * group_size + member
 
-        x = spread.load(logits_ref.at[block]).astype(jnp.float32)
+        x = thread_map.load(logits_ref.at[block]).astype(jnp.float32)
         if scoring == "softmax":
             x = jnp.where(is_expert, x, -jnp.inf)
             x = jnp.exp(x - over_experts(highest(x)))
@@ -83,12 +83,12 @@ def route(
             scores = lax.logistic(x) if scoring == "sigmoid" else x
         biased = scores
         if bias_ref is not None:
-            shared = load(bias_ref, spread.layout.reduce(0))
-            biased += spread.broadcast(shared.astype(jnp.float32), shape, 1, 2)
+            shared = load(bias_ref, thread_map.layout.reduce(0))
+            biased += thread_map.broadcast(shared.astype(jnp.float32), shape, 1, 2)
         keys = jnp.where(is_expert, _to_key(biased), _BARRED)
         if top_groups < num_groups:
             keys = _keep_best_groups(
-                keys, spread, top_groups, group_score == "top2" and group_size > 1
+                keys, thread_map, top_groups, group_score == "top2" and group_size > 1
             )
 
         picks = (rows, top_k)
@@ -146,21 +146,23 @@ def _from_key(key: Array) -> Array:
     return lax.bitcast_convert_type(_flip_negatives(key), jnp.float32)
 
 
-def _keep_best_groups(keys: Array, spread: Spread, top_groups: int, sum_top_two: bool) -> Array:
+def _keep_best_groups(
+    keys: Array, thread_map: ThreadMap, top_groups: int, sum_top_two: bool
+) -> Array:
     """Bars every expert of the other groups. `keys` is [tokens, groups, members]."""
     shape = keys.shape
     group_keys = keys.max(axis=2)
     if sum_top_two:
-        is_first = keys == spread.broadcast(group_keys, shape, 0, 1)
+        is_first = keys == thread_map.broadcast(group_keys, shape, 0, 1)
         tied = jnp.where(is_first, 1, 0).sum(axis=2) > 1
         second = jnp.where(tied, group_keys, _bar(keys, is_first).max(axis=2))
         group_keys = _to_key(_from_key(group_keys) + _from_key(second))
 
     # Every lane now has all the groups' keys, so the rest needs no communication.
-    by_group = Spread(spread.warps[:2], (1, 1))
+    by_group = ThreadMap(thread_map.warps[:2], (1, 1))
     group = by_group.iota(shape[:2], 1)
     for _ in range(top_groups):
         is_best = group_keys == by_group.broadcast(group_keys.max(axis=1), shape[:2], 0)
         best = jnp.where(is_best, group, shape[1]).min(axis=1)
         group_keys = _bar(group_keys, group == by_group.broadcast(best, shape[:2], 0))
-    return jnp.where(spread.broadcast(group_keys, shape, 0, 1) == _BARRED, keys, _BARRED)
+    return jnp.where(thread_map.broadcast(group_keys, shape, 0, 1) == _BARRED, keys, _BARRED)

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int32, Shaped
 
-from pallas_kernels.gpu.lanes import interpreting
+from pallas_kernels.gpu.lanes import plgpu
+from pallas_kernels.mode import interpreting
 
-plgpu: Any = mosaic_gpu
 Ref = Any
 Scalar = Int32[Array, ""] | int
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax._src import config
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, UInt32
 
+from pallas_kernels.mode import interpreting
 from pallas_kernels.tpu.common import LANES, MIB, SUBLANES, divide, round_up
 
 # Padding a cache is worth its copy if it is small, or has few slots for each query.
@@ -96,7 +96,7 @@ class HeadLayout:
 
 
 def _words(buffer: Any, first: Array, count: int, stride: int) -> UInt32[Array, "count 128"]:
-    if config.pallas_tpu_interpret_mode_context_manager.value is None:
+    if not interpreting():
         rows = buffer.bitcast(jnp.uint32).reshape(2 * count * stride, LANES)
         return rows[pl.ds(first, count, stride), :]
     # The interpreter cannot recast a reference, so it recasts the half that is read.

@@ -8,8 +8,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-interpret = pytest.importorskip("pallas_kernels.gpu.interpret", exc_type=ImportError)
-pytestmark = [pytest.mark.pallas, pytest.mark.essential, pytest.mark.timeout(120)]
+from moe_jax.ops import backends
+from tests.gpu.running import MARKS
+
+pytestmark = [*MARKS, pytest.mark.essential]
 
 TILE = (64, 64)
 
@@ -54,13 +56,15 @@ def two_products(a, b, *, omit=None):
 def operands():
     rng = np.random.default_rng(0)
     yield rng.integers(-4, 5, TILE), rng.integers(-4, 5, (2, *TILE))
-    interpret.reset()
+    backends.load_interpreter("hopper").finish()
 
 
 def run(operands, omit=None):
-    with interpret.interpret_mode():
-        kernel = jax.jit(lambda a, b: two_products(a, b, omit=omit))
-        return np.asarray(kernel(*(x.astype(jnp.bfloat16) for x in operands)))
+    """The kernel runs once JAX is as it was, and must still be checked."""
+    operands = [x.astype(jnp.bfloat16) for x in operands]
+    with backends.load_interpreter("hopper").interpret_mode():
+        kernel = jax.jit(lambda a, b: two_products(a, b, omit=omit)).lower(*operands)
+    return np.asarray(kernel.compile()(*operands))
 
 
 def test_left_operand_in_registers_in_two_warpgroups(operands):

@@ -9,13 +9,9 @@ import pytest
 import moe_jax as mj
 from moe_jax.ops import backends
 from moe_jax.ops.core.choice import interpreting
+from tests.gpu.running import MARKS
 
-REASON = backends.load("hopper").unavailable()
-pytestmark = [
-    pytest.mark.pallas,
-    pytest.mark.timeout(300),
-    pytest.mark.skipif(bool(REASON), reason=str(REASON)),
-]
+pytestmark = MARKS
 
 
 def both(op, *args, **options):
@@ -33,7 +29,7 @@ def test_plan_is_a_stable_sort(tokens, top_k, num_experts):
     from pallas_kernels.gpu.dispatch import plan
 
     experts = np.random.default_rng(0).integers(-1, num_experts + 1, (tokens, top_k), np.int32)
-    with backends.load_pallas("hopper").interpret():
+    with backends.load_interpreter("hopper").interpret_mode():
         positions, sizes = jax.jit(lambda ids: plan(ids, num_experts))(experts)
     ids = np.where(experts < 0, num_experts, experts).ravel()
     rows = ids.argsort(kind="stable").argsort()

@@ -11,7 +11,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import moe_jax as mj
-from moe_jax.ops.backends import tpu
 from moe_jax.ops.core.choice import interpreting
 from pallas_kernels.tpu import interpret
 
@@ -21,7 +20,8 @@ BF16, F32 = jnp.bfloat16, jnp.float32
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
-    monkeypatch.setattr(tpu, "interpret", functools.partial(interpret.interpret_mode, cores=2))
+    two = functools.partial(interpret.interpret_mode, cores=2)
+    monkeypatch.setattr(interpret, "interpret_mode", two)
 
 
 @pytest.fixture
@@ -231,18 +231,22 @@ def test_a_race_is_reported_though_a_clean_kernel_follows():
         out[...] = buffer[...]
         pl.when(not waits)(copy.wait)
 
-    def run(waits):
+    def copy_out(waits):
         x = jnp.ones((8, 128))
         return pl.pallas_call(
             functools.partial(kernel, waits=waits),
             out_shape=x,
             in_specs=[pl.BlockSpec(memory_space=pl.ANY)],
             scratch_shapes=[pltpu.VMEM(x.shape, x.dtype), pltpu.SemaphoreType.DMA],
-        )(x).block_until_ready()
+        )(x)
 
-    reported = pytest.raises(Exception, match=r"(?i)race")
-    with reported, interpreting("tpu"), interpret.interpret_mode():
+    def run(waits):
+        with interpret.interpret_mode():  # The kernel runs after it, with JAX as it was.
+            lowered = jax.jit(functools.partial(copy_out, waits)).lower()
+        return lowered.compile()().block_until_ready()
+
+    with pytest.raises(Exception, match=r"(?i)race"), interpreting("tpu"):
         run(waits=False)
         run(waits=True)
-    with interpreting("tpu"), interpret.interpret_mode():
+    with interpreting("tpu"):
         assert (run(waits=True) == 1).all()

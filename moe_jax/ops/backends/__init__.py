@@ -43,6 +43,7 @@ and sees the first `lens` keys in them, at most W * S. A page is then at most on
 
 import dataclasses
 import importlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, cast
@@ -54,6 +55,17 @@ from moe_jax.quant import QArray
 Tiles = Mapping[str, int]
 
 _OLDEST_JAX_FOR_PALLAS = (0, 11, 2)
+_PALLAS_MODULES = {
+    "routing": ("route", "choose_experts", "dispatch", "combine"),
+    "products": ("matmul", "grouped_matmul", "moe_ffn", "post_projection"),
+    "attention": (
+        "mla_attention",
+        "paged_attention",
+        "nsa_compressed_attention",
+        "nsa_selected_attention",
+    ),
+    "compression": ("nsa_compress",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,17 +91,20 @@ class Backend(Protocol):
         """Why nothing here can run, such as too old a jax, or None. It is asked first."""
 
     def kernel(self, op: str) -> Kernel | None:
-        """The kernel for the op of this name, if there is one."""
+        """The kernel for the op of this name, if there is one.
+
+        Raises an ImportError if the kernel needs something that this jax lacks.
+        """
 
     def preferred_layout(self, w: QArray) -> str:
         """The layout that `pack` gives a weight `[..., in, out]`, quantized along `in`."""
 
 
-class PallasBackend(Backend, Protocol):
-    def interpret(self) -> AbstractContextManager[Any]:
+class Interpreter(Protocol):
+    def interpret_mode(self) -> AbstractContextManager[None]:
         """Kernels that are traced and lowered in this context run in the interpreter."""
 
-    def finish_interpreting(self) -> None:
+    def finish(self) -> None:
         """Raises if the interpreter saw a race since the last call, and resets it either way."""
 
 
@@ -98,8 +113,10 @@ def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
 
 
-def load_pallas(name: str) -> PallasBackend:
-    return cast(PallasBackend, load(name))
+def load_interpreter(name: str) -> Interpreter:
+    """That of "hopper" or "tpu". Raises an ImportError if this jax cannot support it."""
+    package = "gpu" if name == "hopper" else name
+    return cast(Interpreter, importlib.import_module(f"pallas_kernels.{package}.interpret"))
 
 
 def implementation_of(name: str) -> Literal["native", "pallas"]:
@@ -111,3 +128,17 @@ def pallas_unavailable() -> str | None:
         oldest = ".".join(map(str, _OLDEST_JAX_FOR_PALLAS))
         return f"the Pallas kernels need jax {oldest} or newer, and this is {jax.__version__}"
     return None
+
+
+def pallas_kernel(package: str, op: str) -> Kernel | None:
+    """Imports only the module of the package that binds this op."""
+    for module, ops in _PALLAS_MODULES.items():
+        if op in ops:
+            return importlib.import_module(f"{package}.{module}").KERNELS.get(op)
+    return None
+
+
+def tile_grid(**settings: Sequence[int]) -> list[Tiles]:
+    """The defaults, then every combination of the settings."""
+    combinations = itertools.product(*settings.values())
+    return [{}, *(dict(zip(settings, values, strict=True)) for values in combinations)]

@@ -1,16 +1,14 @@
 """The C++ kernels for the CPU."""
 
 import functools
-import itertools
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from moe_jax.native import calls, library
-from moe_jax.ops.backends import Kernel, Tiles
+from moe_jax.ops.backends import Kernel, Tiles, tile_grid
 from moe_jax.quant import QArray, Weight, is_integer
 
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
@@ -68,22 +66,16 @@ def _attention_regime(*operands: Any, max_q_len: int, **options: Any) -> str:
     return calls.phase(max_q_len)
 
 
-def _grid(**settings: Sequence[int]) -> list[Tiles]:
-    """The defaults, then every combination of the settings."""
-    combinations = itertools.product(*settings.values())
-    return [{}, *(dict(zip(settings, values, strict=True)) for values in combinations)]
-
-
 def _product_candidates(*operands: Any, **options: Any) -> list[Tiles]:
-    return _grid(columns=(64, 128, 512))
+    return tile_grid(columns=(64, 128, 512))
 
 
 def _ffn_candidates(*operands: Any, **options: Any) -> list[Tiles]:
-    return _grid(columns=(128, 512), down_columns=(128, 512))
+    return tile_grid(columns=(128, 512), down_columns=(128, 512))
 
 
 def _attention_candidates(*operands: Any, **options: Any) -> list[Tiles]:
-    return _grid(rows=(48, 192), keys=(48, 192))
+    return tile_grid(rows=(48, 192), keys=(48, 192))
 
 
 _KERNELS = {

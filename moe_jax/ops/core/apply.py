@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from moe_jax.ops.core import choice, primitive, tuning
-from moe_jax.ops.core.call import Call, Implementation, Op, Request, check_implementation, spec
+from moe_jax.ops.core.call import Call, Implementation, Invocation, Op, check_implementation, spec
 from moe_jax.ops.core.target import Target
 from moe_jax.quant import QArray
 
@@ -24,18 +24,20 @@ def apply(op: Op, *operands: Any, implementation: Implementation, **options: Any
     check_implementation(implementation)
     is_pallas = implementation == "pallas"
     interpreters = choice.interpreters_for(jax.tree.leaves(operands)) if is_pallas else ()
-    request = Request(op, tuple(options.items()), implementation, tuning.snapshot(), interpreters)
-    return _apply(request, operands)
+    invocation = Invocation(
+        op, tuple(options.items()), implementation, tuning.snapshot(), interpreters
+    )
+    return _apply(invocation, operands)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(request: Request, operands: Operands) -> Any:
+def _apply(invocation: Invocation, operands: Operands) -> Any:
     leaves = jax.tree.leaves(operands)
-    results = Call.of(request, operands).results
+    results = Call.of(invocation, operands).results
     if any(leaf.size == 0 for leaf in leaves):
         return jax.tree.map(lambda result: jnp.zeros(result.shape, result.dtype), results)
 
-    run = functools.partial(_differentiable, request)
+    run = functools.partial(_differentiable, invocation)
     mesh = primitive.mesh_of([jax.typeof(leaf) for leaf in leaves])
     if not mesh.explicit_axes:
         return run(_vary_alike(operands))
@@ -67,30 +69,30 @@ def _vary_alike(operands: Operands) -> Operands:
     return jax.tree.map(cast, operands)
 
 
-def _differentiable(request: Request, operands: Operands) -> Any:
-    results = primitive.bind(request, lax.stop_gradient(operands))
+def _differentiable(invocation: Invocation, operands: Operands) -> Any:
+    results = primitive.bind(invocation, lax.stop_gradient(operands))
     if not any(map(_is_float, operands)):
         return results
     # The op stays outside the custom_vjp, which could not hold an interpreter's side effects.
     frozen = tuple(x if _is_float(x) else lax.stop_gradient(x) for x in operands)
-    return _with_gradient(request, frozen, results)
+    return _with_gradient(invocation, frozen, results)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_gradient(request: Request, operands: Operands, results: Any) -> Any:
+def _with_gradient(invocation: Invocation, operands: Operands, results: Any) -> Any:
     return results
 
 
-def _forward(request: Request, operands: Operands, results: Any) -> tuple[Any, Any]:
-    return _with_gradient(request, operands, results), (operands, results)
+def _forward(invocation: Invocation, operands: Operands, results: Any) -> tuple[Any, Any]:
+    return _with_gradient(invocation, operands, results), (operands, results)
 
 
-def _backward(request: Request, saved: Any, cotangents: Any) -> tuple[Operands, None]:
+def _backward(invocation: Invocation, saved: Any, cotangents: Any) -> tuple[Operands, None]:
     operands, results = saved
     backward = dataclasses.replace(
-        request,
-        op=_backward_of(request.op),
-        implementation="reference" if request.implementation == "reference" else "xla",
+        invocation,
+        op=_backward_of(invocation.op),
+        implementation="reference" if invocation.implementation == "reference" else "xla",
         interpreters=(),
     )
     return primitive.bind(backward, (operands, results, _floats(cotangents))), None

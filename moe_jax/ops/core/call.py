@@ -41,7 +41,7 @@ class Op:
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class Invocation:
     """All that is static about a call but its shapes."""
 
     op: Op
@@ -53,20 +53,20 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A request with the shapes and dtypes of its operands."""
+    """An invocation with the shapes and dtypes of its operands."""
 
-    request: Request
+    invocation: Invocation
     tree: Any
     leaves: tuple[jax.ShapeDtypeStruct, ...]
 
     @classmethod
-    def of(cls, request: Request, operands: tuple[Any, ...]) -> "Call":
+    def of(cls, invocation: Invocation, operands: tuple[Any, ...]) -> "Call":
         leaves, tree = jax.tree.flatten(operands)
-        return cls(request, tree, tuple(spec(leaf) for leaf in leaves))
+        return cls(invocation, tree, tuple(spec(leaf) for leaf in leaves))
 
     @property
     def op(self) -> Op:
-        return self.request.op
+        return self.invocation.op
 
     @property
     def operands(self) -> tuple[Any, ...]:
@@ -74,14 +74,14 @@ class Call:
 
     @property
     def options(self) -> dict[str, Any]:
-        return dict(self.request.option_items)
+        return dict(self.invocation.option_items)
 
     @property
     def results(self) -> Any:
         return self.op.results(*self.operands, **self.options)
 
     def __repr__(self) -> str:
-        return f"{self.op.name}(implementation={self.request.implementation!r})"
+        return f"{self.op.name}(implementation={self.invocation.implementation!r})"
 
 
 def spec(array: Any) -> jax.ShapeDtypeStruct:

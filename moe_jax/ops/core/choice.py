@@ -11,7 +11,7 @@ import jax
 
 from moe_jax.ops import backends
 from moe_jax.ops.backends import Kernel, Tiles, implementation_of
-from moe_jax.ops.core import forms
+from moe_jax.ops.core import forms, jax_private
 from moe_jax.ops.core.call import Call
 from moe_jax.ops.core.target import Target
 
@@ -56,8 +56,9 @@ def interpreting(backend: str) -> Iterator[None]:
         jax.effects_barrier()
     finally:
         _interpreters.reset(token)
-        if backends.load(backend).unavailable() is None:
-            backends.load_pallas(backend).finish_interpreting()
+        with contextlib.suppress(ImportError):  # Then it has refused every call.
+            if backends.load(backend).unavailable() is None:
+                backends.load_interpreter(backend).finish()
 
 
 def interpreters_for(arrays: Iterable[Any]) -> tuple[str, ...]:
@@ -67,7 +68,7 @@ def interpreters_for(arrays: Iterable[Any]) -> tuple[str, ...]:
 
 def plan(call: Call, target: Target) -> Plan:
     """Raises a ValueError if an implementation that was named cannot take the call."""
-    name = call.request.implementation
+    name = call.invocation.implementation
     if name is None:
         return _fastest(call, target)
     if name in ("reference", "xla"):
@@ -85,7 +86,7 @@ def _fastest(call: Call, target: Target) -> Plan:
         return Plan(Choice(op, "xla", f"{name} refuses the call: {kernel}"))
 
     regime, form = _keys(call, kernel, backend)
-    entry = call.request.table.find(target.device_kind, op, regime, form)
+    entry = call.invocation.table.find(target.device_kind, op, regime, form)
     choose = functools.partial(Choice, op, regime=regime, form=form)
     if entry is not None and entry.implementation == name:
         return Plan(choose(name, "the tuning table says so", tiles=entry.tiles), kernel)
@@ -104,7 +105,7 @@ def _named_kernel(call: Call, target: Target, name: str) -> Plan:
     op = call.op.name
     is_interpreted = name == "pallas" and target.platform == "cpu"
     if is_interpreted:
-        candidates = call.request.interpreters
+        candidates = call.invocation.interpreters
     else:
         candidates = tuple(b for b in [target.backend] if b and implementation_of(b) == name)
 
@@ -115,7 +116,7 @@ def _named_kernel(call: Call, target: Target, name: str) -> Plan:
             refusals.append(f"{backend}: {kernel}" if len(candidates) > 1 else kernel)
             continue
         regime, form = _keys(call, kernel, backend)
-        entry = call.request.table.find(target.device_kind, op, regime, form)
+        entry = call.invocation.table.find(target.device_kind, op, regime, form)
         is_for_kernel = entry is not None and entry.implementation in (name, "xla")
         tiles = entry.tiles if entry and is_for_kernel else {}
         how = f", and runs in the {backend} interpreter" if is_interpreted else ""
@@ -134,7 +135,15 @@ def _kernel_or_refusal(call: Call, target: Target, name: str) -> Kernel | str:
     backend = backends.load(name)
     if reason := backend.unavailable():
         return reason
-    kernel = backend.kernel(call.op.name)
+    is_pallas = implementation_of(name) == "pallas"
+    if is_pallas and target.in_shard_map and jax_private.check_vma is None:
+        return f"under shard_map it needs the switch check_vma, which jax {jax.__version__} lacks"
+    try:
+        kernel = backend.kernel(call.op.name)
+        if is_pallas and target.platform == "cpu":
+            backends.load_interpreter(name)
+    except ImportError as error:
+        return str(error)
     if kernel is None:
         return f"there is no {name} kernel for {call.op.name}"
     return kernel.refusal(*call.operands, **call.options) or kernel

@@ -1,6 +1,5 @@
 """Tells which implementations a function's ops take, without running it."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,7 +38,8 @@ def explain(
     choices = []
     for call, mesh in _trace(fn, args, kwargs):
         is_sharded = expected.is_sharded if mesh.empty else spans_devices(mesh)
-        choices.append(choice.plan(call, dataclasses.replace(device, is_sharded=is_sharded)).choice)
+        target = Target(device.platform, device.device_kind, is_sharded, bool(mesh.manual_axes))
+        choices.append(choice.plan(call, target).choice)
     return choices
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src.config import _check_vma  # No public switch reaches inside a shard_map.
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -21,8 +20,8 @@ from jax.sharding import AbstractMesh
 from jaxtyping import Array
 
 from moe_jax.ops import backends
-from moe_jax.ops.core import choice
-from moe_jax.ops.core.call import Call, Request
+from moe_jax.ops.core import choice, jax_private
+from moe_jax.ops.core.call import Call, Invocation
 from moe_jax.ops.core.target import Target
 
 # For each enclosing vmap, outermost first: its size, and which leaves it maps.
@@ -32,9 +31,9 @@ op_p = Primitive("moe_jax")
 op_p.multiple_results = True
 
 
-def bind(request: Request, operands: tuple[Any, ...]) -> Any:
+def bind(invocation: Invocation, operands: tuple[Any, ...]) -> Any:
     """Stages the op. It cannot be differentiated."""
-    call = Call.of(request, operands)
+    call = Call.of(invocation, operands)
     results = op_p.bind(*jax.tree.leaves(operands), call=call, maps=())
     return jax.tree.unflatten(jax.tree.structure(call.results), results)
 
@@ -67,7 +66,7 @@ def _abstract_eval(*avals: Any, call: Call, maps: Maps) -> tuple[list[Any], Any]
         )
         for result in jax.tree.leaves(call.results)
     ]
-    return results, _interpreter_effects() if call.request.interpreters else frozenset()
+    return results, _interpreter_effects() if call.invocation.interpreters else frozenset()
 
 
 @functools.cache
@@ -89,7 +88,7 @@ def _batch(
         for i in range(count):
             rows = leaves[i] if is_mapped[i] else lax.broadcast(leaves[i], (size,))
             leaves[i] = lax.collapse(rows, 0, 2)
-        folded = jax.tree.leaves(bind(call.request, call.tree.unflatten(leaves)))
+        folded = jax.tree.leaves(bind(call.invocation, call.tree.unflatten(leaves)))
         results = [y.reshape(size, -1, *y.shape[1:]) for y in folded]
     return results, [0] * len(results)
 
@@ -110,8 +109,9 @@ def _lower(ctx: Any, *values: Any, platform: str, call: Call, maps: Maps) -> Any
             run = functools.partial(_one_by_one, run, is_mapped)
 
     with contextlib.ExitStack() as stack:
-        # The results' varying axes are settled, so implementations need not track them.
-        stack.enter_context(_check_vma(False))
+        if jax_private.check_vma is not None:
+            # The results' varying axes are settled, so implementations need not track them.
+            stack.enter_context(jax_private.check_vma(False))
         stack.enter_context(jax.disable_jit(False))
         stack.enter_context(jax.numpy_rank_promotion("allow"))
         stack.enter_context(jax.numpy_dtype_promotion("standard"))
@@ -119,7 +119,7 @@ def _lower(ctx: Any, *values: Any, platform: str, call: Call, maps: Maps) -> Any
             stack.enter_context(jax.enable_x64(False))
             stack.enter_context(jax.sharding.use_abstract_mesh(mesh))  # Pallas reads the chip here.
         if plan.interpreter is not None:
-            stack.enter_context(backends.load_pallas(plan.interpreter).interpret())
+            stack.enter_context(backends.load_interpreter(plan.interpreter).interpret_mode())
         avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
         inner = dataclasses.replace(ctx, avals_in=avals)
         results = mlir.lower_fun(run, multiple_results=True)(inner, *values)

@@ -20,6 +20,7 @@ class Target:
     platform: str  # "cpu", "cuda", "tpu" or "other"
     device_kind: str
     is_sharded: bool = False
+    in_shard_map: bool = False
 
     @classmethod
     def of_kind(cls, device_kind: str) -> "Target":
@@ -57,7 +58,7 @@ class Target:
         if backend := ctx.module_context.backend:  # None when lowering for an absent device.
             kinds += [device.device_kind for device in backend.local_devices()[:1]]
         fitting = (kind for kind in kinds if kind and cls.of_kind(kind).platform == platform)
-        return cls(platform, next(fitting, platform), is_sharded)
+        return cls(platform, next(fitting, platform), is_sharded, bool(mesh.manual_axes))
 
     @property
     def backend(self) -> str | None:

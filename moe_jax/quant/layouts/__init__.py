@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 from typing import Literal, Protocol, cast
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 Kind = Literal["int8", "int4", "fp8"]
@@ -37,3 +38,9 @@ class Layout(Protocol):
 
 def named(name: str) -> Layout:
     return cast(Layout, importlib.import_module(f"{__name__}.{name}"))
+
+
+def round_up(x: Array, *multiples: int) -> Array:
+    """Pads the last axes with zeros, each to its multiple."""
+    multiples = (1,) * (x.ndim - len(multiples)) + multiples
+    return jnp.pad(x, [(0, -size % m) for size, m in zip(x.shape, multiples, strict=True)])

@@ -8,7 +8,7 @@ nibbles. Scales are `[..., panels, groups, 16]`.
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_jax.quant.layouts import Format
+from moe_jax.quant.layouts import Format, round_up
 
 _PANEL = 16
 _CODES_PER_LINE = {"int8": 4, "int4": 8}
@@ -39,7 +39,7 @@ def _to_panels(x: Array, depth: int) -> Array:
     """[..., rows, columns] -> [..., panels, rows / depth, 16, depth], padded with zeros."""
     *leading, rows, columns = x.shape
     lines, panels = -(-rows // depth), -(-columns // _PANEL)
-    x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, -rows % depth), (0, -columns % _PANEL)])
+    x = round_up(x, depth, _PANEL)
     return jnp.einsum("...ldpc->...plcd", x.reshape(*leading, lines, depth, panels, _PANEL))
 
 

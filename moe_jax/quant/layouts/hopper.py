@@ -9,7 +9,7 @@ holds input j in its low nibble and input j + 128 in its high one. Stored codes 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_jax.quant.layouts import Format
+from moe_jax.quant.layouts import Format, round_up
 
 _CHANNELS, _BYTES = 64, 128
 
@@ -18,20 +18,15 @@ def _per_byte(format: Format) -> int:
     return 2 if format.kind == "int4" else 1
 
 
-def _pad(x: Array, rows: int, columns: int) -> Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, rows), (0, columns)])
-
-
 def encode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
-    *leading, inputs, outputs = codes.shape
-    per_byte, spare_channels = _per_byte(format), -outputs % _CHANNELS
-    codes = _pad(codes, -inputs % (per_byte * _BYTES), spare_channels)
+    leading, per_byte = codes.shape[:-2], _per_byte(format)
+    codes = round_up(codes, per_byte * _BYTES, _CHANNELS)
     panels, tiles = codes.shape[-2] // (per_byte * _BYTES), codes.shape[-1] // _CHANNELS
     codes = codes.reshape(*leading, panels, per_byte, _BYTES, tiles, _CHANNELS)
     low, high = codes[..., 0, :, :, :], codes[..., -1, :, :, :]
     packed = (low & 0xF) | (high << 4) if per_byte == 2 else low
     packed = jnp.einsum("...pbtc->...tpcb", packed)
-    return packed.reshape(*leading, tiles, -1, _BYTES), _pad(scales, 0, spare_channels)
+    return packed.reshape(*leading, tiles, -1, _BYTES), round_up(scales, _CHANNELS)
 
 
 def decode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:

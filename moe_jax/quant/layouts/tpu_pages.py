@@ -7,7 +7,7 @@ and transpose all the scales for the kernel in every step.
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_jax.quant.layouts import Format, plain
+from moe_jax.quant.layouts import Format, plain, round_up
 from moe_jax.quant.layouts.tpu import LANES
 
 decode = plain.decode
@@ -15,8 +15,7 @@ padded_shape = plain.padded_shape
 
 
 def encode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
-    widths = [(0, 0)] * (scales.ndim - 2) + [(0, -scales.shape[-2] % LANES), (0, 0)]
-    return plain.encode(codes, jnp.pad(scales, widths), format)
+    return plain.encode(codes, round_up(scales, LANES, 1), format)
 
 
 def in_rows(scales: Array, slots: Array, page_size: int) -> tuple[Array, Array]:

@@ -8,8 +8,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from moe_jax.ops.backends import Kernel, Tiles
-from moe_jax.ops.backends.hopper.tilings import Product, shorter_than
-from moe_jax.quant import QArray, Weight, is_integer, to_layout
+from moe_jax.ops.backends.hopper.tilings import Product
+from moe_jax.quant import QArray, Weight, effective_group, is_integer, to_layout
+from moe_jax.quant.layouts import round_up
 from pallas_kernels.gpu import combine, dispatch, head_product
 from pallas_kernels.gpu.grouped_matmul import grouped_matmul
 from pallas_kernels.gpu.matmul_operands import (
@@ -17,26 +18,22 @@ from pallas_kernels.gpu.matmul_operands import (
     GROUP_SIZES,
     PANEL_BYTES,
     Activations,
-    Weights,
+    StoredWeights,
 )
 from pallas_kernels.gpu.row_tiles import ROW_ALIGNMENT
 
 _DOWN = "down_"  # prefix of the down product's tile settings
 
 
-def _round_up(x: Array, *multiples: int) -> Array:
-    return jnp.pad(x, [(0, -size % m) for size, m in zip(x.shape, multiples, strict=True)])
-
-
-def _weights(w: Weight) -> Weights:
+def _weights(w: Weight) -> StoredWeights:
     if not isinstance(w, QArray):
-        return Weights(_round_up(w.reshape(-1, *w.shape[-2:]), 1, ROW_ALIGNMENT, CHANNELS))
+        return StoredWeights(round_up(w.reshape(-1, *w.shape[-2:]), 1, ROW_ALIGNMENT, CHANNELS))
     w = to_layout(w, "hopper")
-    return Weights(
+    return StoredWeights(
         w.stored_codes.reshape(-1, *w.stored_codes.shape[-2:]),
         w.stored_scales.reshape(-1, *w.stored_scales.shape[-2:]),
         bits=4 if w.kind == "int4" else 8,
-        group_size=shorter_than(w.group_size, w.shape[-2]),
+        group_size=effective_group(w.group_size, w.shape[-2]),
     )
 
 
@@ -47,8 +44,8 @@ def _activations(
     if not isinstance(w, QArray):
         assert not isinstance(x, QArray)
         rows = x if positions is None else dispatch.scatter_rows(x, positions)
-        return Activations(_round_up(rows, ROW_ALIGNMENT, PANEL_BYTES // 2))
-    group_size = shorter_than(group_size, x.shape[1])
+        return Activations(round_up(rows, ROW_ALIGNMENT, PANEL_BYTES // 2))
+    group_size = effective_group(group_size, x.shape[1])
     if isinstance(x, QArray):
         codes, scales = x.codes, x.scales.T
     else:
@@ -57,8 +54,8 @@ def _activations(
         codes, scales = dispatch.quantize_rows(
             x, positions, group_size=group_size, padded_rows=padded
         )
-    codes = _round_up(codes, ROW_ALIGNMENT, PANEL_BYTES)
-    return Activations(codes, _round_up(scales, 1, ROW_ALIGNMENT), group_size)
+    codes = round_up(codes, ROW_ALIGNMENT, PANEL_BYTES)
+    return Activations(codes, round_up(scales, 1, ROW_ALIGNMENT), group_size)
 
 
 def _product(
@@ -118,7 +115,7 @@ def _post_projection(
 ) -> Array:
     (tokens, heads, _), width, step = attention.shape, w_uv.shape[2], head_product.TILE
     values = head_product.head_product(
-        _round_up(attention, ROW_ALIGNMENT, 1, step), _round_up(w_uv, 1, step, step)
+        round_up(attention, ROW_ALIGNMENT, 1, step), round_up(w_uv, 1, step, step)
     )
     values = values.reshape(len(values), heads, -1)[:, :, :width].reshape(len(values), -1)
     options: Any = {"activation_group": activation_group, "out_dtype": attention.dtype}

@@ -8,17 +8,12 @@ import dataclasses
 from typing import Any
 
 from moe_jax.ops.backends import Tiles
-from moe_jax.quant import QArray
+from moe_jax.quant import QArray, effective_group
 from pallas_kernels.gpu.matmul_plan import Tiling
 from pallas_kernels.gpu.row_tiles import ROW_ALIGNMENT
 
 _ROWS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
 _LEAST_SPLIT_INPUTS = 1024
-
-
-def shorter_than(group_size: int | None, length: int) -> int | None:
-    """A group that covers the whole axis is no group."""
-    return group_size if group_size and group_size < length else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +40,7 @@ class Product:
             inputs,
             outputs,
             kind=w.kind if quantized else "float",
-            groups=tuple(size for size in sizes if size and size < inputs),
+            groups=tuple(filter(None, (effective_group(size, inputs) for size in sizes))),
             unpacked=quantized and w.layout != "hopper",
             gated=gated,
         )

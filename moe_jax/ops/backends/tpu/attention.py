@@ -1,21 +1,17 @@
-"""The attentions and `post_projection`."""
+"""Paged attention: MLA, grouped-query, and Native Sparse Attention's branches."""
 
-import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_jax.ops.backends import Kernel, Tiles
+from moe_jax.ops.backends import Kernel, Tiles, tile_grid
 from moe_jax.ops.backends.tpu import support
-from moe_jax.ops.backends.tpu.products import dense_product, product_refusal
-from moe_jax.ops.backends.tpu.support import choices, configured, hardware_refusal
-from moe_jax.quant import QArray, Weight, is_integer, to_layout
+from moe_jax.ops.backends.tpu.support import configured, hardware_refusal
+from moe_jax.quant import QArray, to_layout
 from pallas_kernels.tpu import mla_attention as mla
 from pallas_kernels.tpu import page_scales
 from pallas_kernels.tpu import paged_attention as paged
-from pallas_kernels.tpu import post_projection as post
 from pallas_kernels.tpu import selected_attention as selected
 from pallas_kernels.tpu.block_selection import Selection
 from pallas_kernels.tpu.common import LANES
@@ -73,8 +69,8 @@ def _mla_regime(q_latent: Array, *operands: Array | None, max_q_len: int, **_: A
 
 def _mla_candidates(*operands: Any, **options: Any) -> list[Tiles]:
     if "decode" in _mla_regime(*operands, **options):
-        return choices(step_keys=(256, 512, 2048), block_steps=(1, 2))
-    return choices(rows=(256, 1024), step_keys=(256, 512, 1024))
+        return tile_grid(step_keys=(256, 512, 2048), block_steps=(1, 2))
+    return tile_grid(rows=(256, 1024), step_keys=(256, 512, 1024))
 
 
 def _paged_rule(
@@ -107,8 +103,8 @@ def _paged_regime(q: Array, k_cache: Array, *_: Any, max_q_len: int, **options: 
 
 def _paged_candidates(*operands: Any, **options: Any) -> list[Tiles]:
     if _paged_regime(*operands, **options).startswith("decode"):
-        return choices(keys=(256, 512, 1024), heads=(2, 8))
-    return choices(rows=(256, 1024), keys=(256, 512, 1024))
+        return tile_grid(keys=(256, 512, 1024), heads=(2, 8))
+    return tile_grid(rows=(256, 1024), keys=(256, 512, 1024))
 
 
 def _selected_attention(
@@ -128,49 +124,7 @@ def _selected_regime(*operands: Array, **_: Any) -> str:
 
 
 def _selected_candidates(*_: Any, **__: Any) -> list[Tiles]:
-    return choices(keys=(256, 512, 1024), items=(16, 128))
-
-
-def _post_projection(
-    attention: Array, w_uv: Array, w_o: Weight, *, activation_group: int | None, tiles: Tiles
-) -> Array:
-    config = configured(post.Tiles(splits=support.cores()), tiles)
-    group = support.effective_group(activation_group, w_o.shape[0])
-    fused = is_integer(w_o) and (group or LANES) % LANES == 0
-    x = post.project_heads(
-        attention, w_uv, quantize=fused, group=group if fused else None, tiles=config
-    )
-    if not fused:
-        x = support.activation_operand(x.values, w_o, activation_group)
-    w = support.weight_operand(w_o)
-    if post.slab_depth(x, w, config) is None:
-        config = dataclasses.replace(config, splits=1)
-    if post.slab_depth(x, w, config) is None:
-        return dense_product(x, w_o, attention.dtype, {})
-    return post.split_k_matmul(x, w, columns=w_o.shape[1], dtype=attention.dtype, tiles=config)
-
-
-def _post_refusal(
-    attention: Array, w_uv: Weight, w_o: Weight, *, activation_group: int | None
-) -> str | None:
-    if isinstance(w_uv, QArray):
-        return f"w_uv must be a float array, got {w_uv.kind}"
-    tokens = attention.shape[0]
-    if post.head_block(tokens, w_uv, post.Tiles()) is None:
-        return f"the heads of w_uv, of shape {w_uv.shape}, do not fit VMEM"
-    x = jax.ShapeDtypeStruct((tokens, w_o.shape[0]), attention.dtype)
-    return product_refusal(x, [w_o], activation_group)
-
-
-def _post_regime(attention: Array, w_uv: Weight, w_o: Weight, **_: Any) -> str:
-    stage = "decode" if attention.shape[0] <= post.SPLIT_K_TOKENS else "prefill"
-    return f"{support.kind_of(w_o)} {stage}"
-
-
-def _post_candidates(attention: Array, *_: Weight, **__: Any) -> list[Tiles]:
-    if attention.shape[0] <= post.SPLIT_K_TOKENS:
-        return choices(depth=(256, 1024, 2048), splits=(1, 2))
-    return choices(tokens=(32, 64, 256))
+    return tile_grid(keys=(256, 512, 1024), items=(16, 128))
 
 
 _PAGED = Kernel(_paged_attention, _paged_refusal, _paged_regime, _paged_candidates)
@@ -181,5 +135,4 @@ KERNELS = {
         _selected_attention, _selected_refusal, _selected_regime, _selected_candidates
     ),
     "mla_attention": Kernel(_mla_attention, _mla_refusal, _mla_regime, _mla_candidates),
-    "post_projection": Kernel(_post_projection, _post_refusal, _post_regime, _post_candidates),
 }

@@ -4,8 +4,8 @@ from typing import Any
 
 from jaxtyping import Array
 
-from moe_jax.ops.backends import Kernel, Tiles
-from moe_jax.ops.backends.tpu.support import choices, configured, hardware_refusal
+from moe_jax.ops.backends import Kernel, Tiles, tile_grid
+from moe_jax.ops.backends.tpu.support import configured, hardware_refusal
 from moe_jax.ops.xla.compression import window_starts
 from pallas_kernels.tpu import compress
 
@@ -27,6 +27,6 @@ def _regime(x: Any, *_: Any, stride: int) -> str:
 
 KERNELS = {
     "nsa_compress": Kernel(
-        _compress, _refusal, _regime, lambda *_, **__: choices(tokens=(512, 2048, 4096))
+        _compress, _refusal, _regime, lambda *_, **__: tile_grid(tokens=(512, 2048, 4096))
     ),
 }

@@ -1,4 +1,4 @@
-"""`matmul`, `grouped_matmul` and `moe_ffn`, all through the grouped kernel."""
+"""`post_projection`, and the three products that go through the grouped kernel."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,14 +10,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from moe_jax.ops import xla
-from moe_jax.ops.backends import Kernel, Tiles
+from moe_jax.ops.backends import Kernel, Tiles, tile_grid
 from moe_jax.ops.backends.tpu import routing, support
 from moe_jax.ops.backends.tpu.support import activation_operand, configured, weight_operand
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.xla.permute import sort_slots
-from moe_jax.quant import Weight, is_integer
+from moe_jax.quant import QArray, Weight, effective_group, is_integer
 from pallas_kernels.tpu import combine, dispatch
 from pallas_kernels.tpu import grouped_matmul as grouped
+from pallas_kernels.tpu import post_projection as post
 from pallas_kernels.tpu.common import LANES
 from pallas_kernels.tpu.product import Operand
 
@@ -44,7 +45,7 @@ def _candidates(rows: int, w: Weight) -> Sequence[Tiles]:
     return _CANDIDATES[grouped.stage(rows, _experts(w))]
 
 
-def product_refusal(x: Any, weights: Sequence[Weight], group: int | None) -> str | None:
+def _product_refusal(x: Any, weights: Sequence[Weight], group: int | None) -> str | None:
     if reason := support.hardware_refusal(x, *weights) or support.group_refusal(weights, group):
         return reason
     lhs, rhs = support.operand_shapes(x, weights, group)
@@ -53,7 +54,7 @@ def product_refusal(x: Any, weights: Sequence[Weight], group: int | None) -> str
     return None
 
 
-def dense_product(x: Operand, w: Weight, dtype: DTypeLike, tiles: Tiles) -> Array:
+def _dense_product(x: Operand, w: Weight, dtype: DTypeLike, tiles: Tiles) -> Array:
     """A product with one matrix, as the only expert."""
     rows = x.values.shape[0]
     return grouped.grouped_matmul(
@@ -69,7 +70,7 @@ def dense_product(x: Operand, w: Weight, dtype: DTypeLike, tiles: Tiles) -> Arra
 def _matmul(
     x: Weight, w: Weight, *, activation_group: int | None, out_dtype: DTypeLike, tiles: Tiles
 ) -> Array:
-    return dense_product(activation_operand(x, w, activation_group), w, out_dtype, tiles)
+    return _dense_product(activation_operand(x, w, activation_group), w, out_dtype, tiles)
 
 
 def _grouped_matmul(
@@ -94,7 +95,7 @@ def _grouped_matmul(
 def _refusal(
     x: Weight, w: Weight, *_: Array, activation_group: int | None, out_dtype: DTypeLike
 ) -> str | None:
-    return support.hardware_refusal(out_dtype) or product_refusal(x, [w], activation_group)
+    return support.hardware_refusal(out_dtype) or _product_refusal(x, [w], activation_group)
 
 
 def _moe_ffn(
@@ -146,7 +147,7 @@ def _gather(
     return dispatch.quantize_and_gather(
         x,
         routing.row_tokens(order, group_sizes, top_k),
-        group=support.effective_group(group, x.shape[1]),
+        group=effective_group(group, x.shape[1]),
         tiles=dispatch.Tiles(),
     )
 
@@ -165,7 +166,7 @@ def _moe_ffn_refusal(
         kinds = " and ".join(support.kind_of(w) for w in (gate, up))
         return f"gate and up share their activations, so cannot be {kinds}"
     rows, hidden = (jax.ShapeDtypeStruct((experts.size, w.shape[1]), x.dtype) for w in (up, down))
-    return product_refusal(rows, [gate, up], activation_group) or product_refusal(
+    return _product_refusal(rows, [gate, up], activation_group) or _product_refusal(
         hidden, [down], activation_group
     )
 
@@ -182,6 +183,48 @@ def _moe_ffn_candidates(
     ]
 
 
+def _post_projection(
+    attention: Array, w_uv: Array, w_o: Weight, *, activation_group: int | None, tiles: Tiles
+) -> Array:
+    config = configured(post.Tiles(splits=support.cores()), tiles)
+    group = effective_group(activation_group, w_o.shape[0])
+    fused = is_integer(w_o) and (group or LANES) % LANES == 0
+    x = post.project_heads(
+        attention, w_uv, quantize=fused, group=group if fused else None, tiles=config
+    )
+    if not fused:
+        x = activation_operand(x.values, w_o, activation_group)
+    w = weight_operand(w_o)
+    if post.slab_depth(x, w, config) is None:
+        config = dataclasses.replace(config, splits=1)
+    if post.slab_depth(x, w, config) is None:
+        return _dense_product(x, w_o, attention.dtype, {})
+    return post.split_k_matmul(x, w, columns=w_o.shape[1], dtype=attention.dtype, tiles=config)
+
+
+def _post_refusal(
+    attention: Array, w_uv: Weight, w_o: Weight, *, activation_group: int | None
+) -> str | None:
+    if isinstance(w_uv, QArray):
+        return f"w_uv must be a float array, got {w_uv.kind}"
+    tokens = attention.shape[0]
+    if post.head_block(tokens, w_uv, post.Tiles()) is None:
+        return f"the heads of w_uv, of shape {w_uv.shape}, do not fit VMEM"
+    x = jax.ShapeDtypeStruct((tokens, w_o.shape[0]), attention.dtype)
+    return _product_refusal(x, [w_o], activation_group)
+
+
+def _post_regime(attention: Array, w_uv: Weight, w_o: Weight, **_: Any) -> str:
+    stage = "decode" if attention.shape[0] <= post.SPLIT_K_TOKENS else "prefill"
+    return f"{support.kind_of(w_o)} {stage}"
+
+
+def _post_candidates(attention: Array, *_: Weight, **__: Any) -> list[Tiles]:
+    if attention.shape[0] <= post.SPLIT_K_TOKENS:
+        return tile_grid(depth=(256, 1024, 2048), splits=(1, 2))
+    return tile_grid(tokens=(32, 64, 256))
+
+
 _PRODUCT = Kernel(
     _grouped_matmul,
     _refusal,
@@ -191,6 +234,7 @@ _PRODUCT = Kernel(
 KERNELS = {
     "matmul": dataclasses.replace(_PRODUCT, run=_matmul),
     "grouped_matmul": _PRODUCT,
+    "post_projection": Kernel(_post_projection, _post_refusal, _post_regime, _post_candidates),
     "moe_ffn": Kernel(
         _moe_ffn,
         _moe_ffn_refusal,

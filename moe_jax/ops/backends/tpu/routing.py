@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_jax.ops.backends import Kernel, Tiles
-from moe_jax.ops.backends.tpu.support import choices, configured, effective_group, hardware_refusal
+from moe_jax.ops.backends import Kernel, Tiles, tile_grid
+from moe_jax.ops.backends.tpu.support import configured, hardware_refusal
 from moe_jax.ops.xla.permute import sort_slots
-from moe_jax.quant import QArray
+from moe_jax.quant import QArray, effective_group
 from pallas_kernels.tpu import combine, dispatch, route
 
 
@@ -89,15 +89,15 @@ def _regime(x: Array, *_: Any, **__: Any) -> str:
 
 KERNELS = {
     "route": Kernel(
-        _route, _route_refusal, _regime, lambda *_, **__: choices(tokens=(128, 512, 1024))
+        _route, _route_refusal, _regime, lambda *_, **__: tile_grid(tokens=(128, 512, 1024))
     ),
     "dispatch": Kernel(
-        _dispatch, dispatch_refusal, _regime, lambda *_, **__: choices(rows=(32, 64, 256))
+        _dispatch, dispatch_refusal, _regime, lambda *_, **__: tile_grid(rows=(32, 64, 256))
     ),
     "combine": Kernel(
         _combine,
         _combine_refusal,
         lambda y, positions, weights: _regime(weights),
-        lambda *_: choices(rows=(64, 256), columns=(2048, 8192)),
+        lambda *_: tile_grid(rows=(64, 256), columns=(2048, 8192)),
     ),
 }

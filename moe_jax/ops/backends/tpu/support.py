@@ -1,6 +1,5 @@
 """What the bindings share: the chip, tile settings, and operands in the kernels' form."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
 from moe_jax.ops.backends import Tiles
-from moe_jax.quant import QArray, Weight, is_integer, quantize, to_layout
+from moe_jax.quant import QArray, Weight, effective_group, is_integer, quantize, to_layout
 from pallas_kernels.tpu.common import LANES, MIB, VMEM_LIMIT
 from pallas_kernels.tpu.product import Operand, fits_lanes
 
@@ -56,18 +55,8 @@ def configured(default: Config, tiles: Tiles, prefix: str = "") -> Config:
     return type(default)(**{**known, **settings})
 
 
-def choices(**values: Sequence[int]) -> list[Tiles]:
-    """The defaults, and then every combination of the values."""
-    combinations = itertools.product(*values.values())
-    return [{}, *(dict(zip(values, chosen, strict=True)) for chosen in combinations)]
-
-
 def kind_of(w: Weight) -> str:
     return w.kind if isinstance(w, QArray) else jnp.dtype(w.dtype).name
-
-
-def effective_group(group: int | None, depth: int) -> int | None:
-    return group if group is not None and group < depth else None
 
 
 def weight_operand(w: Weight) -> Operand:
