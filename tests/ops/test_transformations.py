@@ -9,6 +9,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import moe_jax as mj
+from moe_jax.ops.core.explain import trace_calls
 from tests.ops.calls import each_op
 from tests.ops.harness import REQUANTIZED, assert_close, normal, paged, random_routing, weight
 
@@ -57,7 +58,7 @@ def test_vmap_over_lengths(quick):
 
 def test_vmap_over_rows_is_one_call():
     x, w = normal(0, 3, 4, 8), weight(1, 8, 8)
-    [call] = mj.ops.explain.trace_calls(jax.vmap(mj.matmul, (0, None)), x, w)
+    [call] = trace_calls(jax.vmap(mj.matmul, (0, None)), x, w)
     assert call.operands[0].shape == (12, 8)
 
 
