@@ -66,7 +66,7 @@ def model_sizes(model: Decoder) -> dict[str, float]:
     def arrays(tree: Any) -> list[Any]:
         return jax.tree.leaves(tree, is_leaf=lambda leaf: isinstance(leaf, mj.QArray))
 
-    layers = [block.ffn for block in model.blocks if isinstance(block.ffn, mj.nn.MoE)]
+    layers = model.moe_layers
     routed = {id(w) for w in arrays([(ffn.gate, ffn.up, ffn.down) for ffn in layers])}
     tables = {id(w) for w in arrays(model.embedding)}
     tensors = [
@@ -78,4 +78,4 @@ def model_sizes(model: Decoder) -> dict[str, float]:
         )
         for w in arrays(model)
     ]
-    return sizes(tensors, model.config.moe.top_k / model.config.moe.num_experts)
+    return sizes(tensors, model.config.moes[0].top_k / model.config.moes[0].num_experts)

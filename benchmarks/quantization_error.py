@@ -28,7 +28,7 @@ def log_probabilities(
     return np.stack([jax.nn.log_softmax(logits(window)) for window in windows])
 
 
-def ours(checkpoint: Path, windows: np.ndarray, weights: str) -> Reading:
+def ours(checkpoint: Path, windows: np.ndarray, weights: str) -> LoadPlan:
     options = {"dtype": weights} if weights == "float32" else {"quantize": weights}
     model = mj.load(checkpoint, **options)
     forward = jax.jit(lambda model, tokens: model(tokens[None])[0])
@@ -38,7 +38,7 @@ def ours(checkpoint: Path, windows: np.ndarray, weights: str) -> Reading:
 
 def theirs(
     checkpoint: Path, windows: np.ndarray, weights: str, args: argparse.Namespace
-) -> Reading:
+) -> LoadPlan:
     stem = args.folder / peer_models.GRANITE
     with llama_cpp(args.peer_python, checkpoint, stem, weights) as peer:
         session = peer("open", windows.shape[1], SETTINGS["llama.cpp"])

@@ -12,10 +12,10 @@ from jaxtyping import Array
 
 from moe_jax import ops, quant
 from moe_jax.checkpoints import host_packing
-from moe_jax.checkpoints.names import Part, Role, Weight
 from moe_jax.checkpoints.schemes import INT8_GROUP
 from moe_jax.checkpoints.sources import Source, host_rows, row_widths
-from moe_jax.models.sharding import Sharding, Spread
+from moe_jax.checkpoints.weights import Part, Role, StoredWeight
+from moe_jax.models.distributed.sharding import Partition, Sharding
 from moe_jax.ops.core import tuning
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
@@ -38,7 +38,7 @@ class Recipe:
         """How many inputs share a scale outside the routed experts."""
         return (self.group_size or INT8_GROUP) if self.quantize else 1
 
-    def format_of(self, weight: Weight) -> Format | None:
+    def format_of(self, weight: StoredWeight) -> Format | None:
         """What the weight's rows become; None for floats."""
         stored = weight.stored
         if self.quantize is None or not weight.role.is_product:
@@ -51,11 +51,11 @@ class Recipe:
             return wanted
         return stored if self.group_size in (None, stored.group_size) else wanted
 
-    def dtype_of(self, weight: Weight) -> np.dtype:
+    def dtype_of(self, weight: StoredWeight) -> np.dtype:
         return np.dtype(np.float32) if weight.role is Role.ROUTER else self.dtype
 
 
-def on_one_device(weight: Weight, source: Source, recipe: Recipe) -> Array | QArray:
+def on_one_device(weight: StoredWeight, source: Source, recipe: Recipe) -> Array | QArray:
     wanted = recipe.format_of(weight)
     if wanted and (shapes := abstract(weight, recipe, None)).layout == "cpu":
         return host_packing.packed(weight, source, wanted, shapes)
@@ -66,18 +66,20 @@ def on_one_device(weight: Weight, source: Source, recipe: Recipe) -> Array | QAr
     return _convert(tensor, wanted, recipe) if weight.role.is_product else jax.device_put(tensor)
 
 
-def on_mesh(weight: Weight, source: Source, recipe: Recipe, sharding: Sharding) -> Array | QArray:
+def on_mesh(
+    weight: StoredWeight, source: Source, recipe: Recipe, sharding: Sharding
+) -> Array | QArray:
     """Each device converts its own share. Only the experts of this process's devices are read."""
-    spread, wanted = weight.spread, recipe.format_of(weight)
+    partition, wanted = weight.partition, recipe.format_of(weight)
 
     def converted(share_of: Callable[[int], Any]) -> Array | QArray:
-        shares = _from_shares(share_of, sharding, spread)
+        shares = _from_shares(share_of, sharding, partition)
         if not weight.role.is_product:
             return shares
-        return _on_each_device(_convert, sharding, spread, wanted, recipe)(shares)
+        return _on_each_device(_convert, sharding, partition, wanted, recipe)(shares)
 
     if weight.role is Role.EXPERTS:
-        table = np.asarray(weight.owner.placement.get_value().table.addressable_data(0))
+        table = np.asarray(weight.placement.table.addressable_data(0))
         dtype = jnp.result_type(*{source.check(p.name, p.shape).dtype for p in weight.parts})
 
         def expert(held: np.ndarray, device: int) -> Any:
@@ -87,43 +89,45 @@ def on_mesh(weight: Weight, source: Source, recipe: Recipe, sharding: Sharding) 
             return _stacked(tensor if weight.stored else tensor.astype(dtype, copy=False))
 
         experts = [converted(functools.partial(expert, held)) for held in table.T]
-        return _on_each_device(_join, sharding, spread)(experts)
+        return _on_each_device(_join, sharding, partition)(experts)
 
     tensors = [_read(part, weight, source, recipe) for part in weight.parts]
 
     def share_of(device: int) -> Any:
         share = _joined([_share(p, t, device) for p, t in zip(weight.parts, tensors, strict=True)])
-        return _stacked(share) if spread is Spread.STACKED else share
+        return _stacked(share) if partition is Partition.STACKED else share
 
     return converted(share_of)
 
 
 def whole(tree: Any, sharding: Sharding) -> Any:
     """A copy on every device."""
-    return _from_shares(lambda _: jax.tree.map(np.asarray, tree), sharding, Spread.WHOLE)
+    return _from_shares(lambda _: jax.tree.map(np.asarray, tree), sharding, Partition.WHOLE)
 
 
-def abstract(weight: Weight, recipe: Recipe, sharding: Sharding | None) -> Any:
+def abstract(weight: StoredWeight, recipe: Recipe, sharding: Sharding | None) -> Any:
     """What `on_one_device` or `on_mesh` would give, as shapes."""
     rows, *rest = weight.parts[0].share_shape
     if weight.role is Role.EXPERTS:
-        held = weight.owner.placement.get_value().table.shape[1] if sharding else len(weight.parts)
+        held = weight.placement.table.shape[1] if sharding else len(weight.parts)
         shape = (held, rows, *rest)
     else:
         shape = (sum(part.share_shape[0] for part in weight.parts), *rest)
-    if sharding and weight.spread is Spread.STACKED:
+    if sharding and weight.partition is Partition.STACKED:
         shape = (1, *shape)
     if weight.role.is_product:
         shape = (*shape[:-2], shape[-1], shape[-2])
     share: Any = jax.ShapeDtypeStruct(shape, recipe.dtype_of(weight))
     if wanted := recipe.format_of(weight):
         share = _packed_zeros.eval_shape(shape, wanted, recipe)
-    return share if sharding is None else abstract_from_shares(share, sharding, weight.spread)
+    return share if sharding is None else abstract_from_shares(share, sharding, weight.partition)
 
 
-def abstract_from_shares(share: Any, sharding: Sharding, spread: Spread) -> Any:
-    target = jax.NamedSharding(sharding.mesh, sharding.spec(spread))
-    count = 1 if spread is Spread.WHOLE else sharding.num_devices
+def abstract_from_shares(
+    share: Any, sharding: Sharding, partition: Partition = Partition.WHOLE
+) -> Any:
+    target = jax.NamedSharding(sharding.mesh, sharding.spec(partition))
+    count = 1 if partition is Partition.WHOLE else sharding.num_devices
 
     def joined(leaf: Any) -> jax.ShapeDtypeStruct:
         rows, *rest = leaf.shape
@@ -132,7 +136,7 @@ def abstract_from_shares(share: Any, sharding: Sharding, spread: Spread) -> Any:
     return jax.tree.map(joined, share)
 
 
-def _read(part: Part, weight: Weight, source: Source, recipe: Recipe) -> Any:
+def _read(part: Part, weight: StoredWeight, source: Source, recipe: Recipe) -> Any:
     """On the host: a product's codes or floats as they are stored, or any other weight finished."""
     tensor = part.read(source, as_codes=weight.stored is not None)
     if weight.role.is_product:
@@ -175,10 +179,10 @@ def _joined(tensors: list[Any]) -> Any:
     return jax.tree.map(lambda *a: np.concatenate(a), *tensors) if len(tensors) > 1 else tensors[0]
 
 
-def _from_shares(share_of: Callable[[int], Any], sharding: Sharding, spread: Spread) -> Any:
+def _from_shares(share_of: Callable[[int], Any], sharding: Sharding, partition: Partition) -> Any:
     """Joins the devices' arrays along their first axis. It asks only for this process's."""
-    target = jax.NamedSharding(sharding.mesh, sharding.spec(spread))
-    count = 1 if spread is Spread.WHOLE else sharding.num_devices
+    target = jax.NamedSharding(sharding.mesh, sharding.spec(partition))
+    count = 1 if partition is Partition.WHOLE else sharding.num_devices
     indices: Any = target.addressable_devices_indices_map((count,))
     numbers = {device: index.start or 0 for device, (index,) in indices.items()}
     shares = {number: share_of(number) for number in set(numbers.values())}
@@ -191,8 +195,8 @@ def _from_shares(share_of: Callable[[int], Any], sharding: Sharding, spread: Spr
 
 
 @functools.lru_cache(maxsize=32)
-def _on_each_device(function: Any, sharding: Sharding, spread: Spread, *static: Any) -> Any:
-    spec = sharding.spec(spread)
+def _on_each_device(function: Any, sharding: Sharding, partition: Partition, *static: Any) -> Any:
+    spec = sharding.spec(partition)
     mapped = jax.shard_map(
         lambda x: function(x, *static), mesh=sharding.mesh, in_specs=spec, out_specs=spec
     )

@@ -7,15 +7,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 from moe_jax.checkpoints import conversion, loading
 from moe_jax.checkpoints.conversion import Recipe
-from moe_jax.checkpoints.names import Role, Weight
 from moe_jax.checkpoints.sources import Source
-from moe_jax.models.disaggregated import DisaggregatedDecoder
-from moe_jax.nn import MoE
+from moe_jax.checkpoints.weights import Role, StoredWeight
+from moe_jax.models.distributed.disaggregated import DisaggregatedDecoder
+from moe_jax.nn.basic import Frozen
 from moe_jax.parallel import Placement
 from moe_jax.parallel.sides import Side, Sides
+from moe_jax.parallel.workers import FFNWorkers
 from moe_jax.quant import is_integer
 
 
@@ -26,28 +28,33 @@ def load_disaggregated(
     **options: Any,
 ) -> DisaggregatedDecoder:
     """As `load`. This process reads only the tensors that its devices hold."""
-    reading = loading.Reading(hub_id_or_folder, mesh=None, **options)
-    model, source, recipe = reading.model, reading.source, reading.recipe
+    plan = loading.LoadPlan(hub_id_or_folder, mesh=None, **options)
+    model, source, recipe = plan.model, plan.source, plan.recipe
     placements = loading.checked_placements(placements, model.config, len(sides.ffn))
-    layers = [block.ffn for block in model.blocks if isinstance(block.ffn, MoE)]
+    layers = model.moe_layers
     experts: list[dict[str, Any]] = [{} for _ in layers]
     # Tokens travel as int8 to integer experts. One form of message serves every layer.
     gates = (layer.gate.get_value() for layer in layers)
     group = min((w.group_size for w in gates if is_integer(w) and w.group_size), default=None)
-    for weight in reading:
+    for weight in plan:
         if weight.role is Role.EXPERTS:
             layer = layers.index(weight.owner)
-            dealt = _dealt(weight, source, recipe, sides.ffn, placements[layer])
-            experts[layer][weight.attribute] = jax.block_until_ready(dealt)
+            held = _on_workers(weight, source, recipe, sides.ffn, placements[layer])
+            experts[layer][weight.attribute] = jax.block_until_ready(held)
             setattr(weight.owner, weight.attribute, None)
         elif sides.attention.ranks:
             copies = sides.attention.replicate(_convert(weight, source, recipe, sides.attention))
             loading.assign(weight, jax.block_until_ready(copies), None)
+    for moe, placement in zip(layers, placements, strict=True):
+        exchange = FFNWorkers(placement, tuple(sides.attention.ranks), group)
+        moe.exchange = nnx.data(Frozen(sides.attention.replicate(exchange)))
     matrices = [(layer["gate"], layer["up"], layer["down"]) for layer in experts]
-    return DisaggregatedDecoder(model, matrices, sides, placements, group)
+    return DisaggregatedDecoder(model, matrices, sides, group)
 
 
-def _dealt(weight: Weight, source: Source, recipe: Recipe, side: Side, placement: Placement) -> Any:
+def _on_workers(
+    weight: StoredWeight, source: Source, recipe: Recipe, side: Side, placement: Placement
+) -> Any:
     def held_by(rank: int) -> Any:
         # Nothing is routed to a spare place, so it can repeat one of the device's experts.
         held = np.asarray(placement.table)[rank]
@@ -57,7 +64,7 @@ def _dealt(weight: Weight, source: Source, recipe: Recipe, side: Side, placement
     return side.put(map(held_by, side.ranks))
 
 
-def _convert(weight: Weight, source: Source, recipe: Recipe, side: Side) -> Any:
+def _convert(weight: StoredWeight, source: Source, recipe: Recipe, side: Side) -> Any:
     """One device of the side converts for all, so that each shape is compiled once."""
     with jax.default_device(side.local_devices[0]):
         return conversion.on_one_device(weight, source, recipe)

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from moe_jax.checkpoints.names import Part, Role, Weight
 from moe_jax.checkpoints.sources import Source, row_widths
+from moe_jax.checkpoints.weights import Part, Role, StoredWeight
 from moe_jax.native import host_memory, limits, packing
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
@@ -23,7 +23,7 @@ _PIECE_VALUES = 1 << 19
 _MAX_THREADS = 8  # More would only queue for Python's lock.
 
 
-def packed(weight: Weight, source: Source, wanted: Format, shapes: QArray) -> QArray:
+def packed(weight: StoredWeight, source: Source, wanted: Format, shapes: QArray) -> QArray:
     """The weight in the format `wanted`. `shapes` describes the result."""
     result = jax.tree.map(lambda leaf: host_memory.empty(leaf.shape, leaf.dtype), shapes)
     codes, scales = (leaf.reshape(-1, *leaf.shape[-3:]) for leaf in jax.tree.leaves(result))
@@ -71,7 +71,7 @@ def _plain_rows(
     return packing.quantize_rows(values, _BITS[wanted.kind], wanted.group_size or inputs)
 
 
-def _pieces(weight: Weight) -> Iterator[tuple[Part, int, int]]:
+def _pieces(weight: StoredWeight) -> Iterator[tuple[Part, int, int]]:
     """Runs of a part's rows, each with the matrix and the column where it goes."""
     column = 0
     for index, part in enumerate(weight.parts):

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,20 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from moe_jax.checkpoints import conversion, names
+from moe_jax.checkpoints import conversion
 from moe_jax.checkpoints.conversion import Recipe
 from moe_jax.checkpoints.locate import locate
-from moe_jax.checkpoints.names import Weight
 from moe_jax.checkpoints.opening import LocatedTensors, config_with_files
 from moe_jax.checkpoints.schemes import Schemes, read_schemes
 from moe_jax.checkpoints.sources import DeclaredTensors, RandomTensors, Source
+from moe_jax.checkpoints.weights import StoredWeight, table_name, weights_of
 from moe_jax.models.config import FLOAT_DTYPES, Config
 from moe_jax.models.decoder import Decoder
+from moe_jax.models.distributed.sharding import Partition, Sharding
 from moe_jax.models.memory import require_room
-from moe_jax.models.narrow_layers import NarrowMoE
-from moe_jax.models.sharding import Sharding, Spread
 from moe_jax.nn.basic import Frozen, check_sizes
 from moe_jax.parallel import Placement
+from moe_jax.parallel.exchange import AllReduce
 from moe_jax.quant import QArray
 
 QUANTIZATIONS = ("int8", "int4")
@@ -79,7 +79,7 @@ def load(
     """
     if placements is not None and mesh is None:
         raise ValueError("placements mean nothing without mesh")
-    reading = Reading(
+    plan = LoadPlan(
         hub_id_or_folder,
         revision=revision,
         quantize=quantize,
@@ -92,9 +92,9 @@ def load(
         progress=progress,
         check_memory=check_memory,
     )
-    model, source, recipe = reading.model, reading.source, reading.recipe
+    model, source, recipe = plan.model, plan.source, plan.recipe
     sharding = model.sharding
-    for weight in reading:
+    for weight in plan:
         if sharding:
             value = conversion.on_mesh(weight, source, recipe, sharding)
         else:
@@ -104,7 +104,7 @@ def load(
     return model
 
 
-class Reading:
+class LoadPlan:
     """A checked checkpoint. It iterates over the weights.
 
     Attributes:
@@ -130,20 +130,17 @@ class Reading:
         self._progress = sys.stderr.isatty() if progress is None else progress
         location = locate(hub_id_or_folder, revision, shape_only=random_weights)
         whole = config_with_files(location, config_only=random_weights)
-        config = _first_layers(whole, num_layers)
-        schemes = Schemes() if random_weights else read_schemes(location.config_path)
+        config = whole.first_layers(num_layers)
+        schemes = Schemes() if random_weights else read_schemes(config.settings)
         if isinstance(mesh, Mesh) and not mesh.local_devices:
             raise ValueError(f"process {jax.process_index()} has none of the mesh's devices")
         device_kind = mesh.local_devices[0].device_kind if isinstance(mesh, Mesh) else None
 
-        def plan(config: Config, tensors: _Tensors) -> tuple[Decoder, Recipe, list[Weight]]:
+        def plan(config: Config, tensors: _Tensors) -> tuple[Decoder, Recipe, list[StoredWeight]]:
             recipe = Recipe(_dtype(dtype, config, tensors), quantize, group_size, device_kind)
             folder = None if random_weights else location.folder
             model = _skeleton(config, recipe, schemes, folder, mesh)
-            if sharding := model.sharding:
-                for layer, placement in _placed_layers(model, sharding, placements):
-                    copies = conversion.whole(placement, sharding)
-                    layer.placement = Frozen(copies, spread=Spread.WHOLE)
+            _place_experts(model, placements, conversion.whole)
             planned = _assign_shapes(model, tensors, recipe)
             if check_memory:
                 require_room(model, hub_id_or_folder)
@@ -159,10 +156,10 @@ class Reading:
             config = self.source.with_stored_head(config)
         self.model, self.recipe, self._weights = plan(config, self.source)
         if location.snapshot:
-            is_whole = not random_weights and config.is_dense == whole.is_dense
+            is_whole = not random_weights and config.layers == whole.layers
             location.snapshot.keep_for_offline(is_whole=is_whole)
 
-    def __iter__(self) -> Iterator[Weight]:
+    def __iter__(self) -> Iterator[StoredWeight]:
         if not self._progress:
             yield from self._weights
             return
@@ -202,8 +199,8 @@ def abstract_model(
     """
     _check_options(quantize, group_size, dtype)
     location = locate(name, revision, shape_only=True)
-    config = _first_layers(config_with_files(location, config_only=True), num_layers)
-    schemes = read_schemes(location.config_path)
+    config = config_with_files(location, config_only=True).first_layers(num_layers)
+    schemes = read_schemes(config.settings)
     tensors: _Tensors = DeclaredTensors(schemes)
     if location.snapshot:
         location.snapshot.keep_for_offline(is_whole=False)
@@ -212,10 +209,7 @@ def abstract_model(
         config = tensors.with_stored_head(config)
     recipe = Recipe(_dtype(dtype, config, tensors), quantize, group_size, device_kind)
     model = _skeleton(config, recipe, schemes, None, mesh)
-    if sharding := model.sharding:
-        for layer, placement in _placed_layers(model, sharding, None):
-            shapes = conversion.abstract_from_shares(placement, sharding, Spread.WHOLE)
-            layer.placement = Frozen(shapes, spread=Spread.WHOLE)
+    _place_experts(model, None, conversion.abstract_from_shares)
     _assign_shapes(model, tensors, recipe)
     return model
 
@@ -232,12 +226,8 @@ def _check_options(quantize: str | None, group_size: int | None, dtype: DTypeLik
         raise ValueError(f"dtype must be one of {FLOAT_DTYPES}, got {dtype!r}")
 
 
-def _first_layers(config: Config, num_layers: int | None) -> Config:
-    return config if num_layers is None else config.first_layers(num_layers)
-
-
 def _dtype(asked: DTypeLike | None, config: Config, tensors: _Tensors) -> jnp.dtype:
-    table = tensors.check(names.table_name(config, tensors), (config.vocab_size, config.hidden))
+    table = tensors.check(table_name(config, tensors), (config.vocab_size, config.hidden))
     return jnp.dtype(asked if asked is not None else config.dtype or table.dtype)
 
 
@@ -246,22 +236,22 @@ def _skeleton(
 ) -> Decoder:
     """The decoder with shapes for float weights. Only one block of each kind is traced."""
     alignment = math.lcm(recipe.dense_group, schemes.alignment)
-    sharding = None if mesh is None else Sharding.of(config, mesh, alignment)
-    kinds = tuple(set(config.is_dense))
-    short, zeros = dataclasses.replace(config, is_dense=kinds), jax.nn.initializers.zeros
+    sharding = None if mesh is None else Sharding.of(mesh, alignment)
+    kinds = tuple(dict.fromkeys(config.layers))
+    short, zeros = dataclasses.replace(config, layers=kinds), jax.nn.initializers.zeros
     options: dict[str, Any] = {"dtype": recipe.dtype, "folder": folder, "sharding": sharding}
     model = jax.eval_shape(lambda: Decoder(short, rngs=nnx.Rngs(0), kernel_init=zeros, **options))
-    blocks = [model.blocks[kinds.index(kind)] for kind in config.is_dense]
+    blocks = [model.blocks[kinds.index(kind)] for kind in config.layers]
     model.config = config
     model.blocks = nnx.List(jax.tree.map(lambda leaf: leaf, blocks))
     return model
 
 
-def _assign_shapes(model: Decoder, tensors: _Tensors, recipe: Recipe) -> list[Weight]:
+def _assign_shapes(model: Decoder, tensors: _Tensors, recipe: Recipe) -> list[StoredWeight]:
     """Checks every tensor, and gives the skeleton the shapes and formats that loading will."""
-    planned = list(names.weights(model, tensors, quantized=True))
+    planned = list(weights_of(model, tensors, quantized=True))
     if isinstance(tensors, LocatedTensors):
-        tensors.open(planned, len(model.blocks))
+        tensors.open(planned, model.config)
     planned = [_checked(weight, tensors) for weight in planned]
     head = next(weight for weight in planned if weight.owner is model.head)
     if model.config.tied_head and recipe.format_of(head) is None:
@@ -273,7 +263,7 @@ def _assign_shapes(model: Decoder, tensors: _Tensors, recipe: Recipe) -> list[We
     return planned
 
 
-def _checked(weight: Weight, tensors: _Tensors) -> Weight:
+def _checked(weight: StoredWeight, tensors: _Tensors) -> StoredWeight:
     schemes = {tensors.check(part.name, part.shape).scheme for part in weight.parts}
     stored, *others = {scheme.format if scheme else None for scheme in schemes}
     return dataclasses.replace(
@@ -281,29 +271,31 @@ def _checked(weight: Weight, tensors: _Tensors) -> Weight:
     )
 
 
-def _stored_bytes(weight: Weight, source: Source) -> int:
+def _stored_bytes(weight: StoredWeight, source: Source) -> int:
     bits = (source.check(p.name, p.shape).bits * math.prod(p.view_shape) for p in weight.parts)
     return sum(bits) // 8
 
 
-def _placed_layers(
-    model: Decoder, sharding: Sharding, placements: Sequence[Placement] | None
-) -> Iterator[tuple[NarrowMoE, Placement]]:
-    layers = (block.ffn for block in model.blocks if isinstance(block.ffn, NarrowMoE))
-    placements = checked_placements(placements, model.config, sharding.num_devices)
-    return zip(layers, placements, strict=True)
+def _place_experts(
+    model: Decoder, placements: Sequence[Placement] | None, copy_to_devices: Callable[..., Any]
+) -> None:
+    if sharding := model.sharding:
+        placements = checked_placements(placements, model.config, sharding.num_devices)
+        for layer, placement in zip(model.moe_layers, placements, strict=True):
+            exchange = copy_to_devices(AllReduce(placement, sharding.axes), sharding)
+            layer.exchange = nnx.data(Frozen(exchange, partition=Partition.WHOLE))
 
 
 def checked_placements(
     placements: Sequence[Placement] | None, config: Config, devices: int
 ) -> Sequence[Placement]:
     """One for each layer with experts; by default even."""
-    layers, experts = config.is_dense.count(False), config.moe.num_experts
+    counts = [moe.num_experts for moe in config.moes]
     if placements is None:
-        return [Placement.even(experts, devices)] * layers
-    if not isinstance(placements, Sequence) or len(placements) != layers:
-        raise ValueError(f"placements must list one for each of {layers} layers with experts")
-    for index, placement in enumerate(placements):
+        return [Placement.even(experts, devices) for experts in counts]
+    if not isinstance(placements, Sequence) or len(placements) != len(counts):
+        raise ValueError(f"placements must list one for each of {len(counts)} layers with experts")
+    for index, (placement, experts) in enumerate(zip(placements, counts, strict=True)):
         if not isinstance(placement, Placement):
             kind = type(placement).__name__
             raise ValueError(f"placements[{index}] must be a Placement, got {kind}")
@@ -315,8 +307,8 @@ def checked_placements(
     return placements
 
 
-def assign(weight: Weight, value: Any, sharding: Sharding | None) -> None:
+def assign(weight: StoredWeight, value: Any, sharding: Sharding | None) -> None:
     previous = getattr(weight.owner, weight.attribute)
     kind = Frozen if isinstance(value, QArray) or isinstance(previous, Frozen) else nnx.Param
-    metadata: dict[str, Any] = {"spread": weight.spread} if sharding else {}
+    metadata: dict[str, Any] = {"partition": weight.partition} if sharding else {}
     setattr(weight.owner, weight.attribute, kind(value, **metadata))

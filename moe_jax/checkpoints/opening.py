@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,12 +10,11 @@ from moe_jax.checkpoints import surplus
 from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.companions import TOKENIZER_FILES, read_companions
 from moe_jax.checkpoints.locate import Location
-from moe_jax.checkpoints.names import HEAD, TABLE, Weight, has_quantized_head
 from moe_jax.checkpoints.schemes import Schemes
 from moe_jax.checkpoints.sources import StoredTensors
+from moe_jax.checkpoints.weights import HEAD, TABLE, StoredWeight, has_quantized_head
 from moe_jax.models.config import Config, read_config
 from moe_jax.models.fields import is_present, read_fields
-from moe_jax.models.migration import migrated
 
 _GENERATION_CONFIG = "generation_config.json"
 _NEVER_READ = {"tokenizer.model"}  # It is only passed on, and clones often leave it a pointer.
@@ -38,11 +36,7 @@ def config_with_files(location: Location, *, config_only: bool) -> Config:
         if _GENERATION_CONFIG in present:
             eos_tokens = read_fields(folder / _GENERATION_CONFIG).token_ids("eos_token_id")
             config = dataclasses.replace(config, eos_tokens=eos_tokens or config.eos_tokens)
-    files = read_companions(location.config_path, folder)
-    stored = read_fields(location.config_path)
-    if (current := migrated(stored)) is not stored:  # A later save starts from these bytes.
-        files["config.json"] = json.dumps(current.values).encode()
-    return dataclasses.replace(config, files=files)
+    return dataclasses.replace(config, files=read_companions(location.config_path, folder))
 
 
 class LocatedTensors(StoredTensors):
@@ -53,7 +47,6 @@ class LocatedTensors(StoredTensors):
         snapshot = location.snapshot
         fetch = functools.partial(snapshot.fetch_weights, progress=progress) if snapshot else None
         super().__init__(Checkpoint(location.folder, fetch), schemes)
-        self._fields = read_fields(location.config_path)
 
     def with_stored_head(self, config: Config) -> Config:
         """Like transformers, unties a head that is stored with values of its own."""
@@ -69,14 +62,14 @@ class LocatedTensors(StoredTensors):
         blocks = (rows[start : start + _ROWS_AT_ONCE] for start in rows[::_ROWS_AT_ONCE])
         return dataclasses.replace(config, tied_head=all(map(are_equal, blocks)))
 
-    def open(self, weights: Iterable[Weight], kept_layers: int) -> None:
+    def open(self, weights: Iterable[StoredWeight], config: Config) -> None:
         """Fetches the shards that hold these weights, and refuses tensors that are left over."""
         checkpoint = self._checkpoint
         # A head that is no weight's has been found equal to the table.
         names = {part.name for weight in weights for part in weight.parts} | {HEAD}
         used = surplus.with_companions(checkpoint, names)
-        surplus.refuse_unused(checkpoint, used, self._fields, kept_layers)  # Before the download.
+        surplus.refuse_unused(checkpoint, used, config)  # Before the download.
         checkpoint.open(used)
         # A shard may hold more than the index says.
         used = surplus.with_companions(checkpoint, names)
-        surplus.refuse_unused(checkpoint, used, self._fields, kept_layers)
+        surplus.refuse_unused(checkpoint, used, config)

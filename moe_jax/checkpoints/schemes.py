@@ -5,11 +5,10 @@ import itertools
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
-from moe_jax.models.fields import Fields, read_json
+from moe_jax.models.fields import Fields
 from moe_jax.quant.layouts import Format, Kind
 
 FORMAT_VERSION = 2  # Of the folders that `save` writes, and the newest that can be read.
@@ -100,9 +99,8 @@ def pattern_of(name: str) -> str:
     return _NUMBER.sub("*", name)
 
 
-def read_schemes(config_path: Path) -> Schemes:
+def read_schemes(fields: Fields) -> Schemes:
     """Whatever would change the meaning of the codes, and is not supported, is refused."""
-    fields = Fields(read_json(config_path), str(config_path))
     if (version := fields.size(VERSION_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
         raise ValueError(
             f"{fields.where}: {VERSION_KEY} is {version}, but this moe-jax reads only up to "

@@ -5,7 +5,7 @@ import re
 from collections.abc import Set
 
 from moe_jax.checkpoints.checkpoint import Checkpoint
-from moe_jax.models.fields import Fields
+from moe_jax.models.config import Config
 
 # What may follow the name of a quantized matrix. `StoredTensors` reads or refuses these.
 _COMPANIONS = ("_scale", "_scale_inv", "_shape", "_zero_point", "_g_idx", "_global_scale")
@@ -29,12 +29,13 @@ def with_companions(checkpoint: Checkpoint, names: Set[str]) -> set[str]:
     return values | {name for name in others if name in checkpoint}
 
 
-def refuse_unused(checkpoint: Checkpoint, used: Set[str], config: Fields, kept_layers: int) -> None:
-    """Layers past `kept_layers` are surplus, up to the config's last multi-token predictor."""
-    layers = config.size("num_hidden_layers")
+def refuse_unused(checkpoint: Checkpoint, used: Set[str], config: Config) -> None:
+    """Layers that are not kept are surplus, up to the last multi-token predictor."""
+    size = config.settings.size
+    layers = size("num_hidden_layers")
     # A predictor is stored as one more layer, and not every config counts it.
-    counts = (config.size(key, 0, low=0) for key in ("num_nextn_predict_layers", "num_mtp_layers"))
-    skipped = range(kept_layers, layers + max(1, *counts))
+    counts = (size(key, 0, low=0) for key in ("num_nextn_predict_layers", "num_mtp_layers"))
+    skipped = range(len(config.layers), layers + max(1, *counts))
 
     def is_surplus(name: str) -> bool:
         if _layer(name) in skipped or _SURPLUS.search(name):

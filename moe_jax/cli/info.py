@@ -42,8 +42,9 @@ def run(args: argparse.Namespace) -> int:
     weights = memory.weight_bytes(model)
     cache = memory.cache_bytes(model, tokens, args.quantize_cache)
 
-    print(f"{name}: {config.model_type}, {len(config.is_dense)} layers, ", end="")
-    print(f"{config.moe.top_k} of {config.moe.num_experts} experts, {model.dtype} activations")
+    experts = "".join(f"{moe.top_k} of {moe.num_experts} experts, " for moe in config.moes[:1])
+    print(f"{name}: {config.model_type}, {len(config.layers)} layers, ", end="")
+    print(f"{experts}{model.dtype} activations")
     print(f"\nmemory on the {devices[0].device_kind}")
     rows = [
         (f"weights, {kind}", size, f"{count:,} values")

@@ -13,119 +13,20 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.models.config import Config, MLAConfig
-from moe_jax.models.narrow_layers import NarrowMLA, NarrowMoE
-from moe_jax.models.sharding import Sharding, Share
-from moe_jax.nn import MLA, Attention, MoE
-from moe_jax.nn.attention import KeyValueCache
-from moe_jax.nn.basic import DEFAULT_INIT, MLP, Linear, RMSNorm
+from moe_jax.models.block import Block, traced_once
+from moe_jax.models.config import Config
+from moe_jax.models.distributed.sharding import Sharding, share
+from moe_jax.nn import MoE
+from moe_jax.nn.basic import DEFAULT_INIT, Linear, RMSNorm
 from moe_jax.nn.causal import per_token
-from moe_jax.nn.mla import LatentCache
 from moe_jax.nn.moe import count_loads
-from moe_jax.nn.paging import StepPlan, integers, plan_step
+from moe_jax.nn.paging import LayerCache, StepPlan, integers, plan_step
 from moe_jax.ops import Routing
-from moe_jax.ops.core import tuning
 from moe_jax.ops.float16 import activation_dtype
 
-Cache = tuple[LatentCache | KeyValueCache, ...]
+Cache = tuple[LayerCache, ...]
 
 _PADDING_SEGMENT = -(2**31)
-
-
-def _traced_once(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Jits a method, so that like layers are traced and lowered once. Keywords are static."""
-
-    @functools.partial(jax.jit, static_argnums=(0, 1))
-    def block(table: tuning.Snapshot, keywords: tuple[tuple[str, Any], ...], *args: Any) -> Any:
-        return method(*args, **dict(keywords))
-
-    @functools.wraps(method)
-    def call(*args: Any, **keywords: Any) -> Any:
-        # Ops read the tuning table as they are traced, so a new table needs a new trace.
-        return block(tuning.snapshot(), tuple(keywords.items()), *args)
-
-    return call
-
-
-class Block(nnx.Module):
-    """Attention, then experts or an MLP, each added to a float32 residual stream."""
-
-    def __init__(
-        self,
-        config: Config,
-        dense: bool,
-        sharding: Sharding | None,
-        dtype: DTypeLike,
-        init: Initializer,
-        rngs: nnx.Rngs,
-    ):
-        hidden, share = config.hidden, sharding.share if sharding else Share.of(config)
-        # What a layer adds to the stream need not fit float16, so only weights and cache have it.
-        activations = activation_dtype(dtype)
-        common: dict[str, Any] = {"kernel_init": init, "rngs": rngs}
-        common |= {"dtype": activations, "param_dtype": dtype}
-        attention: Callable[..., MLA | Attention] = Attention
-        if isinstance(config.attention, MLAConfig):
-            attention = NarrowMLA if sharding and config.attention.q_rank is None else MLA
-        self.attention_norm = RMSNorm(hidden, config.norm_eps, activations, dtype)
-        self.attention = attention(hidden, **vars(share.attention), **vars(config.rope), **common)
-        self.ffn_norm = RMSNorm(hidden, config.norm_eps, activations, dtype)
-        self.ffn: MLP | MoE
-        if dense:
-            self.ffn = MLP(hidden, share.dense_width, init, dtype, rngs)
-        elif sharding:
-            self.ffn = NarrowMoE(hidden, sharding, **vars(config.moe), **common)
-        else:
-            self.ffn = MoE(hidden, **vars(config.moe), **common)
-        self.cache_dtype = dtype
-        self.residual_multiplier = config.residual_multiplier
-        self.axes = sharding.axes if sharding else ()
-
-    @_traced_once
-    @jax.named_scope("attention")
-    def attend(self, x: Array, positions: Array | None, segment_ids: Array | None) -> Array:
-        y = self.attention(self.attention_norm(x), positions=positions, segment_ids=segment_ids)
-        return self._add(x, y)
-
-    def init_cache(
-        self, num_pages: int, page_size: int, quantize: Literal["int8"] | None
-    ) -> LatentCache | KeyValueCache:
-        if isinstance(self.attention, MLA):
-            return self.attention.init_cache(
-                num_pages, page_size, quantize=quantize, dtype=self.cache_dtype
-            )
-        if quantize is not None:
-            raise ValueError(
-                f"only a latent cache can be quantized ({quantize!r} was asked for), and this "
-                "model has none: its attention caches keys and values"
-            )
-        return self.attention.init_cache(num_pages, page_size, dtype=self.cache_dtype)
-
-    @_traced_once
-    @jax.named_scope("attention")
-    def attend_cached(
-        self, x: Array, cache: Any, plan: StepPlan
-    ) -> tuple[Array, LatentCache | KeyValueCache]:
-        y, cache = self.attention.planned_step(self.attention_norm(x), cache, plan)
-        return self._add(x, y), cache
-
-    @_traced_once
-    @jax.named_scope("ffn")
-    def feed_forward(self, x: Array, mask: Bool[Array, "..."] | None) -> Array:
-        normed = self.ffn_norm(x)
-        y = self.ffn(normed, mask=mask) if isinstance(self.ffn, MoE) else self.ffn(normed)
-        return self._add(x, y)
-
-    @_traced_once
-    @jax.named_scope("ffn")
-    def routed_feed_forward(self, x: Array, mask: Array | None) -> tuple[Array, Routing]:
-        assert isinstance(self.ffn, MoE)
-        y, routing = self.ffn(self.ffn_norm(x), mask=mask, return_routing=True)
-        return self._add(x, y), routing
-
-    def _add(self, x: Array, y: Array) -> Array:
-        y = y.astype(jnp.float32)
-        return x + self.residual_multiplier * (lax.psum(y, self.axes) if self.axes else y)
 
 
 class Decoder(nnx.Module):
@@ -150,17 +51,22 @@ class Decoder(nnx.Module):
         self.folder = folder  # Where the tokenizer is.
         self.dtype = jnp.dtype(dtype)
         self.sharding = sharding
-        vocab_size = sharding.share.vocab_size if sharding else config.vocab_size
+        vocab_size = share(sharding, config.vocab_size, None)
         table_shape = (vocab_size, config.hidden)
         # A tied model has no table of its own: it looks tokens up in the head's columns.
         self.embedding: nnx.Variable | None = nnx.data(
             None if config.tied_head else nnx.Param(kernel_init(rngs.params(), table_shape, dtype))
         )
         self.blocks = nnx.List(
-            [Block(config, d, sharding, self.dtype, kernel_init, rngs) for d in config.is_dense]
+            [Block(spec, config, sharding, self.dtype, kernel_init, rngs) for spec in config.layers]
         )
         self.norm = RMSNorm(config.hidden, config.norm_eps, activation_dtype(dtype), dtype)
         self.head = Linear(config.hidden, vocab_size, kernel_init, dtype, rngs)
+
+    @property
+    def moe_layers(self) -> list[MoE]:
+        pairs = zip(self.blocks, self.config.layers, strict=True)
+        return [block.ffn for block, spec in pairs if spec.moe]
 
     @overload
     def __call__(
@@ -225,7 +131,7 @@ class Decoder(nnx.Module):
         axis_name: Hashable | None = None,
     ) -> None:
         """`Router.update_bias` in every layer that has experts, from a call's `routings`."""
-        routers = [block.ffn.router for block in self.blocks if isinstance(block.ffn, MoE)]
+        routers = [layer.router for layer in self.moe_layers]
         is_complete = isinstance(routings, Sequence) and len(routings) == len(routers)
         if not is_complete or not all(isinstance(routing, Routing) for routing in routings):
             raise ValueError(
@@ -250,9 +156,10 @@ class Decoder(nnx.Module):
 
         if self.sharding is None:
             return empty()
-        mesh, spec = self.sharding.mesh, self.sharding.cache_spec
-        on_each_device = jax.shard_map(empty, mesh=mesh, in_specs=(), out_specs=spec)
-        return jax.jit(on_each_device, out_shardings=jax.NamedSharding(mesh, spec))()
+        mesh, specs = self.sharding.mesh, self.sharding.cache_spec(jax.eval_shape(empty))
+        on_each_device = jax.shard_map(empty, mesh=mesh, in_specs=(), out_specs=specs)
+        shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+        return jax.jit(on_each_device, out_shardings=shardings)()
 
     def step(
         self,
@@ -282,7 +189,7 @@ class Decoder(nnx.Module):
         plan = plan_step(
             len(tokens), pages.pop(), block_table, kv_lens, q_lens, max_q_len, logits_at
         )
-        return self._run(Decoder._step, cache, tokens, plan)
+        return self._run(Decoder._step, tuple(cache), tokens, plan)
 
     def _run(self, method: Callable[..., Any], cache: Any, *args: Any, **static: Any) -> Any:
         if self.sharding is None:
@@ -300,49 +207,42 @@ class Decoder(nnx.Module):
         return_routing: bool,
     ) -> tuple[Any, None]:
         if mask is not None:
-            tokens = jnp.where(mask, tokens, 0)
             segments = per_token("segment_ids", segment_ids, jnp.zeros_like(tokens), tokens)
             segment_ids = jnp.where(mask, segments.astype(jnp.int32), _PADDING_SEGMENT)
         x, routings = self._hidden(tokens, positions, segment_ids, mask)
-        logits = self._logits(x if mask is None else jnp.where(mask[..., None], x, 0))
+        logits = self.logits(x if mask is None else jnp.where(mask[..., None], x, 0))
         return ((logits, routings) if return_routing else logits), None
 
     def _hidden(
         self, tokens: Array, positions: Array | None, segment_ids: Array | None, mask: Array | None
     ) -> tuple[Array, tuple[Routing, ...]]:
-        x, routings = self._embed(tokens), []
+        x, routings = self.embed(tokens, mask), []
         for block in self.blocks:
-            x = block.attend(x, positions, segment_ids)
-            if isinstance(block.ffn, MoE):
-                x, routing = block.routed_feed_forward(x, mask)
-                routings.append(routing)
-            else:
-                x = block.feed_forward(x, mask)
-        return x, tuple(routings)
+            x, routing = block.feed_forward(block.attend(x, positions, segment_ids), mask)
+            routings.append(routing)
+        return x, tuple(routing for routing in routings if routing is not None)
 
     def _count_loads(self, cache: None, tokens: Array) -> tuple[Array, None]:
-        num_experts = self.config.moe.num_experts
-        loads = [count_loads(r, num_experts) for r in self._hidden(tokens, None, None, None)[1]]
-        return jnp.array(loads, jnp.int32).reshape(len(loads), num_experts), None
+        experts = max((moe.num_experts for moe in self.config.moes), default=0)
+        loads = [count_loads(r, experts) for r in self._hidden(tokens, None, None, None)[1]]
+        return jnp.array(loads, jnp.int32).reshape(len(loads), experts), None
 
     def _step(self, cache: Cache, tokens: Array, plan: StepPlan) -> tuple[Array, Cache]:
         is_token, new_cache = plan.is_token, []
-        x = self._embed(jnp.where(is_token, tokens, 0))
+        x = self.embed(tokens, is_token)
         for block, pages in zip(self.blocks, cache, strict=True):
-            x, pages = block.attend_cached(x, pages, plan)
+            x, pages = block.attend_cached(pages, x, plan)
             new_cache.append(pages)
             if len(new_cache) == len(cache):
                 # Nothing after the last attention looks at other tokens.
                 x, is_token = plan.output_rows(x), plan.is_output
-            x = block.feed_forward(x, is_token)
-        return self._step_logits(x, plan), tuple(new_cache)
-
-    def _step_logits(self, x: Float[Array, "N H"], plan: StepPlan) -> Array:
-        otherwise = jnp.where(plan.is_invalid_output, jnp.nan, 0)
-        return self._logits(jnp.where(plan.is_output[:, None], x, otherwise[:, None]))
+            x, _ = block.feed_forward(x, is_token)
+        return self.logits(plan.blank_other_outputs(x)), tuple(new_cache)
 
     @jax.named_scope("embed")
-    def _embed(self, tokens: Array) -> Array:
+    def embed(self, tokens: Array, mask: Array | None) -> Float[Array, "... H"]:
+        """The first stage: the residual stream. Like the others, it sees one device's share."""
+        tokens = tokens if mask is None else jnp.where(mask, tokens, 0)
         table = self.head.kernel[...].T if self.embedding is None else self.embedding[...]
         own = tokens
         if self.sharding:
@@ -355,7 +255,8 @@ class Decoder(nnx.Module):
         return jnp.where(is_known[..., None], rows, jnp.nan)
 
     @jax.named_scope("head")
-    def _logits(self, x: Array) -> Array:
+    def logits(self, x: Float[Array, "... H"]) -> Float[Array, "... vocab"]:
+        """The last stage."""
         logits = self.head(self.norm(x), jnp.float32) / self.config.logits_divisor
         if self.sharding is None:
             return logits
@@ -364,7 +265,7 @@ class Decoder(nnx.Module):
         return logits[..., : self.config.vocab_size]
 
 
-@_traced_once
+@traced_once
 def _run_sharded(
     model: Decoder, cache: Any, *args: Any, method: Callable[..., Any], **static: Any
 ) -> Any:

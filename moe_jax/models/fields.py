@@ -52,6 +52,9 @@ class Fields:
             raise ValueError(f"{self.where} has no {key}")
         return default if value is None else value
 
+    def with_values(self, **values: Any) -> "Fields":
+        return Fields(self.values | values, self.where)
+
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
@@ -64,6 +67,9 @@ class Fields:
         if type(value) not in (int, float) or not low <= value <= high or value % 1:
             raise self.refuse(key, f"an integer from {low} to {high}")
         return int(value)
+
+    def optional_size(self, key: str) -> int | None:
+        return self.size(key) if self.has(key) else None
 
     def number(self, key: str, default: float | None = None, *, zero_ok: bool = False) -> float:
         value = self.get(key, default)

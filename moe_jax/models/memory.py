@@ -1,6 +1,5 @@
 """What a model's weights and cache take on each device, and whether there is room for them."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,8 +21,8 @@ def weight_bytes(model: Any) -> int:
 def cache_bytes(model: Decoder, tokens: int, quantize: Any = None) -> int:
     """On one device."""
     # On a mesh, a layer is one device's share already. Small pages may be padded.
-    page = functools.partial(model.blocks[0].init_cache, 1, _UNPADDED_PAGE, quantize)
-    return weight_bytes(jax.eval_shape(page)) * len(model.blocks) * tokens // _UNPADDED_PAGE
+    page = jax.eval_shape(lambda: [b.init_cache(1, _UNPADDED_PAGE, quantize) for b in model.blocks])
+    return weight_bytes(page) * tokens // _UNPADDED_PAGE
 
 
 def devices_of(model: Decoder) -> Sequence[Any]:

@@ -6,12 +6,9 @@ That version copied most keys from the source checkpoint, and read some unlike t
 import math
 from typing import Any
 
-from moe_jax.models.families import FAMILIES, ROUTING
+from moe_jax.models.family import OVERRIDES, Family
 from moe_jax.models.fields import Fields
 from moe_jax.nn import Yarn
-
-# A section for values that transformers' keys cannot express. Later saves carry it along.
-OVERRIDES = "moe_jax_overrides"
 
 _VERSION = "moe_jax_format_version"
 _UNREAD = (
@@ -23,13 +20,11 @@ _UNREAD = (
 )
 
 
-def migrated(config: Fields) -> Fields:
+def migrated(config: Fields, family: Family) -> Fields:
     """The same object, unless it is of version 1."""
     if config.values.get(_VERSION) != 1:
         return config
-    model_type = config.choice("model_type", tuple(FAMILIES))
-    family = FAMILIES[model_type]
-    unread = {*_UNREAD, *family.aliases}
+    model_type, unread = config.get("model_type"), {*_UNREAD, *family.aliases}
     if model_type == "granitemoe":
         unread.add("rope_interleave")
     if model_type == "deepseek_v2" and config.get("topk_method", "greedy") != "noaux_tc":
@@ -44,8 +39,8 @@ def migrated(config: Fields) -> Fields:
     values.pop("rope_scaling", None)
 
     # These were read for every type.
-    usual = {key: (value,) for key, value in family.fixed.items()}
-    usual |= {key: options for key, options in family.supported.items() if key in ROUTING}
+    usual = {key: (value,) for key, value in family.unread.items()}
+    usual |= {key: options for key, options in family.supported.items() if options}
     unusual = [key for key in usual if key in values and values[key] not in usual[key]]
     if unusual:
         values[OVERRIDES] = {key: values.pop(key) for key in unusual}

@@ -181,7 +181,7 @@ def _sites(model: nnx.Module) -> Iterator[_Site]:
     if not isinstance(model, nnx.Module):
         raise ValueError(f"model must be a Flax NNX module, got {type(model).__name__}")
     for path, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Variable) and "spread" in node.get_metadata():
+        if isinstance(node, nnx.Variable) and "partition" in node.get_metadata():
             raise ValueError(
                 "a model loaded with mesh= cannot have adapters; load it without, and shard the "
                 "batch to train on several devices"

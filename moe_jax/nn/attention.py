@@ -30,8 +30,10 @@ class KeyValueCache:
 
     @property
     def pages(self) -> tuple[int, ...]:
-        """How many pages there are, and their size."""
         return self.keys.shape[:2]
+
+    def partition_spec(self, axes: tuple[str, ...]) -> jax.P:
+        return jax.P(None, None, axes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,13 +141,23 @@ class Attention(nnx.Module):
         return self.out(causal_attention(q, k, v, segment_ids, self.scale)).astype(self.dtype)
 
     def init_cache(
-        self, num_pages: int, page_size: int, *, dtype: DTypeLike | None = None
+        self,
+        num_pages: int,
+        page_size: int,
+        *,
+        quantize: None = None,
+        dtype: DTypeLike | None = None,
     ) -> KeyValueCache:
         """An empty paged cache for `step`, by default in the layer's dtype.
 
         On a TPU its rows are a multiple of 128 wide: narrow heads lie side by side, then zeros.
         """
         check_sizes(num_pages=num_pages, page_size=page_size)
+        if quantize is not None:
+            raise ValueError(
+                f"only a latent cache can be quantized ({quantize!r} was asked for), and this "
+                "model has none: its attention caches keys and values"
+            )
         rows, width = self.num_kv_heads, self.head_dim
         if Target.expected_for(()).platform == "tpu":
             # XLA would transpose a narrower array, copying all of it, in every step. It does the

@@ -112,9 +112,14 @@ class MLP(nnx.Module):
     def __init__(
         self, hidden: int, width: int, init: Initializer, param_dtype: DTypeLike, rngs: nnx.Rngs
     ):
+        self.width = width
         self.gate_up = Linear(hidden, 2 * width, init, param_dtype, rngs)
         self.down = Linear(width, hidden, init, param_dtype, rngs)
 
     def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
         gate, up = jnp.split(self.gate_up(x).astype(jnp.float32), 2, axis=-1)
         return self.down((jax.nn.silu(gate) * up).astype(x.dtype))
+
+    def with_routing(self, x: Array, mask: Array | None) -> tuple[Array, None]:
+        """So that it can stand in for an `MoE`."""
+        return self(x), None

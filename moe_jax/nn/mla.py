@@ -42,8 +42,10 @@ class LatentCache:
 
     @property
     def pages(self) -> tuple[int, ...]:
-        """How many pages there are, and their size."""
         return self.rope.shape[:2]
+
+    def partition_spec(self, axes: tuple[str, ...]) -> jax.P:
+        return jax.P()  # The latent serves every head.
 
 
 class MLA(nnx.Module):
@@ -60,9 +62,12 @@ class MLA(nnx.Module):
         v_dim: a head's value features.
         scale: the softmax scale; by default `(nope_dim + rope_dim) ** -0.5`, with YaRN's gain.
         rope_interleaved: rotate adjacent features together, instead of the two halves.
+        fuse_query: without `q_rank`, project the query and the latent in one product.
         dtype: of the computation, the result and the cache; by default `param_dtype`. Under
             float16 the computation is float32, so that nothing overflows on the way.
     """
+
+    q: Linear | None = None
 
     def __init__(
         self,
@@ -79,6 +84,7 @@ class MLA(nnx.Module):
         rope_theta: float = 10_000.0,
         rope_interleaved: bool = True,
         yarn: Yarn | None = None,
+        fuse_query: bool = True,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_INIT,
@@ -98,8 +104,10 @@ class MLA(nnx.Module):
         if q_rank is not None:
             check_sizes(q_rank=q_rank)
         # Everything that reads x is one product: the (compressed) query, latent and rotary key.
-        widths = (q_rank or q_width) + kv_rank + rope_dim
+        widths = (q_rank or (q_width if fuse_query else 0)) + kv_rank + rope_dim
         self.q_kv = Linear(hidden, widths, kernel_init, param_dtype, rngs)
+        if not (q_rank or fuse_query):
+            self.q = nnx.data(Linear(hidden, q_width, kernel_init, param_dtype, rngs))
         self.q_norm = RMSNorm(q_rank, _LATENT_EPS, activations, param_dtype) if q_rank else None
         self.q_up = Linear(q_rank, q_width, kernel_init, param_dtype, rngs) if q_rank else None
         self.kv_norm = RMSNorm(kv_rank, _LATENT_EPS, activations, param_dtype)
@@ -225,7 +233,7 @@ class MLA(nnx.Module):
 
     def _queries(self, x: Array, projected: Array) -> Array:
         if self.q_norm is None or self.q_up is None:
-            return projected
+            return projected if self.q is None else self.q(x)
         return self.q_up(self.q_norm(projected))
 
 

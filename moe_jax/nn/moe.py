@@ -28,6 +28,7 @@ from moe_jax.nn.basic import (
 )
 from moe_jax.ops import Routing
 from moe_jax.ops.float16 import activation_dtype
+from moe_jax.parallel.exchange import Exchange, Experts
 from moe_jax.quant import Weight, is_integer
 
 
@@ -134,11 +135,14 @@ class MoE(nnx.Module):
     Args:
         width: of one expert.
         num_shared: shared experts, held as one MLP that many times as wide.
+        shared_width: that MLP's width, if it is another.
+        exchange: how tokens reach experts that are on other devices.
         dtype: of the computation and the result; by default `param_dtype`. The router stays
             float32. Under float16 all the computation does, so that nothing overflows on the way.
         **router_options: keywords of `Router`.
     """
 
+    exchange: nnx.Variable | None = None
     gate_adapter: Adapter | None = None
     up_adapter: Adapter | None = None
     down_adapter: Adapter | None = None
@@ -152,14 +156,19 @@ class MoE(nnx.Module):
         *,
         rngs: nnx.Rngs,
         num_shared: int = 0,
+        shared_width: int = 0,
+        exchange: Exchange | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_INIT,
         **router_options: Any,
     ):
         check_sizes(width=width)
-        if num_shared != 0:
-            check_sizes(num_shared=num_shared)
+        shared = {"num_shared": num_shared, "shared_width": shared_width}
+        check_sizes(**{name: size for name, size in shared.items() if size != 0})
+        shared_width = shared_width or num_shared * width
+        if exchange is not None:
+            self.exchange = nnx.data(Frozen(exchange))
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
         self.router = Router(
             hidden, num_experts, top_k, rngs=rngs, kernel_init=kernel_init, **router_options
@@ -168,7 +177,7 @@ class MoE(nnx.Module):
         self.up = stacked_param(num_experts, (hidden, width), kernel_init, param_dtype, rngs)
         self.down = stacked_param(num_experts, (width, hidden), kernel_init, param_dtype, rngs)
         self.shared = (
-            MLP(hidden, num_shared * width, kernel_init, param_dtype, rngs) if num_shared else None
+            MLP(hidden, shared_width, kernel_init, param_dtype, rngs) if shared_width else None
         )
 
     @overload
@@ -189,6 +198,16 @@ class MoE(nnx.Module):
         return_routing: bool = False,
     ) -> Array | tuple[Array, Routing]:
         """Where `mask` is false, a token is padding: its experts are -1 and its output is zero."""
+        y, routing = self.with_routing(x, mask)
+        return (y, routing) if return_routing else y
+
+    def with_routing(self, x: Array, mask: Array | None) -> tuple[Array, Routing]:
+        routed, shared, routing = self.start(x, mask)
+        y = self.finish(routed, shared)
+        return y.reshape(x.shape), _with_leading_axes(routing, x.shape[:-1])
+
+    def start(self, x: Array, mask: Array | None) -> tuple[Any, Array | None, Routing]:
+        """For each token: what the exchange gives, the shared experts' result, and the routing."""
         check_input(x, self.router.hidden)
         rows = x.reshape(-1, x.shape[-1])
         if mask is None:
@@ -199,32 +218,46 @@ class MoE(nnx.Module):
             keep = jnp.reshape(mask, (-1, 1)).astype(bool)
             rows = jnp.where(keep, rows, 0)  # NaN in padding must not reach any gradient.
             routing = self.router(rows)
-            experts = jnp.where(keep, routing.experts, -1)
+            ids = jnp.where(keep, routing.experts, -1)
             routing = jax.tree.map(lambda field: jnp.where(keep, field, 0), routing)
-            routing = dataclasses.replace(routing, experts=experts)
+            routing = dataclasses.replace(routing, experts=ids)
 
         rows = rows.astype(activation_dtype(self.dtype))
-        y = self._experts(rows, routing)
-        if self.shared is not None:
-            y += self.shared(rows)
-        y = y.astype(self.dtype).reshape(x.shape)
-        return (y, _with_leading_axes(routing, x.shape[:-1])) if return_routing else y
+        # FFN workers hold the experts themselves.
+        experts: Any = None if self.gate is None else self._experts(rows.dtype)
+        if self.exchange is None:
+            routed = experts(rows, routing)
+        else:
+            routed = self.exchange.get_value()(rows, routing, experts)
+        return routed, None if self.shared is None else self.shared(rows), routing
 
-    def _experts(self, rows: Array, routing: Routing) -> Array:
-        gate, up, down = (operand(w, rows.dtype) for w in (self.gate, self.up, self.down))
-        if self.gate_adapter is None and self.up_adapter is None and self.down_adapter is None:
-            group = activation_group(gate)
-            return ops.moe_ffn(rows, routing, gate, up, down, activation_group=group)
+    def finish(self, routed: Array, shared: Array | None) -> Array:
+        y = routed.astype(activation_dtype(self.dtype))
+        return (y if shared is None else y + shared).astype(self.dtype)
+
+    def _experts(self, dtype: DTypeLike) -> Experts:
+        gate, up, down = (operand(w, dtype) for w in (self.gate, self.up, self.down))
+        plain = (gate, up, down, activation_group(gate), None)
+        adapters = (self.gate_adapter, self.up_adapter, self.down_adapter)
+        return _AdaptedExperts(*plain, adapters) if any(adapters) else Experts(*plain)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _AdaptedExperts(Experts):
+    """Adapters act before the activation, so this takes `moe_ffn`'s steps one at a time."""
+
+    adapters: tuple[Adapter | None, ...]
+
+    def __call__(self, x: Array, routing: Routing) -> Array:
         # Like moe_ffn's, the backward pass recomputes the rows, which are top_k times the tokens.
-        adapted = functools.partial(self._adapted_experts, gate, up, down)
-        return jax.checkpoint(adapted)(rows, routing)
+        return jax.checkpoint(lambda *inputs: self._steps(*inputs))(x, routing)
 
-    def _adapted_experts(
-        self, gate: Weight, up: Weight, down: Weight, rows: Array, routing: Routing
-    ) -> Array:
-        """Adapters act before the activation, so these are `moe_ffn`'s steps, one at a time."""
-        group = activation_group(gate)
-        moved = ops.dispatch(rows, routing.experts, gate.shape[0])
+    def _steps(self, rows: Array, routing: Routing) -> Array:
+        moved, group = (
+            ops.dispatch(rows, routing.experts, self.gate.shape[0]),
+            self.activation_group,
+        )
         product = functools.partial(ops.grouped_matmul, group_sizes=moved.group_sizes)
 
         def project(x: Any, weight: Weight, adapter: Adapter | None) -> Array:
@@ -233,9 +266,10 @@ class MoE(nnx.Module):
             y = product(source, weight, activation_group=group, out_dtype=jnp.float32)
             return y if adapter is None else y + adapter(narrow, product)
 
-        h = jax.nn.silu(project(moved.rows, gate, self.gate_adapter))
-        h *= project(moved.rows, up, self.up_adapter)
-        y = project(h, down, self.down_adapter)
+        gate_adapter, up_adapter, down_adapter = self.adapters
+        h = jax.nn.silu(project(moved.rows, self.gate, gate_adapter))
+        h *= project(moved.rows, self.up, up_adapter)
+        y = project(h, self.down, down_adapter)
         return ops.combine(y, moved, routing.weights).astype(rows.dtype)
 
 

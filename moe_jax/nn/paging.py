@@ -1,7 +1,7 @@
 """The bookkeeping of one step over a paged cache, which all layers share."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,17 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.ops import checks
 from moe_jax.ops.indexing import on_any_sharding
 from moe_jax.ops.xla.tiles import query_positions
+
+
+class LayerCache(Protocol):
+    """What an attention layer keeps: a pytree whose arrays have the pages on axis 0."""
+
+    @property
+    def pages(self) -> tuple[int, ...]:
+        """How many pages there are, and their size."""
+
+    def partition_spec(self, axes: tuple[str, ...]) -> jax.P:
+        """How its arrays lie on a mesh whose `axes` split the heads."""
 
 
 @jax.tree_util.register_dataclass
@@ -45,6 +56,11 @@ class StepPlan:
 
     def output_rows(self, x: Float[Array, "T H"]) -> Float[Array, "N H"]:
         return x if self.outputs is None else x[self.outputs]
+
+    def blank_other_outputs(self, x: Float[Array, "N H"]) -> Float[Array, "N H"]:
+        """Zeros for padding, and NaN for an invalid sequence."""
+        otherwise = jnp.where(self.is_invalid_output, jnp.nan, 0)
+        return jnp.where(self.is_output[:, None], x, otherwise[:, None])
 
     def nan_where_invalid(self, y: Float[Array, "T H"]) -> Float[Array, "T H"]:
         return jnp.where(self.is_invalid_token[:, None], jnp.nan, y)

@@ -1,83 +1,63 @@
-"""Sends each device its own number of rows. Call it under `shard_map`."""
+"""How an MoE layer's tokens reach its experts.
 
-import functools
-from typing import Any
+Without an exchange they are all local. `AllReduce`, `expert_parallel.AllToAll` and
+`workers.FFNWorkers` spread them over devices, as their `placement` says.
+"""
+
+import dataclasses
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Float
 
+from moe_jax import ops
+from moe_jax.ops import Implementation, Routing
 from moe_jax.parallel.meshes import Axes
+from moe_jax.parallel.placement import Placement
+from moe_jax.quant import Weight
+
+STATIC = {"static": True}
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4, 5))
-def exchange(
-    rows: Shaped[Array, "sent H"],
-    counts: Int[Array, "D D"],
-    axes: Axes,
-    most: int,
-    sent: int,
-    received: int,
-) -> Shaped[Array, "received H"]:
-    """Turns rows sorted by destination into rows sorted by source, followed by zeros.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """Routed experts as a function. It is a pytree whose leaves all have the experts on axis 0."""
 
-    Device s sends `counts[s, d]` rows to device d, and never more than `most`. Every device holds
-    the same `counts`, so no sizes or offsets travel. `counts.T` sends the rows back.
-    """
+    gate: Weight
+    up: Weight
+    down: Weight
+    activation_group: int | None = dataclasses.field(metadata=STATIC)
+    implementation: Implementation = dataclasses.field(metadata=STATIC)
 
-    @jax.custom_batching.sequential_vmap  # JAX cannot map the ragged collective's rows alone.
-    def trade(rows: Array, counts: Array) -> Array:
-        starts = jnp.cumsum(counts, axis=1) - counts  # In the source's rows.
-        landings = jnp.cumsum(counts, axis=0) - counts  # In the destination's.
-        return lax.platform_dependent(
-            rows,
-            counts,
-            starts,
-            landings,
-            cpu=functools.partial(_padded, axes=axes, most=most, received=received),
-            default=functools.partial(_ragged, axes=axes, received=received),
+    def __call__(self, x: Float[Array, "T H"], routing: Routing) -> Float[Array, "T H"]:
+        weights, group = (self.gate, self.up, self.down), self.activation_group
+        return ops.moe_ffn(
+            x, routing, *weights, activation_group=group, implementation=self.implementation
         )
 
-    return trade(rows, counts)
+
+class Exchange(Protocol):
+    """A pytree, so that another placement needs no new compilation."""
+
+    def __call__(self, x: Float[Array, "T H"], routing: Routing, experts: Experts) -> Any:
+        """Each token's weighted sum of its experts, or the message that asks for it."""
 
 
-def _ragged(
-    rows: Array, counts: Array, starts: Array, landings: Array, *, axes: Axes, received: int
-) -> Array:
-    me = lax.axis_index(axes)
-    out = jnp.zeros_like(rows, shape=(received, rows.shape[1]))
-    return lax.ragged_all_to_all(
-        rows, out, starts[me], counts[me], landings[me], counts[:, me], axis_name=axes
-    )
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AllReduce:
+    """Inside `shard_map`, where every device has every token, each runs the experts that it holds.
 
+    The result is this device's term. The caller's all-reduce adds the shared experts' terms too.
+    """
 
-def _padded(
-    rows: Array,
-    counts: Array,
-    starts: Array,
-    landings: Array,
-    *,
-    axes: Axes,
-    most: int,
-    received: int,
-) -> Array:
-    """The CPU has no ragged collective, so every pair of devices trades `most` rows."""
-    me, offsets = lax.axis_index(axes), jnp.arange(most)
-    blocks = rows.at[starts[me, :, None] + offsets].get(mode="clip")
-    blocks = lax.all_to_all(blocks, axes, 0, 0)
-    places = jnp.where(offsets < counts[:, me, None], landings[:, me, None] + offsets, received)
-    return jnp.zeros_like(rows, shape=(received, rows.shape[1])).at[places].set(blocks, mode="drop")
+    placement: Placement
+    axes: Axes = dataclasses.field(metadata=STATIC)
 
-
-def _forward(rows: Array, counts: Array, *static: Any) -> tuple[Array, Array]:
-    return exchange(rows, counts, *static), counts
-
-
-def _backward(
-    axes: Axes, most: int, sent: int, received: int, counts: Array, cotangent: Array
-) -> tuple[Array, None]:
-    return exchange(cotangent, counts.T, axes, most, received, sent), None
-
-
-exchange.defvjp(_forward, _backward)
+    def __call__(self, x: Array, routing: Routing, experts: Experts) -> Array:
+        holders, ids = self.placement.locate(routing.experts, jnp.arange(len(x))[:, None])
+        ids = jnp.where(holders == lax.axis_index(self.axes), ids, -1)
+        return experts(x, Routing(ids, routing.weights))

@@ -15,9 +15,10 @@ from moe_jax.ops.core import tuning
 from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.ops.products import ffn_operands
-from moe_jax.parallel.exchange import exchange
+from moe_jax.parallel.exchange import STATIC, Experts
 from moe_jax.parallel.meshes import AnyMesh, Axes, checked_axes, size_of, split_rows
 from moe_jax.parallel.placement import Placement
+from moe_jax.parallel.ragged import all_to_all
 from moe_jax.quant import QArray, Weight
 
 
@@ -64,18 +65,22 @@ def expert_parallel_ffn(
     if experts.size == 0:
         return jnp.zeros_like(x)
     group = checks.optional_positive("activation_group", activation_group)
-    plan = _Plan(mesh, axes, quantize, group, implementation, tuning.snapshot())
-    return _across_mesh(plan, (x, experts, weights), (gate, up, down), placement)
+    exchange = AllToAll(placement, mesh, axes, quantize)
+    return exchange(x, Routing(experts, weights), Experts(gate, up, down, group, implementation))
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Plan:
-    mesh: AnyMesh
-    axes: Axes
-    quantize: Literal["int8"] | None
-    activation_group: int | None
-    implementation: Implementation
-    table: tuning.Snapshot  # A new tuning table needs a new trace.
+class AllToAll:
+    """Splits the tokens over the mesh, and sends each to the devices that hold its experts."""
+
+    placement: Placement
+    mesh: AnyMesh = dataclasses.field(metadata=STATIC)
+    axes: Axes = dataclasses.field(metadata=STATIC)
+    quantize: Literal["int8"] | None = dataclasses.field(default=None, metadata=STATIC)
+
+    def __call__(self, x: Array, routing: Routing, experts: Experts) -> Array:
+        return _across_mesh(tuning.snapshot(), self, (x, routing.experts, routing.weights), experts)
 
 
 def _checked_placement(placement: Placement | None, held: int, devices: int) -> Placement:
@@ -123,8 +128,9 @@ def _refuse_gather(name: str, w: Weight, axes: Axes) -> None:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _across_mesh(
-    plan: _Plan, tokens: tuple[Array, ...], weights: tuple[Weight, ...], placement: Placement
+    table: tuning.Snapshot, plan: AllToAll, tokens: tuple[Array, ...], experts: Experts
 ) -> Array:
+    """A new tuning table needs a new trace."""
     mesh, x = plan.mesh, tokens[0]
     all_axes = tuple(mesh.axis_names)
     if spare := -len(x) % mesh.size:
@@ -133,11 +139,11 @@ def _across_mesh(
             for a, fill in zip(tokens, (0, -1, 0), strict=True)
         )
     y = jax.shard_map(
-        functools.partial(_on_device, plan),
+        _on_device,
         mesh=mesh,
         in_specs=(jax.P(all_axes), jax.P(plan.axes), jax.P()),
         out_specs=jax.P(all_axes),
-    )(split_rows(tokens, mesh, all_axes), split_rows(weights, mesh, plan.axes), placement)
+    )(split_rows(tokens, mesh, all_axes), split_rows(experts, mesh, plan.axes), plan)
     if spare:
         y = split_rows(y, mesh, ())[: len(x)]
     if mesh.explicit_axes:
@@ -145,11 +151,9 @@ def _across_mesh(
     return y
 
 
-def _on_device(
-    plan: _Plan, tokens: tuple[Array, ...], weights: tuple[Weight, ...], placement: Placement
-) -> Array:
+def _on_device(tokens: tuple[Array, ...], held: Experts, plan: AllToAll) -> Array:
     x, experts, mix = tokens
-    axes, implementation = plan.axes, plan.implementation
+    axes, placement, implementation = plan.axes, plan.placement, held.implementation
     me, devices, own = lax.axis_index(axes), placement.num_workers, len(x)
     total = devices * own
     # A device's part of a sum may overflow float16 although the whole fits.
@@ -171,10 +175,10 @@ def _on_device(
         )
 
     def send(rows: Array) -> Array:
-        return exchange(rows, counts, axes, own, destinations.size, total)
+        return all_to_all(rows, counts, axes, own, destinations.size, total)
 
     with jax.named_scope("send"):
-        group = plan.activation_group if plan.quantize else None
+        group = held.activation_group if plan.quantize else None
         outgoing = ops.dispatch(
             x,
             destinations,
@@ -185,20 +189,14 @@ def _on_device(
         )
         if isinstance(outgoing.rows, QArray):
             # From float32, an integer product gets the same codes again.
-            dtype = jnp.float32 if quant.is_integer(weights[0]) else sum_dtype
+            dtype = jnp.float32 if quant.is_integer(held.gate) else sum_dtype
             rows = quant.dequantize(_as_one_array(send, outgoing.rows), dtype)
         else:
             rows = send(outgoing.rows).astype(sum_dtype)
 
-    sums = ops.moe_ffn(
-        rows,
-        arrived,
-        *weights,
-        activation_group=plan.activation_group,
-        implementation=implementation,
-    )
+    sums = held(rows, arrived)
     with jax.named_scope("return"):
-        sums = exchange(sums.astype(sum_dtype), counts.T, axes, own, total, destinations.size)
+        sums = all_to_all(sums.astype(sum_dtype), counts.T, axes, own, total, destinations.size)
         ones = jnp.ones(destinations.shape, jnp.float32)
         return ops.combine(sums, outgoing, ones, implementation=implementation).astype(x.dtype)
 

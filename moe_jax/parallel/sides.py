@@ -126,6 +126,11 @@ class Sides:
         return self._blanks[key]
 
 
+def own_rank(ranks: Sequence[int]) -> Array:
+    """In a program of a side whose local devices have these ranks, that of the device."""
+    return jnp.array(ranks, jnp.int32)[lax.axis_index(AXIS)]
+
+
 def interleave(
     micro_batches: Sequence[Generator[Any, Any, None]],
     layers: Sequence[Callable[[Any], Any]],

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax.checkpoints.disaggregated_loading import load_disaggregated
-from moe_jax.models.disaggregated import DisaggregatedDecoder
+from moe_jax.models.distributed.disaggregated import DisaggregatedDecoder
 from moe_jax.nn.basic import check_sizes
 from moe_jax.parallel import Placement
 from moe_jax.parallel.sides import Device, Sides

@@ -32,7 +32,7 @@ def test_any_checkpoint_is_refused_before_the_model_is_read(holds, tmp_path, mon
     if holds == "the same copy":
         folder = saved(loaded("granitemoe", **INT4), tmp_path / "copy")
     before = files_of(folder)
-    monkeypatch.setattr(writer, "Reading", lambda *_, **__: pytest.fail("the model was read"))
+    monkeypatch.setattr(writer, "LoadPlan", lambda *_, **__: pytest.fail("the model was read"))
     assert quantize(source, folder) == 1
     assert "--overwrite" in capsys.readouterr().err and files_of(folder) == before
 
@@ -41,6 +41,6 @@ def test_a_revision_is_passed_on(tmp_path, monkeypatch, capsys):
     def reading(name, *, revision, **_):
         raise ValueError(f"asked for {name} at {revision}")
 
-    monkeypatch.setattr(writer, "Reading", reading)
+    monkeypatch.setattr(writer, "LoadPlan", reading)
     assert quantize("owner/model", tmp_path, "--revision=v2") == 1
     assert "asked for owner/model at v2" in capsys.readouterr().err

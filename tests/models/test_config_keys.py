@@ -8,6 +8,7 @@ import pytest
 import moe_jax as mj
 from moe_jax.models.config import read_config
 from moe_jax.models.families import FAMILIES
+from moe_jax.models.fields import Fields
 from tests.models.helpers import expected, forward, relative_error
 
 pytest.importorskip("transformers", reason="needs the parity extra")
@@ -150,8 +151,10 @@ def test_each_key_absent_null_empty_or_respelled(name, tmp_path):
 def test_defaults_and_aliases_are_transformers(name):
     family, theirs = FAMILIES[name], transformers.AutoConfig.for_model(name)
     values = theirs.to_dict() | theirs.rope_parameters
-    shared = family.defaults.keys() & values.keys()
+    defaults = family.settings(Fields({"num_attention_heads": 1}, name)).values
+    shared = defaults.keys() & values.keys() - {"num_attention_heads", "num_key_value_heads"}
+    shared -= {"mlp_layer_types"}  # transformers fills that in.
     assert len(shared) > 8
-    assert {key: family.defaults[key] for key in shared} == {key: values[key] for key in shared}
+    assert {key: defaults[key] for key in shared} == {key: values[key] for key in shared}
     aliases = {k: v for k, v in theirs.attribute_map.items() if k != "num_mtp_layers"}
     assert family.aliases == aliases

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
-from moe_jax.checkpoints.loading import Reading, abstract_model, model_config
+from moe_jax.checkpoints.loading import LoadPlan, abstract_model, model_config
 from moe_jax.checkpoints.locate import shipped_configs
 from moe_jax.models import memory
 from tests.models.fake_hub import REPOSITORY, FakeHub
@@ -56,7 +56,7 @@ def number_of(config):
 
 
 def number_opened(**options):
-    return number_of(Reading(REPOSITORY, **options).model.config)
+    return number_of(LoadPlan(REPOSITORY, **options).model.config)
 
 
 def shards(hub):
@@ -72,7 +72,7 @@ def test_only_what_is_read_is_downloaded(hub, tmp_path):
     config = model_config(REPOSITORY)
     small = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
     assert set(hub.downloads) == set(config.files) == small
-    Reading(REPOSITORY, num_layers=1)
+    LoadPlan(REPOSITORY, num_layers=1)
     assert shards(hub) == ["0", "ends"]
     model = mj.load(REPOSITORY)
     assert shards(hub) == ["0", "1", "ends"] and len(hub.downloads) == len(small) + 4
@@ -113,10 +113,10 @@ def test_a_cache_with_only_the_needed_files_loads_offline(is_switched_off, hub, 
 
 def test_only_a_whole_model_displaces_the_one_that_loads_offline(hub, tmp_path):
     hub.push(version(tmp_path, 1))
-    Reading(REPOSITORY)
+    LoadPlan(REPOSITORY)
     hub.push(version(tmp_path, 2, hidden_size=12))
     with pytest.raises(ValueError, match="has shape"):
-        Reading(REPOSITORY)
+        LoadPlan(REPOSITORY)
     hub.push(version(tmp_path, 3))
     abstract_model(REPOSITORY)
     assert number_of(model_config(REPOSITORY)) == 3
@@ -124,23 +124,23 @@ def test_only_a_whole_model_displaces_the_one_that_loads_offline(hub, tmp_path):
     hub.is_down = True
     assert number_opened() == 1
     hub.is_down = False
-    Reading(REPOSITORY)
+    LoadPlan(REPOSITORY)
     hub.is_down = True
     assert number_opened() == 3
 
 
 def test_the_first_layers_load_offline_and_a_missing_shard_is_named(hub, tmp_path):
     hub.push(version(tmp_path, 1))
-    Reading(REPOSITORY, num_layers=1)
+    LoadPlan(REPOSITORY, num_layers=1)
     hub.is_down = True
     assert number_opened(num_layers=1) == 1
     with pytest.raises(ValueError, match=r"1\.safetensors, which holds tensor model\.layers\.1"):
-        Reading(REPOSITORY)
+        LoadPlan(REPOSITORY)
 
 
 def test_a_snapshot_copied_without_its_blobs_is_explained(hub, tmp_path):
     hub.push(version(tmp_path, 1))
-    copy = shutil.copytree(Reading(REPOSITORY).model.folder, tmp_path / "copy", symlinks=True)
+    copy = shutil.copytree(LoadPlan(REPOSITORY).model.folder, tmp_path / "copy", symlinks=True)
     with pytest.raises(ValueError, match=r"config\.json is a link to .*blobs.*cp -rL"):
         mj.load(copy)
 

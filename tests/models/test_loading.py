@@ -38,12 +38,12 @@ def refused(message):
 )
 def test_shipped_configs_have_the_published_sizes(name, softmax_scale, billions):
     config = read_config(shipped_configs()[name])
-    model = abstract_model(name, num_layers=sum(config.is_dense) + 1)
+    model = abstract_model(name, num_layers=len(config.layers) - len(config.moes) + 1)
 
     def size(module):
         return sum(leaf.size for leaf in jax.tree.leaves(module))
 
-    total = size(model) + size(model.blocks[-1]) * (len(config.is_dense) - len(model.blocks))
+    total = size(model) + size(model.blocks[-1]) * (len(config.layers) - len(model.blocks))
     assert total / 1e9 == pytest.approx(billions, rel=3e-3)
     assert model.blocks[0].attention.scale == pytest.approx(softmax_scale, abs=1e-6)
 
@@ -214,7 +214,7 @@ def test_a_stand_in_for_a_file_is_explained(name, tmp_path):
 def test_an_absent_key_has_transformers_default(tmp_path):
     absent = dict.fromkeys(["n_shared_experts", "n_group", "topk_group"], ...)
     folder = copy_of("deepseek_v3", tmp_path, n_routed_experts=16, **absent)
-    moe = read_config(folder / "config.json").moe
+    moe = read_config(folder / "config.json").moes[0]
     assert (moe.num_shared, moe.num_groups, moe.top_groups) == (1, 8, 4)
 
 

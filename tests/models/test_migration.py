@@ -1,7 +1,6 @@
 """A model saved in format version 1 keeps the meaning that its config had then."""
 
 import dataclasses
-import functools
 import math
 
 import pytest
@@ -23,38 +22,50 @@ def version_1(name, parent, **changes):
 @pytest.mark.parametrize(
     ("name", "changes", "attribute", "value"),
     [
-        ("deepseek_v3", {"norm_topk_prob": None}, "moe.normalize", True),
-        ("deepseek_v3", {"rope_interleave": None}, "rope.rope_interleaved", True),
+        ("deepseek_v3", {"norm_topk_prob": None}, "moes.0.normalize", True),
+        ("deepseek_v3", {"rope_interleave": None}, "layers.0.attention.rope_interleaved", True),
         ("deepseek_v3", {"rms_norm_eps": None}, "norm_eps", 1e-6),
-        ("deepseek_v3", {"scoring_func": "softmax"}, "moe.scoring", "softmax"),
-        ("deepseek_v3", {"topk_method": "group_limited_greedy"}, "moe.use_bias", False),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "moes.0.scoring", "softmax"),
+        ("deepseek_v3", {"topk_method": "group_limited_greedy"}, "moes.0.use_bias", False),
         ("deepseek_v3", {"logits_scaling": 3}, "logits_divisor", 3),
-        ("deepseek_v3", {"mlp_layer_types": ["sparse", "dense"]}, "is_dense", (False, True)),
-        ("deepseek_v3", {"num_local_experts": 4, "is_causal": False}, "moe.num_experts", 8),
-        ("deepseek_v3", {"rope_scaling": {}}, "rope.yarn", None),
-        ("deepseek_v3", {"original_max_position_embeddings": 99}, "rope.yarn.original_length", 16),
-        ("deepseek_v2", {"rope_interleave": False}, "rope.rope_interleaved", False),
-        ("deepseek_v2", {"norm_topk_prob": True}, "moe.normalize", False),
-        ("deepseek_v2", {"norm_topk_prob": True, "topk_method": "noaux_tc"}, "moe.normalize", True),
+        ("deepseek_v3", {"mlp_layer_types": ["sparse", "dense"]}, "layers.1.moe", None),
+        ("deepseek_v3", {"num_local_experts": 4, "is_causal": False}, "moes.0.num_experts", 8),
+        ("deepseek_v3", {"rope_scaling": {}}, "layers.0.attention.yarn", None),
+        (
+            "deepseek_v3",
+            {"original_max_position_embeddings": 99},
+            "layers.0.attention.yarn.original_length",
+            16,
+        ),
+        ("deepseek_v2", {"rope_interleave": False}, "layers.0.attention.rope_interleaved", False),
+        ("deepseek_v2", {"norm_topk_prob": True}, "moes.0.normalize", False),
+        (
+            "deepseek_v2",
+            {"norm_topk_prob": True, "topk_method": "noaux_tc"},
+            "moes.0.normalize",
+            True,
+        ),
         (
             "deepseek_v2",
             {"rope_scaling": {"type": "yarn", "factor": 4}, "max_position_embeddings": ...},
-            "rope.yarn.original_length",
+            "layers.0.attention.yarn.original_length",
             4096,
         ),
-        ("glm4_moe_lite", {"head_dim": 14}, "attention.rope_dim", 8),
-        ("granitemoe", {"rope_interleave": True}, "rope.rope_interleaved", False),
+        ("glm4_moe_lite", {"head_dim": 14}, "layers.0.attention.rope_dim", 8),
+        ("granitemoe", {"rope_interleave": True}, "layers.0.attention.rope_interleaved", False),
         (
             "granitemoe",
             {"rope_parameters": YARN | {"mscale": 0.5}},
-            "rope.yarn.amplitude",
+            "layers.0.attention.yarn.amplitude",
             1 + 0.05 * math.log(40),
         ),
     ],
 )
 def test_a_key_that_is_now_read_differently(name, changes, attribute, value, tmp_path):
     config = read_config(version_1(name, tmp_path, **changes) / "config.json")
-    assert functools.reduce(getattr, attribute.split("."), config) == value
+    for name in attribute.split("."):
+        config = config[int(name)] if name.isdigit() else getattr(config, name)
+    assert config == value
 
 
 def test_a_ramp_that_runs_backwards_stays_a_step_and_is_refused_in_other_files(tmp_path):
@@ -63,7 +74,7 @@ def test_a_ramp_that_runs_backwards_stays_a_step_and_is_refused_in_other_files(t
         version_1("deepseek_v3", tmp_path / "a", rope_parameters=rope) / "config.json"
     )
     then = Rotary(8, 10_000.0, True, Yarn(40, original_length=16, beta_fast=0.1, beta_slow=32))
-    now = dataclasses.replace(then, yarn=saved.rope.yarn)
+    now = dataclasses.replace(then, yarn=saved.layers[0].attention.yarn)
     assert now.frequencies().tolist() == then.frequencies().tolist()
     with pytest.raises(ValueError, match=r"beta_fast, beta_slow.* runs backwards"):
         mj.load(copy_of("deepseek_v3", tmp_path / "b", rope_parameters=rope))
@@ -79,5 +90,5 @@ def test_the_meaning_survives_another_save(tmp_path):
 def test_routing_that_transformers_lacks_survives_another_save(tmp_path):
     model = mj.load(version_1("deepseek_v3", tmp_path, scoring_func="softmax"))
     mj.save(model, tmp_path / "saved")
-    assert read_config(tmp_path / "saved/config.json").moe == model.config.moe
-    assert model.config.moe.scoring == "softmax"
+    assert read_config(tmp_path / "saved/config.json").moes == model.config.moes
+    assert model.config.moes[0].scoring == "softmax"

@@ -16,10 +16,11 @@ from safetensors.numpy import save_file
 import moe_jax as mj
 from moe_jax.checkpoints import conversion, host_packing
 from moe_jax.checkpoints.checkpoint import Checkpoint
-from moe_jax.checkpoints.loading import Reading, abstract_model
+from moe_jax.checkpoints.loading import LoadPlan, abstract_model
 from moe_jax.checkpoints.schemes import read_schemes
 from moe_jax.checkpoints.sources import StoredTensors
 from moe_jax.models import memory
+from moe_jax.models.fields import read_fields
 from moe_jax.native import host_memory, library
 from tests.models.helpers import CHECKPOINTS, forward, relative_error
 from tests.parallel.test_disaggregation import assert_logits_equal, engine_of
@@ -83,7 +84,7 @@ def altered(name, folder, tensors=(), **changes):
 
 def source_of(folder, quantization, **tensors):
     write(folder, tensors, {"quantization_config": quantization})
-    return StoredTensors(Checkpoint(folder), read_schemes(folder / "config.json"))
+    return StoredTensors(Checkpoint(folder), read_schemes(read_fields(folder / "config.json")))
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def no_reading(monkeypatch):
 @pytest.mark.parametrize("name", ["mixed", "fp8", "int4_experts", "granite"])
 def test_every_weight_is_what_its_maker_dequantizes(name):
     assert_same_leaves(dequantized(loaded(name)), loaded(f"{name}/dequantized"))
-    chex.assert_trees_all_equal_shapes_and_dtypes(Reading(QUANTIZED / name).model, loaded(name))
+    chex.assert_trees_all_equal_shapes_and_dtypes(LoadPlan(QUANTIZED / name).model, loaded(name))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_stored_codes_and_scales_are_kept():
 def test_the_host_packs_as_a_device_does(monkeypatch):
     """In pieces of 16 rows, which end inside panels where parts are joined."""
     monkeypatch.setattr(host_packing, "_PIECE_VALUES", 1)
-    reading = Reading(QUANTIZED / "mixed", quantize="int4")
+    reading = LoadPlan(QUANTIZED / "mixed", quantize="int4")
     elsewhere = conversion.Recipe(np.dtype("float32"), "int4", None, device_kind="another device")
     products = [weight for weight in reading if weight.role.is_product]
     host, device = (

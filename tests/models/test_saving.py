@@ -152,9 +152,9 @@ def test_the_bytes_do_not_depend_on_the_layout(layout, tmp_path):
 @pytest.mark.parametrize(("name", "options"), [("granitemoe", INT4), ("deepseek_v2", {})])
 def test_the_bytes_do_not_depend_on_the_mesh(name, options, tmp_path):
     model = loaded(name, **options)
-    experts = list(range(model.config.moe.num_experts))
+    experts = list(range(model.config.moes[0].num_experts))
     table = np.array([[*experts[:1:-1], -1], [1, -1, 0, *experts[4:]]])
-    placements = [Placement.from_table(table, len(experts))] * model.config.is_dense.count(False)
+    placements = [Placement.from_table(table, len(experts))] * len(model.config.moes)
     mesh = Mesh(np.array(jax.devices()[1::-1]), ("expert",))
     split = mj.load(CHECKPOINTS / name, mesh=mesh, placements=placements, **options)
     with jax.set_mesh(mesh):

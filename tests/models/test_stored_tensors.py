@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from moe_jax.checkpoints.loading import Reading, abstract_model
+from moe_jax.checkpoints.loading import LoadPlan, abstract_model
 from tests.models.helpers import copy_of, edit_tensors, expected, forward, relative_error
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -65,7 +65,7 @@ def test_shared_experts_that_the_config_denies_are_refused_unless_empty(tmp_path
     names = [f"model.layers.1.mlp.shared_experts.{n}_proj.weight" for n in ("down", "gate", "up")]
     with unused(names[0]):
         mj.load(folder)
-    assert Reading(with_tensors(folder, *names, shape=(0, 24))).model.blocks[1].ffn.shared is None
+    assert LoadPlan(with_tensors(folder, *names, shape=(0, 24))).model.blocks[1].ffn.shared is None
 
 
 def test_known_surplus_changes_nothing(tmp_path):
@@ -88,7 +88,7 @@ def test_layers_past_the_config_and_its_predictors_are_refused(tmp_path):
     with pytest.raises(ValueError, match=f"{name}.*num_hidden_layers is 2.*num_layers"):
         mj.load(with_tensors(copy_of("deepseek_v2", tmp_path / "a"), name), num_layers=1)
     folder = with_tensors(copy_of("deepseek_v2", tmp_path / "b", num_nextn_predict_layers=2), name)
-    assert len(Reading(folder).model.blocks) == 2
+    assert len(LoadPlan(folder).model.blocks) == 2
 
 
 def test_a_shard_that_is_not_read_need_not_be_there(tmp_path):
@@ -96,7 +96,7 @@ def test_a_shard_that_is_not_read_need_not_be_there(tmp_path):
     edit_index(
         folder, lambda index: index.update({"model.layers.2.enorm.weight": "mtp.safetensors"})
     )
-    assert len(Reading(folder).model.blocks) == 2
+    assert len(LoadPlan(folder).model.blocks) == 2
     edit_index(folder, lambda index: index.update({"lm_head.bias": "mtp.safetensors"}))
     with unused("lm_head.bias"):
         mj.load(folder)

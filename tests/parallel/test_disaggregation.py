@@ -67,9 +67,9 @@ def test_logits_equal_transformers_without_shared_experts_or_dense_layers():
 def test_int8_with_two_shared_experts_and_replicas():
     options = {"quantize": "int8", "group_size": 16}
     model = loaded("deepseek_v2", **options)
-    assert model.config.moe.num_shared == 2
-    placement = Placement.balanced(np.arange(model.config.moe.num_experts), 2, num_redundant=4)
-    placements = [placement] * model.config.is_dense.count(False)
+    assert model.config.moes[0].shared_width == 2 * model.config.moes[0].width
+    placement = Placement.balanced(np.arange(model.config.moes[0].num_experts), 2, num_redundant=4)
+    placements = [placement] * len(model.config.moes)
     engine = engine_of(CHECKPOINTS / "deepseek_v2", 6, placements=placements, **options)
     assert_logits_equal(engine, model)
 

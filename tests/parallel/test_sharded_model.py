@@ -59,14 +59,14 @@ def test_fused_experts_are_read_once_and_a_matrix_at_a_time(monkeypatch):
     monkeypatch.setattr(Checkpoint, "read", counted)
     mesh = mesh_of((2, 2), ("data", "expert"), AxisType.Explicit)
     config = mj.load(CHECKPOINTS / "granitemoe", mesh=mesh, num_layers=1).config
-    assert sizes == [config.hidden * config.moe.width] * (3 * config.moe.num_experts)
+    assert sizes == [config.hidden * config.moes[0].width] * (3 * config.moes[0].num_experts)
 
 
 def test_replicas_placed_from_measured_loads():
     tokens, logits = expected("deepseek_v3")
     even = loaded("deepseek_v3", mesh=mesh_of())
     loads = np.asarray(even.expert_loads(tokens))
-    assert (loads.sum(axis=1) == tokens.size * even.config.moe.top_k).all()
+    assert (loads.sum(axis=1) == tokens.size * even.config.moes[0].top_k).all()
     np.testing.assert_array_equal(
         loads, jax.jit(type(even).expert_loads)(loaded("deepseek_v3"), tokens)
     )

@@ -5,30 +5,37 @@ from collections.abc import Iterable
 from typing import Any
 
 from moe_jax.checkpoints.saving.compressed import experts_obstacle, quantization_config
-from moe_jax.checkpoints.saving.settings import settings, settings_obstacle
 from moe_jax.checkpoints.saving.tensors import Outline
 from moe_jax.checkpoints.schemes import FORMAT_VERSION, VERSION_KEY, Scheme
 from moe_jax.models.config import Config
 from moe_jax.models.decoder import Decoder
+from moe_jax.models.family import OVERRIDES
 
 FILES_KEY = "moe_jax_files"
 
 _TIKTOKEN_CLASS = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+# They describe code or tensors that are not saved.
 _DROPPED = (
-    # They describe code or tensors that are not saved.
     "auto_map",
     "compression_config",
     "num_mtp_layers",
+    "num_nextn_predict_layers",
     "quantization_config",
     "transformers_weights",
-    # `settings` says these in other keys.
-    "original_max_position_embeddings",
-    "rope_parameters",
 )
 
 
 def as_json(values: dict[str, Any]) -> bytes:
     return (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
+
+
+def saved_settings(config: Config) -> dict[str, Any]:
+    """Those of the layers that the model has kept."""
+    values = {k: v for k, v in config.settings.values.items() if k not in _DROPPED}
+    for key in ("layer_types", "mlp_layer_types"):
+        if isinstance(values.get(key), list):
+            values[key] = values[key][: len(config.layers)]
+    return values | {"num_hidden_layers": len(config.layers), "num_nextn_predict_layers": 0}
 
 
 def config_json(
@@ -37,14 +44,11 @@ def config_json(
     schemes: dict[str, Scheme],
     companions: Iterable[str],
 ) -> bytes:
-    """The config that the model came with, brought up to date and with no default relied on."""
+    """The config that the model came with, brought up to date."""
     config = model.config
-    values = {k: v for k, v in _parsed(config, "config.json").items() if k not in _DROPPED}
-    values.setdefault("eos_token_id", list(config.eos_tokens) or None)
-    for key in ("layer_types", "mlp_layer_types"):
-        if isinstance(values.get(key), list):
-            values[key] = values[key][: len(config.is_dense)]
-    values |= settings(config) | {
+    values = saved_settings(config) | {
+        "architectures": [config.family.architecture],
+        "eos_token_id": config.settings.values.get("eos_token_id", [*config.eos_tokens] or None),
         "dtype": model.dtype.name,
         "torch_dtype": model.dtype.name,
         "tie_word_embeddings": config.tied_head,
@@ -53,7 +57,10 @@ def config_json(
     }
     if schemes:
         values["quantization_config"] = quantization_config(schemes)
-    if obstacle := settings_obstacle(config) or experts_obstacle(outlines, schemes):
+    obstacle = experts_obstacle(outlines, schemes)
+    if overrides := config.settings.section(OVERRIDES).values:
+        obstacle = f"would ignore this model's {' and '.join(overrides)}"
+    if obstacle:
         # transformers would only warn, and give wrong logits. This key names its weights' file,
         # and it stops at any value that is not such a name, quoting it.
         values["transformers_weights"] = f"none. Open it with moe-jax: transformers {obstacle}"
@@ -74,7 +81,7 @@ def companion_files(config: Config) -> dict[str, bytes]:
         own.pop("auto_map", None)
         files["tokenizer_config.json"] = as_json(own)
     if "generation_config.json" not in files:
-        values = _parsed(config, "config.json")
+        values = config.settings.values
         keys = ("bos_token_id", "eos_token_id", "pad_token_id")
         files["generation_config.json"] = as_json({k: values[k] for k in keys if k in values})
     return files

@@ -1,6 +1,7 @@
 """Decides which of a folder's files a save may replace."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from pathlib import Path
@@ -9,9 +10,8 @@ import safetensors
 
 from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.companions import TOKENIZER_FILES
-from moe_jax.checkpoints.saving.config import FILES_KEY
+from moe_jax.checkpoints.saving.config import FILES_KEY, saved_settings
 from moe_jax.checkpoints.saving.folder import CONFIG
-from moe_jax.checkpoints.saving.settings import settings
 from moe_jax.checkpoints.saving.tensors import Outline
 from moe_jax.checkpoints.schemes import VERSION_KEY, read_schemes
 from moe_jax.checkpoints.sources import StoredTensors
@@ -50,8 +50,8 @@ def earlier_files(
     elif earlier:
         try:
             own = _own_files(folder, present, companions)
-            _require_same_settings(folder, config)
-            _require_same_tensors(folder, earlier, outlines)
+            _require_same_settings(saved := read_config(folder / CONFIG), config)
+            _require_same_tensors(folder, saved, earlier, outlines)
         except ValueError as error:
             raise ValueError(
                 f"{folder} holds a checkpoint that is no earlier save of this model: {error}. "
@@ -96,15 +96,20 @@ def _own_files(folder: Path, present: set[str], companions: dict[str, bytes]) ->
     return present
 
 
-def _require_same_settings(folder: Path, config: Config) -> None:
-    earlier = settings(read_config(folder / CONFIG))
-    for key, value in settings(config).items():
-        if earlier.get(key) != value:
-            raise ValueError(f"its {key} is {earlier.get(key)}, not {value}")
+def _require_same_settings(earlier: Config, config: Config) -> None:
+    incidental = ("model_type", "tied_head", "max_length", "eos_tokens", "dtype")
+    alike = dataclasses.replace(earlier, **{key: getattr(config, key) for key in incidental})
+    if alike != config or earlier.family.architecture != config.family.architecture:
+        old, new = saved_settings(earlier), saved_settings(config)
+        keys = [key for key in new if key in old and old[key] != new[key]]
+        changes = (f"its {key} is {old[key]}, not {new[key]}" for key in keys)
+        raise ValueError("; ".join(changes) or "its settings differ")
 
 
-def _require_same_tensors(folder: Path, files: set[str], outlines: dict[str, Outline]) -> None:
-    source = StoredTensors(Checkpoint(folder), read_schemes(folder / CONFIG))
+def _require_same_tensors(
+    folder: Path, config: Config, files: set[str], outlines: dict[str, Outline]
+) -> None:
+    source = StoredTensors(Checkpoint(folder), read_schemes(config.settings))
     for name, wanted in outlines.items():
         storage = source.check(name, wanted.shape)
         format = storage.scheme.format if storage.scheme else None

@@ -1,4 +1,4 @@
-"""Turns the decoder's weights back into a checkpoint's tensors, by reading `names` backwards."""
+"""Turns the decoder's weights back into a checkpoint's tensors, by reading `weights` backwards."""
 
 import dataclasses
 import functools
@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from moe_jax.checkpoints.names import Part, Role, Weight
-from moe_jax.models.sharding import Sharding, Spread
+from moe_jax.checkpoints.weights import Part, Role, StoredWeight
+from moe_jax.models.distributed.sharding import Partition, Sharding
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 
@@ -41,7 +41,7 @@ class Outline:
     format: Format | None = None
 
 
-def outlines(weights: Iterable[tuple[Weight, Any]]) -> dict[str, Outline]:
+def outlines(weights: Iterable[tuple[StoredWeight, Any]]) -> dict[str, Outline]:
     """Of each tensor that `tensors` would give. Shapes may stand in for the values."""
     found: dict[str, Outline] = {}
     for weight, value in weights:
@@ -61,7 +61,7 @@ def outlines(weights: Iterable[tuple[Weight, Any]]) -> dict[str, Outline]:
 
 
 def tensors(
-    weights: Iterable[tuple[Weight, Array | QArray]], sharding: Sharding | None
+    weights: Iterable[tuple[StoredWeight, Array | QArray]], sharding: Sharding | None
 ) -> Iterator[tuple[str, Tensor]]:
     """Each tensor and its name, as soon as the weights that share it have all come."""
     unfinished: dict[str, tuple[Tensor, int]] = {}
@@ -96,15 +96,15 @@ def _window(part: Part, array: np.ndarray) -> np.ndarray:
 
 
 def _pieces(
-    weight: Weight, value: Array | QArray, sharding: Sharding | None
+    weight: StoredWeight, value: Array | QArray, sharding: Sharding | None
 ) -> Iterator[tuple[Part, Tensor]]:
     """Each part's view, free of packing, padding and placement."""
     name = weight.parts[0].name
-    shares = _shares(value, weight.spread) if sharding else [value]
+    shares = _shares(value, weight.partition) if sharding else [value]
     if weight.role is Role.EXPERTS:
         yield from _experts(weight, shares, sharding)
         return
-    index = 0 if sharding and weight.spread is Spread.STACKED else None
+    index = 0 if sharding and weight.partition is Partition.STACKED else None
     held = [_fetch(share, index, is_matrix=weight.role is Role.MATRIX) for share in shares]
     ends = list(itertools.accumulate(part.share_shape[0] for part in weight.parts))
     _check_shape(name, held[0].values.shape, (ends[-1], *weight.parts[0].share_shape[1:]))
@@ -118,11 +118,11 @@ def _rows(array: np.ndarray, start: int, end: int) -> np.ndarray:
 
 
 def _experts(
-    weight: Weight, shares: list[Array | QArray], sharding: Sharding | None
+    weight: StoredWeight, shares: list[Array | QArray], sharding: Sharding | None
 ) -> Iterator[tuple[Part, Tensor]]:
     table = np.arange(len(weight.parts))[None]
     if sharding:
-        table = np.asarray(weight.owner.placement.get_value().table)
+        table = np.asarray(weight.placement.table)
     first = weight.parts[0]
     _check_shape(first.name, shares[0].shape, (table.shape[1], *first.view_shape[::-1]))
     for expert, part in enumerate(weight.parts):
@@ -140,10 +140,10 @@ def _check_shape(name: str, actual: tuple[int, ...], wanted: tuple[int, ...]) ->
         raise ValueError(f"the weight for {name} has shape {actual}; the config implies {wanted}")
 
 
-def _shares(value: Array | QArray, spread: Spread) -> list[Array | QArray]:
+def _shares(value: Array | QArray, partition: Partition) -> list[Array | QArray]:
     """What each device holds, in order. Of a weight that all hold, one copy."""
     leaves, tree = jax.tree.flatten(value)
-    count = 1 if spread is Spread.WHOLE else None
+    count = 1 if partition is Partition.WHOLE else None
     by_leaf = [{s.index[0].start or 0: s.data for s in leaf.addressable_shards} for leaf in leaves]
     in_order = [[held[start] for start in sorted(held)][:count] for held in by_leaf]
     return [jax.tree.unflatten(tree, share) for share in zip(*in_order, strict=True)]

@@ -14,14 +14,14 @@ from flax import nnx
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from moe_jax.checkpoints import conversion, names
-from moe_jax.checkpoints.loading import Reading
-from moe_jax.checkpoints.names import Weight
+from moe_jax.checkpoints import conversion
+from moe_jax.checkpoints.loading import LoadPlan
 from moe_jax.checkpoints.saving.compressed import choose_schemes, stored
 from moe_jax.checkpoints.saving.config import as_json, companion_files, config_json
 from moe_jax.checkpoints.saving.earlier import INDEX, SINGLE, earlier_files, weight_files
 from moe_jax.checkpoints.saving.folder import CONFIG, replacing_checkpoint
 from moe_jax.checkpoints.saving.tensors import outlines, tensors
+from moe_jax.checkpoints.weights import StoredWeight, weights_of
 from moe_jax.models.decoder import Decoder
 from moe_jax.quant import QArray
 
@@ -77,9 +77,9 @@ def convert(
     path = _resolved(folder)
     if not overwrite and weight_files(path):
         raise ValueError(f"{path} holds a checkpoint; give another folder, or --overwrite")
-    reading = Reading(name, **options)
-    values = (conversion.on_one_device(w, reading.source, reading.recipe) for w in reading)
-    return _write(reading.model, _saved_weights(reading.model), values, path, overwrite)
+    plan = LoadPlan(name, **options)
+    values = (conversion.on_one_device(w, plan.source, plan.recipe) for w in plan)
+    return _write(plan.model, _saved_weights(plan.model), values, path, overwrite)
 
 
 def _resolved(folder: str | os.PathLike[str]) -> Path:
@@ -88,20 +88,20 @@ def _resolved(folder: str | os.PathLike[str]) -> Path:
     return Path(folder).expanduser().resolve()
 
 
-def _saved_weights(model: Decoder) -> list[Weight]:
+def _saved_weights(model: Decoder) -> list[StoredWeight]:
     """In the order of loading, and under the publishers' names whatever the source called them."""
-    return list(names.weights(model, (), quantized=False))
+    return list(weights_of(model, (), quantized=False))
 
 
-def _value(weight: Weight) -> Array | QArray:
+def _value(weight: StoredWeight) -> Array | QArray:
     return _variable(weight).get_value()
 
 
-def _variable(weight: Weight) -> nnx.Variable:
+def _variable(weight: StoredWeight) -> nnx.Variable:
     return getattr(weight.owner, weight.attribute)
 
 
-def _check_variables(model: Decoder, weights: list[Weight]) -> None:
+def _check_variables(model: Decoder, weights: list[StoredWeight]) -> None:
     if jax.tree.leaves(nnx.state(model, nnx.LoRAParam)):
         raise ValueError(
             "the model has adapters, which a checkpoint cannot hold; save them with "
@@ -109,7 +109,7 @@ def _check_variables(model: Decoder, weights: list[Weight]) -> None:
         )
     saved = {id(_variable(weight)) for weight in weights}
     for path, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Variable) and id(node) not in saved and path[-1] != "placement":
+        if isinstance(node, nnx.Variable) and id(node) not in saved and path[-1] != "exchange":
             raise ValueError(
                 f"a checkpoint has no place for {'.'.join(map(str, path))}, which would be lost"
             )
@@ -125,7 +125,7 @@ def _check_variables(model: Decoder, weights: list[Weight]) -> None:
 
 def _write(
     model: Decoder,
-    weights: list[Weight],
+    weights: list[StoredWeight],
     values: Iterable[Array | QArray],
     folder: Path,
     overwrite: bool,

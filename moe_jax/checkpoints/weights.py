@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from moe_jax.checkpoints.sources import Source, StoredTensors
-from moe_jax.models.config import AttentionConfig, Config, MLAConfig
+from moe_jax.models.config import Config
 from moe_jax.models.decoder import Decoder
-from moe_jax.models.narrow_layers import NarrowMLA
-from moe_jax.models.sharding import Share, Spread
+from moe_jax.models.distributed.sharding import Partition, share
+from moe_jax.models.family import MoENames
+from moe_jax.models.specs import AttentionSpec, MLASpec, MLPSpec, MoESpec
 from moe_jax.nn import MLA, Attention, MoE
 from moe_jax.nn.basic import MLP, Linear, RMSNorm
+from moe_jax.parallel import Placement
 from moe_jax.quant.layouts import Format
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -69,7 +71,7 @@ class Part:
 
 
 @dataclasses.dataclass(frozen=True)
-class Weight:
+class StoredWeight:
     owner: Any
     attribute: str
     role: Role
@@ -77,44 +79,47 @@ class Weight:
     stored: Format | None = None  # Of a product whose parts are all quantized, and alike.
 
     @property
-    def spread(self) -> Spread:
+    def placement(self) -> Placement:
+        """Of experts on a mesh."""
+        return self.owner.exchange.get_value().placement
+
+    @property
+    def partition(self) -> Partition:
         """How it lies on a mesh."""
         if self.role is not Role.EXPERTS and self.parts[0].split is None:
-            return Spread.WHOLE
-        return Spread.STACKED if self.role is Role.MATRIX else Spread.SPLIT
+            return Partition.WHOLE
+        return Partition.STACKED if self.role is Role.MATRIX else Partition.SPLIT
 
 
-def weights(model: Decoder, stored: Container[str], *, quantized: bool) -> Iterator[Weight]:
+def weights_of(
+    model: Decoder, stored: Container[str], *, quantized: bool
+) -> Iterator[StoredWeight]:
     """Every weight of `model`. The head comes first, while there is memory to convert it in."""
     config = model.config
-    share = model.sharding.share if model.sharding else Share.of(config)
+    own_vocab = share(model.sharding, config.vocab_size, None)
     shape = (config.vocab_size, config.hidden)
-    table = Part(table_name(config, stored), shape, split=(0, share.vocab_size))
+    table = Part(table_name(config, stored), shape, split=(0, own_vocab))
     has_own_head = has_quantized_head(stored) or not config.tied_head
     head = dataclasses.replace(table, name=HEAD) if has_own_head else table
     yield _matrix(model.head, head)
     # A quantized head is packed for products, so even a tied one cannot serve for lookups.
     if quantized or not config.tied_head:
-        yield Weight(model, "embedding", Role.PLAIN, [table])
+        yield StoredWeight(model, "embedding", Role.PLAIN, [table])
     yield _norm(model.norm, "model.norm")
-    for index, block in enumerate(model.blocks):
+    for index, (block, spec) in enumerate(zip(model.blocks, config.layers, strict=True)):
         layer = f"model.layers.{index}"
         yield _norm(block.attention_norm, f"{layer}.input_layernorm")
         yield _norm(block.ffn_norm, f"{layer}.post_attention_layernorm")
-        match block.attention, config.attention:
-            case MLA() as attention, MLAConfig() as sizes:
-                yield from _mla(attention, f"{layer}.self_attn", sizes)
-            case Attention() as attention, AttentionConfig() as sizes:
-                yield from _attention(attention, f"{layer}.self_attn", sizes)
-        if isinstance(block.ffn, MLP):
-            shape = (config.dense_width, config.hidden)
-            yield from _mlp(block.ffn, f"{layer}.mlp", shape, share.dense_width)
-            continue
-        prefix = f"{layer}.{'block_sparse_moe' if config.model_type == 'granitemoe' else 'mlp'}"
-        yield from _moe(block.ffn, prefix, config, stored)
-        if block.ffn.shared is not None:
-            shape = (config.moe.num_shared * config.moe.width, config.hidden)
-            yield from _mlp(block.ffn.shared, f"{prefix}.shared_experts", shape, share.shared_width)
+        match spec.attention:
+            case MLASpec():
+                yield from _mla(block.attention, f"{layer}.self_attn", spec.attention)
+            case AttentionSpec():
+                yield from _attention(block.attention, f"{layer}.self_attn", spec.attention)
+        match spec.ffn:
+            case MLPSpec():
+                yield from _mlp(block.ffn, f"{layer}.mlp", (spec.ffn.width, config.hidden))
+            case MoESpec():
+                yield from _moe(block.ffn, layer, spec.ffn, config.family.names, stored)
 
 
 def table_name(config: Config, stored: Container[str]) -> str:
@@ -138,15 +143,15 @@ def _block(number: int, size: int) -> range:
     return range(number * size, (number + 1) * size)
 
 
-def _norm(norm: RMSNorm, name: str) -> Weight:
-    return Weight(norm, "scale", Role.PLAIN, [Part(f"{name}.weight", norm.scale.shape)])
+def _norm(norm: RMSNorm, name: str) -> StoredWeight:
+    return StoredWeight(norm, "scale", Role.PLAIN, [Part(f"{name}.weight", norm.scale.shape)])
 
 
-def _matrix(linear: Linear, *parts: Part) -> Weight:
-    return Weight(linear, "kernel", Role.MATRIX, list(parts))
+def _matrix(linear: Linear, *parts: Part) -> StoredWeight:
+    return StoredWeight(linear, "kernel", Role.MATRIX, list(parts))
 
 
-def _attention(layer: Attention, prefix: str, sizes: AttentionConfig) -> Iterator[Weight]:
+def _attention(layer: Attention, prefix: str, sizes: AttentionSpec) -> Iterator[StoredWeight]:
     hidden, width = layer.hidden, sizes.head_dim
     queries, own_queries = sizes.num_heads * width, layer.num_heads * width
     keys, own_keys = sizes.num_kv_heads * width, layer.num_kv_heads * width
@@ -159,7 +164,7 @@ def _attention(layer: Attention, prefix: str, sizes: AttentionConfig) -> Iterato
     yield _matrix(layer.out, _by_columns(f"{prefix}.o_proj", (hidden, queries), own_queries))
 
 
-def _mla(layer: MLA, prefix: str, sizes: MLAConfig) -> Iterator[Weight]:
+def _mla(layer: MLA, prefix: str, sizes: MLASpec) -> Iterator[StoredWeight]:
     hidden, nope, rank, v_dim = layer.hidden, sizes.nope_dim, sizes.kv_rank, sizes.v_dim
     heads, own_heads, q_dim = sizes.num_heads, layer.num_heads, nope + sizes.rope_dim
 
@@ -171,7 +176,7 @@ def _mla(layer: MLA, prefix: str, sizes: MLAConfig) -> Iterator[Weight]:
         yield _norm(layer.q_norm, f"{prefix}.q_a_layernorm")
         yield _matrix(layer.q_up, queries("q_b_proj", sizes.q_rank))
         yield _matrix(layer.q_kv, Part(f"{prefix}.q_a_proj.weight", (sizes.q_rank, hidden)), kv)
-    elif isinstance(layer, NarrowMLA):
+    elif layer.q is not None:
         yield _matrix(layer.q, queries("q_proj", hidden))
         yield _matrix(layer.q_kv, kv)
     else:
@@ -181,45 +186,45 @@ def _mla(layer: MLA, prefix: str, sizes: MLAConfig) -> Iterator[Weight]:
     kv_up, by_head = (f"{prefix}.kv_b_proj.weight", (heads * (nope + v_dim), rank)), (0, own_heads)
     w_uk = Part(*kv_up, lambda w: w.reshape(heads, -1, rank)[:, :nope], split=by_head)
     w_uv = Part(*kv_up, lambda w: w.reshape(heads, -1, rank)[:, nope:].mT, split=by_head)
-    yield Weight(layer, "w_uk", Role.PLAIN, [w_uk])
-    yield Weight(layer, "w_uv", Role.PLAIN, [w_uv])
+    yield StoredWeight(layer, "w_uk", Role.PLAIN, [w_uk])
+    yield StoredWeight(layer, "w_uv", Role.PLAIN, [w_uv])
     out = _by_columns(f"{prefix}.o_proj", (hidden, heads * v_dim), own_heads * v_dim)
     yield _matrix(layer.out, out)
 
 
-def _mlp(mlp: MLP, prefix: str, shape: tuple[int, int], share: int) -> Iterator[Weight]:
-    gate, up = (_by_rows(f"{prefix}.{name}_proj", shape, share) for name in ("gate", "up"))
+def _mlp(mlp: MLP, prefix: str, shape: tuple[int, int]) -> Iterator[StoredWeight]:
+    gate, up = (_by_rows(f"{prefix}.{name}_proj", shape, mlp.width) for name in ("gate", "up"))
     yield _matrix(mlp.gate_up, gate, up)
-    yield _matrix(mlp.down, _by_columns(f"{prefix}.down_proj", shape[::-1], share))
+    yield _matrix(mlp.down, _by_columns(f"{prefix}.down_proj", shape[::-1], mlp.width))
 
 
-def _moe(moe: MoE, prefix: str, config: Config, stored: Container[str]) -> Iterator[Weight]:
-    experts, hidden, width = config.moe.num_experts, config.hidden, config.moe.width
-    granite = config.model_type == "granitemoe"
-    # The names that transformers writes with `save_original_format=False`.
-    gate_up, down = f"{prefix}.experts.gate_up_proj", f"{prefix}.experts.down_proj"
-    router = f"{prefix}.router.weight" if granite else f"{prefix}.gate.weight"
-    if granite and router not in stored:
-        router = f"{prefix}.router.layer.weight"
-    is_stacked = gate_up in stored
-    # Granite's own files stack the experts, but llmcompressor takes them apart.
-    if granite and not is_stacked and f"{prefix}.experts.0.up_proj.weight" not in stored:
-        gate_up, down = f"{prefix}.input_linear.weight", f"{prefix}.output_linear.weight"
-        is_stacked = True
+def _moe(
+    moe: MoE, layer: str, spec: MoESpec, names: MoENames, stored: Container[str]
+) -> Iterator[StoredWeight]:
+    experts, hidden, width = spec.num_experts, moe.router.hidden, spec.width
+    routers = [(f"{layer}.{module}", router) for module in names.module for router in names.router]
+    prefix, router = next((r for r in routers if ".".join(r) in stored), routers[0])
+    present = (t for t in names.experts if any(f"{prefix}.{n.format(0)}" in stored for n in t))
+    tensors = [f"{prefix}.{name}" for name in next(present, names.experts[0])]
 
-    yield Weight(moe.router, "kernel", Role.ROUTER, [Part(router, (experts, hidden), np.transpose)])
-    if config.moe.use_bias:
-        bias = Part(f"{prefix}.gate.e_score_correction_bias", (experts,))
-        yield Weight(moe.router, "bias", Role.ROUTER, [bias])
+    kernel = Part(f"{prefix}.{router}", (experts, hidden), np.transpose)
+    yield StoredWeight(moe.router, "kernel", Role.ROUTER, [kernel])
+    if spec.use_bias:
+        bias = Part(f"{prefix}.{names.router_bias}", (experts,))
+        yield StoredWeight(moe.router, "bias", Role.ROUTER, [bias])
 
-    def part(projection: str, expert: int) -> Part:
-        if not is_stacked:
-            shape = (hidden, width) if projection == "down" else (width, hidden)
-            return Part(f"{prefix}.experts.{expert}.{projection}_proj.weight", shape)
-        if projection == "down":
-            return Part(down, (experts, hidden, width), rows=_block(expert, hidden))
-        rows = _block(2 * expert + (projection == "up"), width)
-        return Part(gate_up, (experts, 2 * width, hidden), rows=rows)
+    def part(projection: int, expert: int) -> Part:
+        shape = (hidden, width) if projection == 2 else (width, hidden)
+        if len(tensors) == 3:
+            return Part(tensors[projection].format(expert), shape)
+        if projection == 2:
+            return Part(tensors[1], (experts, *shape), rows=_block(expert, hidden))
+        rows = _block(2 * expert + projection, width)
+        return Part(tensors[0], (experts, 2 * width, hidden), rows=rows)
 
-    for projection in ("gate", "up", "down"):
-        yield Weight(moe, projection, Role.EXPERTS, [part(projection, e) for e in range(experts)])
+    for projection, attribute in enumerate(("gate", "up", "down")):
+        yield StoredWeight(
+            moe, attribute, Role.EXPERTS, [part(projection, e) for e in range(experts)]
+        )
+    if moe.shared is not None:
+        yield from _mlp(moe.shared, f"{prefix}.{names.shared}", (spec.shared_width, hidden))

@@ -1,0 +1,101 @@
+"""Reads the keys that several model types share into layer specs."""
+
+from typing import Any
+
+from moe_jax.models.fields import Fields
+from moe_jax.models.rope_keys import rope_keywords
+from moe_jax.models.specs import AttentionSpec, LayerSpec, MLASpec, MLPSpec, MoESpec
+
+MAX_LAYERS = 1024
+MAX_EXPERTS = 8192
+# transformers routes V3 and GLM this way without reading these keys, so another value is ambiguous.
+V3_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+ONLY_V3_ROUTING = {key: (value,) for key, value in V3_ROUTING.items()}
+
+
+def layer_count(settings: Fields) -> int:
+    return settings.size("num_hidden_layers", high=MAX_LAYERS)
+
+
+def layer_kinds(settings: Fields, key: str, kinds: tuple[str, ...]) -> list[str]:
+    listed, count = settings.get(key), layer_count(settings)
+    if not isinstance(listed, list) or len(listed) < count or any(k not in kinds for k in listed):
+        raise settings.refuse(key, f"a list of {count} {' or '.join(map(repr, kinds))}")
+    return listed[:count]
+
+
+def stacked(settings: Fields, attention: MLASpec | AttentionSpec, moe: MoESpec) -> list[LayerSpec]:
+    """Layers with one kind of attention, of which the first or the listed ones are dense."""
+    if settings.has("mlp_layer_types"):
+        kinds = layer_kinds(settings, "mlp_layer_types", ("dense", "sparse"))
+    else:
+        leading = settings.size("first_k_dense_replace", low=0)
+        kinds = ["dense" if i < leading else "sparse" for i in range(layer_count(settings))]
+    mlp = MLPSpec(settings.size("intermediate_size"))
+    return [LayerSpec(attention, mlp if kind == "dense" else moe) for kind in kinds]
+
+
+def grouped_query_attention(settings: Fields, **options: Any) -> AttentionSpec:
+    heads = settings.size("num_attention_heads")
+    kv_heads = settings.size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise settings.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    head_dim = settings.size("head_dim", settings.size("hidden_size") // heads)
+    # Unlike MLA's, this scale does not grow with YaRN.
+    options = {"scale": head_dim**-0.5} | rope_keywords(settings, head_dim) | options
+    return AttentionSpec(heads, kv_heads, head_dim, **options)
+
+
+def softmax_experts(settings: Fields, width: str, count: str, **options: Any) -> MoESpec:
+    """`width` and `count` are the keys of those sizes."""
+    experts = settings.size(count, high=MAX_EXPERTS)
+    top_k = settings.size("num_experts_per_tok", high=experts)
+    return MoESpec(settings.size(width), experts, top_k, **options)
+
+
+def deepseek_experts(settings: Fields) -> MoESpec:
+    method = settings.choice("topk_method", ("greedy", "group_limited_greedy", "noaux_tc"))
+    biased = method == "noaux_tc"
+    experts = settings.size("n_routed_experts", high=MAX_EXPERTS)
+    groups = 1 if method == "greedy" else settings.size("n_group")
+    top_groups = 1 if method == "greedy" else settings.size("topk_group")
+    if top_groups > groups:
+        raise settings.refuse("topk_group", f"at most n_group, which is {groups}")
+    group_size, left_over = divmod(experts, groups)
+    # With a bias, a group is ranked by its best two experts.
+    if left_over or (biased and top_groups < groups and group_size < 2):
+        raise settings.refuse(
+            "n_group", f"a number of equal groups that {experts} experts can form"
+        )
+    return MoESpec(
+        width=(width := settings.size("moe_intermediate_size")),
+        num_experts=experts,
+        top_k=settings.size("num_experts_per_tok", high=top_groups * group_size),
+        shared_width=settings.size("n_shared_experts", low=0) * width,
+        scoring=settings.choice("scoring_func", ("sigmoid", "softmax")),
+        num_groups=groups,
+        top_groups=top_groups if groups > 1 else None,
+        group_score="top2" if biased else "max",
+        normalize=settings.flag("norm_topk_prob"),
+        scale=settings.number("routed_scaling_factor"),
+        use_bias=biased,
+    )
+
+
+def deepseek_layers(settings: Fields) -> list[LayerSpec]:
+    rope_dim = settings.size("qk_rope_head_dim")
+    attention = MLASpec(
+        num_heads=settings.size("num_attention_heads"),
+        q_rank=settings.size("q_lora_rank", 0, low=0) or None,
+        kv_rank=settings.size("kv_lora_rank"),
+        nope_dim=settings.size("qk_nope_head_dim"),
+        rope_dim=rope_dim,
+        v_dim=settings.size("v_head_dim"),
+        **rope_keywords(settings, rope_dim),
+    )
+    return stacked(settings, attention, deepseek_experts(settings))
+
+
+def with_a_key_for_each_head(config: Fields) -> Fields:
+    """MLA has no other form, but transformers needs to be told."""
+    return config.with_values(num_key_value_heads=config.size("num_attention_heads"))

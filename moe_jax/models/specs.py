@@ -1,0 +1,82 @@
+"""What a decoder's layers are. A spec holds a layer's keywords, and builds one device's share."""
+
+import dataclasses
+from typing import Any
+
+from moe_jax.models.distributed.sharding import Sharding, share
+from moe_jax.nn import MLA, Attention, MoE, Yarn
+from moe_jax.nn.basic import MLP
+
+
+@dataclasses.dataclass(frozen=True)
+class MLASpec:
+    num_heads: int
+    q_rank: int | None
+    kv_rank: int
+    nope_dim: int
+    rope_dim: int
+    v_dim: int
+    rope_theta: float
+    rope_interleaved: bool
+    yarn: Yarn | None
+
+    def build(self, hidden: int, sharding: Sharding | None, **options: Any) -> MLA:
+        options |= vars(self) | {"num_heads": share(sharding, self.num_heads, self.v_dim)}
+        # Devices split the queries but not the latent, so one matrix cannot hold both.
+        return MLA(hidden, fuse_query=sharding is None, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    rope_theta: float
+    rope_interleaved: bool
+    yarn: Yarn | None
+
+    def build(self, hidden: int, sharding: Sharding | None, **options: Any) -> Attention:
+        ratio = self.num_heads // self.num_kv_heads
+        kv_heads = share(sharding, self.num_kv_heads, ratio * self.head_dim)
+        options |= vars(self) | {"num_heads": ratio * kv_heads, "num_kv_heads": kv_heads}
+        return Attention(hidden, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class MLPSpec:
+    width: int
+
+    def build(self, hidden: int, sharding: Sharding | None, **options: Any) -> MLP:
+        init, dtype, rngs = (options[key] for key in ("kernel_init", "param_dtype", "rngs"))
+        return MLP(hidden, share(sharding, self.width), init, dtype, rngs)
+
+
+@dataclasses.dataclass(frozen=True)
+class MoESpec:
+    width: int
+    num_experts: int
+    top_k: int
+    shared_width: int = 0
+    scoring: str = "softmax"
+    num_groups: int = 1
+    top_groups: int | None = None
+    group_score: str = "max"
+    normalize: bool = True
+    scale: float = 1.0
+    use_bias: bool = False
+
+    def build(self, hidden: int, sharding: Sharding | None, **options: Any) -> MoE:
+        """With all experts. Loading deals them out, and gives the layer its exchange."""
+        options |= vars(self) | {"shared_width": share(sharding, self.shared_width)}
+        return MoE(hidden, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSpec:
+    attention: MLASpec | AttentionSpec
+    ffn: MLPSpec | MoESpec
+
+    @property
+    def moe(self) -> MoESpec | None:
+        return self.ffn if isinstance(self.ffn, MoESpec) else None
