@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,18 +41,26 @@ class Checkpoint:
 
     Args:
         fetch: brings the named files into the folder, if they are to be had.
+        prefixes: what to call the tensors whose names start with these.
     """
 
-    def __init__(self, folder: Path, fetch: Callable[[Iterable[str]], None] | None = None):
+    def __init__(
+        self,
+        folder: Path,
+        fetch: Callable[[Iterable[str]], None] | None = None,
+        prefixes: Mapping[str, str] | None = None,
+    ):
         self.folder, self._fetch = folder, fetch or (lambda _: None)
+        self._prefixes = prefixes or {}
+        self._stored_names: dict[str, str] = {}
         self._entries: dict[str, Entry] = {}
         self._opened: set[str] = set()
         self._shard_of: dict[str, str] = {}
         self._fetch([_SINGLE, _INDEX])
         if is_present(folder / _SINGLE):
-            self._entries = _entries(folder / _SINGLE)
+            self._entries = self._renamed(_entries(folder / _SINGLE))
         elif is_present(folder / _INDEX):
-            self._shard_of = _read_index(folder / _INDEX)
+            self._shard_of = self._renamed(_read_index(folder / _INDEX))
         else:
             raise ValueError(f"{folder} has neither {_SINGLE} nor {_INDEX}")
 
@@ -64,7 +72,7 @@ class Checkpoint:
         for shard in closed:
             if not is_present(path := self.folder / shard):
                 raise ValueError(f"{path}, which holds tensor {shards[shard]}, is missing")
-            self._entries |= _entries(path)
+            self._entries |= self._renamed(_entries(path))
             self._opened.add(shard)
 
     def names(self) -> set[str]:
@@ -92,6 +100,16 @@ class Checkpoint:
         if count < values.nbytes:
             raise ValueError(f"tensor {name} in {entry.path} cannot be read: the file ends early")
         return values
+
+    def _renamed(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        renamed = {}
+        for stored, value in tensors.items():
+            prefix = next(filter(stored.startswith, self._prefixes), "")
+            name = self._prefixes.get(prefix, "") + stored.removeprefix(prefix)
+            if (other := self._stored_names.setdefault(name, stored)) != stored:
+                raise ValueError(f"tensors {other} and {stored} in {self.folder} mean the same")
+            renamed[name] = value
+        return renamed
 
 
 def extent(shape: tuple[int, ...], rows: range | None) -> tuple[tuple[int, ...], int]:

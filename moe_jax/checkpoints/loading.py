@@ -152,7 +152,7 @@ class LoadPlan:
         else:
             if check_memory and location.snapshot:
                 plan(config, DeclaredTensors(schemes))  # To refuse before the download.
-            self.source = LocatedTensors(location, schemes, progress=self._progress)
+            self.source = LocatedTensors(location, config, schemes, progress=self._progress)
             config = self.source.with_stored_head(config)
         self.model, self.recipe, self._weights = plan(config, self.source)
         if location.snapshot:
@@ -205,7 +205,7 @@ def abstract_model(
     if location.snapshot:
         location.snapshot.keep_for_offline(is_whole=False)
     elif location.folder and any(location.folder.glob("model*.safetensors")):
-        tensors = LocatedTensors(location, schemes, progress=False)
+        tensors = LocatedTensors(location, config, schemes, progress=False)
         config = tensors.with_stored_head(config)
     recipe = Recipe(_dtype(dtype, config, tensors), quantize, group_size, device_kind)
     model = _skeleton(config, recipe, schemes, None, mesh)

@@ -34,7 +34,7 @@ def config_with_files(location: Location, *, config_only: bool) -> Config:
             if n not in _NEVER_READ and is_present(folder / n)
         ]
         if _GENERATION_CONFIG in present:
-            eos_tokens = read_fields(folder / _GENERATION_CONFIG).token_ids("eos_token_id")
+            eos_tokens = read_fields(folder / _GENERATION_CONFIG).integers("eos_token_id")
             config = dataclasses.replace(config, eos_tokens=eos_tokens or config.eos_tokens)
     return dataclasses.replace(config, files=read_companions(location.config_path, folder))
 
@@ -42,11 +42,11 @@ def config_with_files(location: Location, *, config_only: bool) -> Config:
 class LocatedTensors(StoredTensors):
     """The tensors of a folder or a hub repository."""
 
-    def __init__(self, location: Location, schemes: Schemes, *, progress: bool):
+    def __init__(self, location: Location, config: Config, schemes: Schemes, *, progress: bool):
         assert location.folder is not None
         snapshot = location.snapshot
         fetch = functools.partial(snapshot.fetch_weights, progress=progress) if snapshot else None
-        super().__init__(Checkpoint(location.folder, fetch), schemes)
+        super().__init__(Checkpoint(location.folder, fetch, config.family.prefixes), schemes)
 
     def with_stored_head(self, config: Config) -> Config:
         """Like transformers, unties a head that is stored with values of its own."""

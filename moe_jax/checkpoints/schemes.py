@@ -115,7 +115,7 @@ def read_schemes(fields: Fields) -> Schemes:
 
 
 def _fp8(config: Fields) -> Schemes:
-    config.choice("fmt", ("e4m3",), "e4m3")
+    config.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
     config.choice("expert_dtype", ("fp8",), "fp8")
     # Despite its name, `weight_scale_inv` multiplies the codes.
     if config.has("weight_block_size"):

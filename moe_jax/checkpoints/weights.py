@@ -153,15 +153,23 @@ def _matrix(linear: Linear, *parts: Part) -> StoredWeight:
 
 def _attention(layer: Attention, prefix: str, sizes: AttentionSpec) -> Iterator[StoredWeight]:
     hidden, width = layer.hidden, sizes.head_dim
-    queries, own_queries = sizes.num_heads * width, layer.num_heads * width
-    keys, own_keys = sizes.num_kv_heads * width, layer.num_kv_heads * width
-    yield _matrix(
-        layer.qkv,
-        _by_rows(f"{prefix}.q_proj", (queries, hidden), own_queries),
-        _by_rows(f"{prefix}.k_proj", (keys, hidden), own_keys),
-        _by_rows(f"{prefix}.v_proj", (keys, hidden), own_keys),
-    )
-    yield _matrix(layer.out, _by_columns(f"{prefix}.o_proj", (hidden, queries), own_queries))
+    queries = sizes.num_heads * width, layer.num_heads * width  # In all, and on one device.
+    keys = sizes.num_kv_heads * width, layer.num_kv_heads * width
+    rows = {"q": queries, "k": keys, "v": keys}
+
+    def by_head(name: str, heads: str, *inputs: int) -> Part:
+        return Part(f"{prefix}.{name}", (rows[heads][0], *inputs), split=(0, rows[heads][1]))
+
+    yield _matrix(layer.qkv, *(by_head(f"{x}_proj.weight", x, hidden) for x in "qkv"))
+    yield _matrix(layer.out, _by_columns(f"{prefix}.o_proj", (hidden, queries[0]), queries[1]))
+    if sizes.qkv_bias:
+        biases = [by_head(f"{x}_proj.bias", x) for x in "qkv"]
+        yield StoredWeight(layer.qkv, "bias", Role.PLAIN, biases)
+    for x, norm in (("q", layer.q_norm), ("k", layer.k_norm)):
+        if sizes.qk_norm == "head":
+            yield _norm(norm, f"{prefix}.{x}_norm")
+        elif sizes.qk_norm == "all_heads":
+            yield StoredWeight(norm, "scale", Role.PLAIN, [by_head(f"{x}_norm.weight", x)])
 
 
 def _mla(layer: MLA, prefix: str, sizes: MLASpec) -> Iterator[StoredWeight]:
@@ -228,3 +236,6 @@ def _moe(
         )
     if moe.shared is not None:
         yield from _mlp(moe.shared, f"{prefix}.{names.shared}", (spec.shared_width, hidden))
+    if spec.gated_shared:
+        gate = Part(f"{prefix}.{names.shared_gate}", (1, hidden), np.transpose)
+        yield StoredWeight(moe, "shared_gate", Role.ROUTER, [gate])

@@ -9,6 +9,7 @@ from moe_jax.models.families import FAMILIES
 from moe_jax.models.family import OVERRIDES, Family
 from moe_jax.models.fields import Fields, read_fields
 from moe_jax.models.migration import migrated
+from moe_jax.models.rope_keys import yarn_of
 from moe_jax.models.specs import LayerSpec, MoESpec
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
@@ -68,8 +69,14 @@ def read_config(path: Path) -> Config:
         residual_multiplier=fields.number("residual_multiplier"),
         logits_divisor=fields.number("logits_scaling"),
         tied_head=fields.flag("tie_word_embeddings"),
-        max_length=fields.optional_size("max_position_embeddings"),
-        eos_tokens=fields.token_ids("eos_token_id"),
+        max_length=_max_length(fields),
+        eos_tokens=fields.integers("eos_token_id"),
         dtype=fields.choice(dtype_key, FLOAT_DTYPES) if fields.has(dtype_key) else None,
         settings=settings,
     )
+
+
+def _max_length(settings: Fields) -> int | None:
+    """YaRN that was added to a config lengthens the context, though the stated length stays."""
+    stated, yarn = settings.optional_size("max_position_embeddings"), yarn_of(settings)
+    return stated and max(stated, int(yarn.factor * yarn.original_length) if yarn else 0)

@@ -51,6 +51,7 @@ class MoENames:
     experts: Sequence[Sequence[str]] = (SEPARATE_EXPERTS, FUSED_EXPERTS)
     router_bias: str = "gate.e_score_correction_bias"
     shared: str = "shared_experts"
+    shared_gate: str = "shared_expert_gate.weight"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,6 +70,8 @@ class Family:
         lone_mscale_counts: cosines and sines grow by g(mscale) / g(mscale_all_dim) even if only one
             of the two is given. That is DeepSeek's own formula, which its models were trained with;
             transformers then takes g(1), whatever the one value is.
+        prefixes: where the decoder is part of a larger model, what the start of a stored tensor's
+            name stands for. The first that matches counts.
     """
 
     architecture: str
@@ -81,6 +84,7 @@ class Family:
     rewrite: Callable[[Fields], Fields] = lambda fields: fields
     lone_mscale_counts: bool = False
     names: MoENames = MoENames()
+    prefixes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def unread(self) -> dict[str, Any]:

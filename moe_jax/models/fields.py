@@ -91,11 +91,11 @@ class Fields:
             raise self.refuse(key, "an object")
         return Fields(values, f"{self.where}: {key}")
 
-    def token_ids(self, key: str) -> tuple[int, ...]:
+    def integers(self, key: str) -> tuple[int, ...]:
         value = self.get(key, [])
         ids = value if isinstance(value, list) else [value]
         if any(type(token) not in (int, float) or token % 1 for token in ids):
-            raise self.refuse(key, "a token id or a list of them")
+            raise self.refuse(key, "an integer or a list of them")
         return tuple(map(int, ids))
 
 

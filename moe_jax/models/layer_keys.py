@@ -41,35 +41,48 @@ def grouped_query_attention(settings: Fields, **options: Any) -> AttentionSpec:
     if heads % kv_heads:
         raise settings.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
     head_dim = settings.size("head_dim", settings.size("hidden_size") // heads)
+    rope_dim = int(head_dim * settings.number("partial_rotary_factor"))
+    if not 0 < rope_dim <= head_dim or rope_dim % 2:
+        wanted = f"a fraction that leaves an even number of head_dim's {head_dim} features"
+        raise settings.refuse("partial_rotary_factor", wanted)
     # Unlike MLA's, this scale does not grow with YaRN.
-    options = {"scale": head_dim**-0.5} | rope_keywords(settings, head_dim) | options
-    return AttentionSpec(heads, kv_heads, head_dim, **options)
+    options = {"scale": head_dim**-0.5} | rope_keywords(settings, rope_dim) | options
+    norm_eps = settings.number("rms_norm_eps")
+    return AttentionSpec(heads, kv_heads, head_dim, rope_dim, norm_eps=norm_eps, **options)
 
 
-def softmax_experts(settings: Fields, width: str, count: str, **options: Any) -> MoESpec:
-    """`width` and `count` are the keys of those sizes."""
-    experts = settings.size(count, high=MAX_EXPERTS)
-    top_k = settings.size("num_experts_per_tok", high=experts)
-    return MoESpec(settings.size(width), experts, top_k, **options)
+def experts(settings: Fields, width_key: str, count_key: str, **options: Any) -> MoESpec:
+    count = settings.size(count_key, high=MAX_EXPERTS)
+    top_k = settings.size("num_experts_per_tok", high=count)
+    return MoESpec(settings.size(width_key), count, top_k, **options)
+
+
+def qwen_ffns(settings: Fields, **options: Any) -> list[MLPSpec | MoESpec]:
+    """Every `decoder_sparse_step`th layer has experts, unless `mlp_only_layers` lists it."""
+    options["normalize"] = settings.flag("norm_topk_prob")
+    moe = experts(settings, "moe_intermediate_size", "num_experts", **options)
+    step, dense = settings.size("decoder_sparse_step"), settings.integers("mlp_only_layers")
+    return [
+        MLPSpec(settings.size("intermediate_size")) if i in dense or (i + 1) % step else moe
+        for i in range(layer_count(settings))
+    ]
 
 
 def deepseek_experts(settings: Fields) -> MoESpec:
     method = settings.choice("topk_method", ("greedy", "group_limited_greedy", "noaux_tc"))
     biased = method == "noaux_tc"
-    experts = settings.size("n_routed_experts", high=MAX_EXPERTS)
+    count = settings.size("n_routed_experts", high=MAX_EXPERTS)
     groups = 1 if method == "greedy" else settings.size("n_group")
     top_groups = 1 if method == "greedy" else settings.size("topk_group")
     if top_groups > groups:
         raise settings.refuse("topk_group", f"at most n_group, which is {groups}")
-    group_size, left_over = divmod(experts, groups)
+    group_size, left_over = divmod(count, groups)
     # With a bias, a group is ranked by its best two experts.
     if left_over or (biased and top_groups < groups and group_size < 2):
-        raise settings.refuse(
-            "n_group", f"a number of equal groups that {experts} experts can form"
-        )
+        raise settings.refuse("n_group", f"a number of equal groups that {count} experts can form")
     return MoESpec(
         width=(width := settings.size("moe_intermediate_size")),
-        num_experts=experts,
+        num_experts=count,
         top_k=settings.size("num_experts_per_tok", high=top_groups * group_size),
         shared_width=settings.size("n_shared_experts", low=0) * width,
         scoring=settings.choice("scoring_func", ("sigmoid", "softmax")),

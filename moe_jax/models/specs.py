@@ -1,7 +1,7 @@
 """What a decoder's layers are. A spec holds a layer's keywords, and builds one device's share."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 from moe_jax.models.distributed.sharding import Sharding, share
 from moe_jax.nn import MLA, Attention, MoE, Yarn
@@ -31,16 +31,26 @@ class AttentionSpec:
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    rope_dim: int
     scale: float
     rope_theta: float
     rope_interleaved: bool
     yarn: Yarn | None
+    norm_eps: float
+    qkv_bias: bool = False
+    qk_norm: Literal["head", "all_heads"] | None = None
+    clip: float | None = None
+    window: int | None = None
 
     def build(self, hidden: int, sharding: Sharding | None, **options: Any) -> Attention:
         ratio = self.num_heads // self.num_kv_heads
         kv_heads = share(sharding, self.num_kv_heads, ratio * self.head_dim)
         options |= vars(self) | {"num_heads": ratio * kv_heads, "num_kv_heads": kv_heads}
-        return Attention(hidden, **options)
+        layer = Attention(hidden, **options)
+        if sharding and self.qk_norm == "all_heads":
+            for norm, heads in ((layer.q_norm, self.num_heads), (layer.k_norm, self.num_kv_heads)):
+                norm.split_over(sharding.axes, heads * self.head_dim)
+        return layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +68,7 @@ class MoESpec:
     num_experts: int
     top_k: int
     shared_width: int = 0
+    gated_shared: bool = False
     scoring: str = "softmax"
     num_groups: int = 1
     top_groups: int | None = None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax import ops
-from moe_jax.nn.basic import DEFAULT_INIT, Linear, check_input, check_sizes
+from moe_jax.nn.basic import DEFAULT_INIT, Linear, RMSNorm, check_input, check_sizes
 from moe_jax.nn.causal import causal_attention, per_token
 from moe_jax.nn.paging import StepPlan, plan_step
 from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops import checks
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
 
@@ -90,10 +92,19 @@ class Attention(nnx.Module):
         num_kv_heads: key and value heads; by default `num_heads`.
         head_dim: by default `hidden // num_heads`.
         scale: the softmax scale; by default `head_dim ** -0.5`, with YaRN's gain.
+        window: a token sees only this many, itself included.
+        qkv_bias: add a bias to queries, keys and values.
+        qk_norm: normalize queries and keys, each "head" by itself or "all_heads" together, with
+            an RMS norm whose epsilon is `norm_eps`.
+        clip: limit queries, keys and values to this magnitude, after that norm.
+        rope_dim: how many of a head's first features rotate; by default all.
         rope_interleaved: rotate adjacent features together, instead of the two halves.
         dtype: of the computation, the result and the cache; by default `param_dtype`. Under
             float16 the computation is float32, so that nothing overflows on the way.
     """
+
+    q_norm: Any = None
+    k_norm: Any = None
 
     def __init__(
         self,
@@ -104,6 +115,12 @@ class Attention(nnx.Module):
         num_kv_heads: int | None = None,
         head_dim: int | None = None,
         scale: float | None = None,
+        window: int | None = None,
+        qkv_bias: bool = False,
+        qk_norm: Literal["head", "all_heads"] | None = None,
+        norm_eps: float = 1e-6,
+        clip: float | None = None,
+        rope_dim: int | None = None,
         rope_theta: float = 10_000.0,
         rope_interleaved: bool = False,
         yarn: Yarn | None = None,
@@ -117,16 +134,30 @@ class Attention(nnx.Module):
         check_sizes(num_kv_heads=num_kv_heads, head_dim=head_dim)
         if num_heads % num_kv_heads:
             raise ValueError(f"num_kv_heads={num_kv_heads} must divide num_heads={num_heads}")
+        rope_dim = checks.optional_positive("rope_dim", rope_dim) or head_dim
+        if rope_dim > head_dim:
+            raise ValueError(f"rope_dim={rope_dim} must be at most head_dim={head_dim}")
+        checks.one_of("qk_norm", qk_norm, ("head", "all_heads", None))
+        if clip is not None and not clip > 0:
+            raise ValueError(f"clip must be positive or None, got {clip!r}")
+        self.window, self.clip = checks.optional_positive("window", window), clip
         self.hidden = hidden
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_dim = head_dim
-        self.rotary = Rotary(head_dim, rope_theta, rope_interleaved, yarn)
+        self.rotary = Rotary(rope_dim, rope_theta, rope_interleaved, yarn)
         self.scale = self.rotary.softmax_scale(head_dim) if scale is None else scale
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
         qkv_width = (num_heads + 2 * num_kv_heads) * head_dim
         self.qkv = Linear(hidden, qkv_width, kernel_init, param_dtype, rngs)
         self.out = Linear(num_heads * head_dim, hidden, kernel_init, param_dtype, rngs)
+        if qkv_bias:
+            self.qkv.bias = nnx.data(nnx.Param(jnp.zeros(qkv_width, param_dtype)))
+        if qk_norm:
+            heads = (num_heads, num_kv_heads) if qk_norm == "all_heads" else (1, 1)
+            dtypes = activation_dtype(self.dtype), param_dtype
+            norms = (nnx.data(RMSNorm(count * head_dim, norm_eps, *dtypes)) for count in heads)
+            self.q_norm, self.k_norm = norms
 
     def __call__(
         self,
@@ -138,7 +169,8 @@ class Attention(nnx.Module):
         """Attends over whole sequences, with no cache. Tokens see only their own segment."""
         check_input(x, self.hidden, ("B", "T"))
         q, k, v = self._project(x, per_token("positions", positions, jnp.arange(x.shape[1]), x))
-        return self.out(causal_attention(q, k, v, segment_ids, self.scale)).astype(self.dtype)
+        attended = causal_attention(q, k, v, segment_ids, self.scale, self.window)
+        return self.out(attended).astype(self.dtype)
 
     def init_cache(
         self,
@@ -197,7 +229,7 @@ class Attention(nnx.Module):
         keys = ops.write_cache(cache.keys, rows.of_keys(k), plan.slots)
         values = ops.write_cache(cache.values, rows.of_keys(v), plan.slots)
         attended = ops.paged_attention(
-            rows.of_queries(q), keys, values, scale=self.scale, **plan.sequences
+            rows.of_queries(q), keys, values, scale=self.scale, window=self.window, **plan.sequences
         )
         y = self.out(rows.own_heads(attended).reshape(len(x), -1))
         return y.astype(self.dtype), KeyValueCache(keys, values)
@@ -206,4 +238,13 @@ class Attention(nnx.Module):
         x = x.astype(activation_dtype(self.dtype))
         heads = self.qkv(x).reshape(*x.shape[:-1], -1, self.head_dim)
         q, k, v = jnp.split(heads, [self.num_heads, self.num_heads + self.num_kv_heads], axis=-2)
+        if self.q_norm is not None:
+            q, k = _normalized(q, self.q_norm), _normalized(k, self.k_norm)
+        if self.clip is not None:
+            q, k, v = (heads.clip(-self.clip, self.clip) for heads in (q, k, v))
         return self.rotary(q, positions), self.rotary(k, positions), v
+
+
+def _normalized(heads: Float[Array, "... N D"], norm: RMSNorm) -> Float[Array, "... N D"]:
+    """The norm is as wide as one head, or as all."""
+    return norm(heads.reshape(*heads.shape[:-2], -1, *norm.scale.shape)).reshape(heads.shape)

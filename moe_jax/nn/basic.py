@@ -75,6 +75,7 @@ class Linear(nnx.Module):
     """A product with a float or quantized matrix, in the dtype of its input."""
 
     adapter: Adapter | None = None
+    bias: nnx.Variable | None = None
 
     def __init__(
         self, inputs: int, outputs: int, init: Initializer, param_dtype: DTypeLike, rngs: nnx.Rngs
@@ -86,23 +87,37 @@ class Linear(nnx.Module):
     ) -> Float[Array, "... O"]:
         kernel = operand(self.kernel, x.dtype)
         group = activation_group(kernel)
-        if self.adapter is None:
+        if self.adapter is None and self.bias is None:
             return ops.matmul(x, kernel, activation_group=group, out_dtype=out_dtype)
-        y = ops.matmul(x, kernel, activation_group=group, out_dtype=jnp.float32) + self.adapter(x)
+        y = ops.matmul(x, kernel, activation_group=group, out_dtype=jnp.float32)
+        if self.adapter is not None:
+            y += self.adapter(x)
+        if self.bias is not None:
+            y += self.bias[...].astype(jnp.float32)
         return y.astype(x.dtype if out_dtype is None else out_dtype)
 
 
 class RMSNorm(nnx.Module):
     """Normalizes in float32 and rounds once, to `dtype`."""
 
+    axes: tuple[str, ...] = ()
+
     def __init__(self, size: int, eps: float, dtype: DTypeLike, param_dtype: DTypeLike):
         self.scale: nnx.Variable = nnx.Param(jnp.ones(size, param_dtype))
         self.eps = eps
         self.dtype = dtype
 
+    def split_over(self, axes: tuple[str, ...], whole_size: int) -> None:
+        """Inside `shard_map`: the devices of these axes each hold a part of the features."""
+        self.axes, self.whole_size = axes, whole_size
+
     def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
         x = x.astype(jnp.float32)
-        x *= jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
+        if self.axes:
+            mean = jax.lax.psum(jnp.sum(x * x, axis=-1, keepdims=True), self.axes) / self.whole_size
+        else:
+            mean = jnp.mean(x * x, axis=-1, keepdims=True)
+        x *= jax.lax.rsqrt(mean + self.eps)
         return (x * self.scale[...].astype(jnp.float32)).astype(self.dtype)
 
 

@@ -22,8 +22,9 @@ def causal_attention(
     v: Float[Array, "B T G V"],
     segment_ids: Int[Array, "B T"] | None,
     scale: float,
+    window: int | None = None,
 ) -> Float[Array, "B T N*V"]:
-    """Each token attends to those up to itself in its own segment.
+    """Each token attends to those up to itself in its own segment, or the last `window`.
 
     Queries go in blocks whose scores the backward pass recomputes, so memory is linear in T.
     NaN or Inf in a token reaches only the tokens that see it, and no other token's gradient.
@@ -42,6 +43,8 @@ def causal_attention(
         query = query.astype(jnp.float32).reshape(batch, groups, -1, query.shape[-1])
         scores = scale * jnp.einsum("bgrd,bsgd->bgrs", query, keys)
         visible = (index <= at) & (segments == segment[:, None])
+        if window is not None:
+            visible &= index > at - window
         weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
         out = jnp.einsum("bgrs,bsgv->bgrv", weights, values).reshape(batch, -1).astype(q.dtype)
         return jnp.where((is_bad | (visible & spoils).any(axis=1))[:, None], jnp.nan, out)

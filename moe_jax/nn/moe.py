@@ -136,6 +136,7 @@ class MoE(nnx.Module):
         width: of one expert.
         num_shared: shared experts, held as one MLP that many times as wide.
         shared_width: that MLP's width, if it is another.
+        gated_shared: multiply its result by a learned sigmoid gate, one for each token.
         exchange: how tokens reach experts that are on other devices.
         dtype: of the computation and the result; by default `param_dtype`. The router stays
             float32. Under float16 all the computation does, so that nothing overflows on the way.
@@ -143,6 +144,7 @@ class MoE(nnx.Module):
     """
 
     exchange: nnx.Variable | None = None
+    shared_gate: nnx.Variable | None = None
     gate_adapter: Adapter | None = None
     up_adapter: Adapter | None = None
     down_adapter: Adapter | None = None
@@ -157,6 +159,7 @@ class MoE(nnx.Module):
         rngs: nnx.Rngs,
         num_shared: int = 0,
         shared_width: int = 0,
+        gated_shared: bool = False,
         exchange: Exchange | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -167,6 +170,8 @@ class MoE(nnx.Module):
         shared = {"num_shared": num_shared, "shared_width": shared_width}
         check_sizes(**{name: size for name, size in shared.items() if size != 0})
         shared_width = shared_width or num_shared * width
+        if gated_shared and not shared_width:
+            raise ValueError("gated_shared needs shared experts: give num_shared or shared_width")
         if exchange is not None:
             self.exchange = nnx.data(Frozen(exchange))
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
@@ -179,6 +184,9 @@ class MoE(nnx.Module):
         self.shared = (
             MLP(hidden, shared_width, kernel_init, param_dtype, rngs) if shared_width else None
         )
+        if gated_shared:
+            gate = kernel_init(rngs.params(), (hidden, 1), jnp.float32)
+            self.shared_gate = nnx.data(nnx.Param(gate))
 
     @overload
     def __call__(
@@ -229,11 +237,20 @@ class MoE(nnx.Module):
             routed = experts(rows, routing)
         else:
             routed = self.exchange.get_value()(rows, routing, experts)
-        return routed, None if self.shared is None else self.shared(rows), routing
+        return routed, self._shared_experts(rows), routing
 
     def finish(self, routed: Array, shared: Array | None) -> Array:
         y = routed.astype(activation_dtype(self.dtype))
         return (y if shared is None else y + shared).astype(self.dtype)
+
+    def _shared_experts(self, rows: Array) -> Array | None:
+        if self.shared is None:
+            return None
+        y = self.shared(rows)
+        if self.shared_gate is None:
+            return y
+        logit = jnp.sum(rows.astype(jnp.float32) * self.shared_gate[:, 0], axis=-1, keepdims=True)
+        return (jax.nn.sigmoid(logit) * y).astype(y.dtype)
 
     def _experts(self, dtype: DTypeLike) -> Experts:
         gate, up, down = (operand(w, dtype) for w in (self.gate, self.up, self.down))

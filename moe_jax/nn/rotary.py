@@ -51,7 +51,7 @@ class Yarn:
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
-    """Turns pairs of features by angles proportional to the position."""
+    """Turns pairs of the first `width` features by angles proportional to the position."""
 
     width: int
     theta: float
@@ -91,6 +91,9 @@ class Rotary:
     def __call__(
         self, x: Float[Array, "*T N R"], positions: Int[Array, "*T"]
     ) -> Float[Array, "*T N R"]:
+        if x.shape[-1] > self.width:
+            turned, rest = jnp.split(x, [self.width], axis=-1)
+            return jnp.concatenate([self(turned, positions), rest], axis=-1)
         angles = positions[..., None, None].astype(jnp.float32) * self.frequencies()
         amplitude = self.yarn.amplitude if self.yarn else 1.0
         cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)

@@ -14,7 +14,7 @@ from moe_jax.checkpoints.loading import abstract_model
 from moe_jax.checkpoints.locate import shipped_configs
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
-SAVED_TYPES = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoe"]
+SAVED_TYPES = sorted(path.name for path in CHECKPOINTS.iterdir() if "version" not in path.name)
 
 forward = jax.jit(lambda model, tokens: model(tokens))
 

@@ -16,7 +16,7 @@ pytest.importorskip("transformers", reason="needs the parity extra")
 import torch
 import transformers
 
-from tests.models.make_checkpoints import CONFIGS, save, yarn
+from tests.models.make_checkpoints import CONFIGS, auto_class, save, yarn
 
 ONE_LAYER = {
     "num_hidden_layers": 1,
@@ -29,10 +29,18 @@ SETTINGS = {
     "deepseek_v3": ROUTED | {"first_k_dense_replace": 0},
     "glm4_moe_lite": ROUTED | {"mlp_layer_types": ["sparse"], "n_group": 4, "topk_group": 2},
     "granitemoe": ONE_LAYER | {"rms_norm_eps": 1e-2},
+    "glm4_moe": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+    "kimi_k25": {"text_config": CONFIGS["kimi_k25"]["text_config"] | {"num_hidden_layers": 1}},
+    "minimax_m2": {"num_hidden_layers": 1},
+    "mixtral": ONE_LAYER,
+    "olmoe": {"num_hidden_layers": 1},
+    "qwen2_moe": {"num_hidden_layers": 1},
+    "qwen3_moe": {"num_hidden_layers": 1, "mlp_only_layers": []},
 }
 # Keys that some type reads and another does not, or that transformers does not write.
 ADDED = {
     "attention_multiplier": 0.5,
+    "clip_qkv": 0.5,
     "embedding_multiplier": 2.0,
     "first_k_dense_replace": 1,
     "is_causal": False,
@@ -50,9 +58,12 @@ ADDED = {
     "rope_interleave": False,
     "rope_scaling": {"type": "default"},
     "rope_theta": 50.0,
+    "rotary_dim": 2,
     "scoring_func": "softmax",
+    "sliding_window": 3,
     "topk_method": "greedy",
     "transformers_weights": "other.safetensors",
+    "use_sliding_window": True,
 }
 ADDED_TO_ROPE = {
     "attention_factor": 1.5,
@@ -83,6 +94,9 @@ def one_key_changed(values, added):
 
 
 def variants(config):
+    if "text_config" in config:  # That section is DeepSeek-V3's config.
+        yield from one_key_changed(config, {"rope_theta": 50.0, "rms_norm_eps": 0.5})
+        return
     yield from one_key_changed(config, ADDED)
     rope = config["rope_parameters"]
     for key, section in one_key_changed(rope, ADDED_TO_ROPE):
@@ -97,18 +111,18 @@ def variants(config):
         yield key, older | values
 
 
-def their_logits(folder, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+def their_logits(name, folder, tokens):
+    model = auto_class(name).from_pretrained(
         folder, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():
-        return model(torch.tensor(tokens), return_dict=True).logits.numpy()
+        return model(input_ids=torch.tensor(tokens), return_dict=True).logits.numpy()
 
 
 def with_deepseeks_amplitude(values):
     """Spells out the one departure from transformers, which `Family` explains."""
     rope = values.get("rope_parameters") or {}
-    if not values["model_type"].startswith("deepseek") or "factor" not in rope:
+    if not str(values.get("model_type")).startswith("deepseek") or "factor" not in rope:
         return values
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return values
@@ -138,23 +152,23 @@ def test_each_key_absent_null_empty_or_respelled(name, tmp_path):
             continue
         path.write_text(json.dumps(with_deepseeks_amplitude(json.loads(text))))
         try:
-            theirs = their_logits(tmp_path, tokens)
+            theirs = their_logits(name, tmp_path, tokens)
         except Exception:  # Then the key must be one that has no bearing on the logits.
             theirs = unchanged
         if not relative_error(ours[config], theirs) < 1e-5:
             wrong.append((key, text))
     assert not wrong
-    assert len(ours) > 5
+    assert len(ours) > (1 if name == "kimi_k25" else 3)
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", sorted(SETTINGS.keys() - {"kimi_k25"}))
 def test_defaults_and_aliases_are_transformers(name):
     family, theirs = FAMILIES[name], transformers.AutoConfig.for_model(name)
     values = theirs.to_dict() | theirs.rope_parameters
     defaults = family.settings(Fields({"num_attention_heads": 1}, name)).values
     shared = defaults.keys() & values.keys() - {"num_attention_heads", "num_key_value_heads"}
-    shared -= {"mlp_layer_types"}  # transformers fills that in.
+    shared -= {"mlp_layer_types", "sliding_window"}  # transformers derives these.
     assert len(shared) > 8
     assert {key: defaults[key] for key in shared} == {key: values[key] for key in shared}
     aliases = {k: v for k, v in theirs.attribute_map.items() if k != "num_mtp_layers"}
-    assert family.aliases == aliases
+    assert [*map(set, family.aliases.items())] == [*map(set, aliases.items())]

@@ -34,6 +34,8 @@ def refused(message):
         ("moonlight", 0.072169, 16.0),
         ("glm-4.7-flash", 0.0625, 30.0),
         ("granite-3.1-1b-a400m", 0.015625, 1.335),
+        ("qwen3-30b-a3b", 0.088388, 30.5),
+        ("glm-4.5-air", 0.088388, 106.9),
     ],
 )
 def test_shipped_configs_have_the_published_sizes(name, softmax_scale, billions):

@@ -11,7 +11,15 @@ from flax import nnx
 import moe_jax as mj
 from moe_jax.checkpoints.locate import shipped_configs
 from moe_jax.nn.basic import Frozen
-from tests.models.helpers import CHECKPOINTS, copy_of, expected, forward, loaded, relative_error
+from tests.models.helpers import (
+    CHECKPOINTS,
+    SAVED_TYPES,
+    copy_of,
+    expected,
+    forward,
+    loaded,
+    relative_error,
+)
 from tests.models.test_quantized_checkpoints import QUANTIZED, dequantized
 from tests.models.test_saving import INT4, assert_same_weights
 
@@ -53,6 +61,9 @@ def assert_same_logits_once_trained(model, folder):
         ("deepseek_v3", {"tie_word_embeddings": True}, {}),
         ("glm4_moe_lite", {}, {"num_layers": 1}),
         ("granitemoe", {}, {}),
+        ("kimi_k25", {}, {}),
+        ("minimax_m2", {}, {}),
+        ("qwen2_moe", {}, {"num_layers": 1}),
     ],
 )
 def test_a_checkpoint(name, changes, options, tmp_path):
@@ -101,9 +112,13 @@ def attention(block):
 
 
 @pytest.mark.parametrize("name", ["deepseek_v2", "deepseek_v3", "glm4_moe_lite"])
-@pytest.mark.parametrize("options", [{"quantize": "int8"}, INT4], ids=["int8", "int4"])
-def test_a_quantized_model(name, options, tmp_path):
-    assert_same_logits_but_for_activations(loaded(name, **options), tmp_path)
+def test_a_model_in_int8(name, tmp_path):
+    assert_same_logits_but_for_activations(loaded(name, quantize="int8"), tmp_path)
+
+
+@pytest.mark.parametrize("name", sorted(set(SAVED_TYPES) - {"granitemoe"}))
+def test_a_model_in_int4_and_int8(name, tmp_path):
+    assert_same_logits_but_for_activations(loaded(name, **INT4), tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")

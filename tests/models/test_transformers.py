@@ -27,6 +27,16 @@ VARIANTS = {
     },
     "glm4_moe_lite": {"mlp_layer_types": ["sparse", "dense"], "n_group": 2, "topk_group": 1},
     "granitemoe": {"tie_word_embeddings": False, "rope_parameters": yarn(1.0, 0.5)},
+    "glm4_moe": {
+        "use_qk_norm": False,
+        "rope_parameters": yarn(1.0, 0.5, partial_rotary_factor=0.75),
+    },
+    "kimi_k25": {"tie_word_embeddings": True},
+    "minimax_m2": {"rope_parameters": yarn(None, None)},
+    "mixtral": {"sliding_window": None, "head_dim": 6},
+    "olmoe": {"clip_qkv": None, "norm_topk_prob": True},
+    "qwen2_moe": {"decoder_sparse_step": 2, "layer_types": ["full_attention", "sliding_attention"]},
+    "qwen3_moe": {"use_sliding_window": True, "sliding_window": 5, "tie_word_embeddings": True},
 }
 
 

@@ -16,7 +16,7 @@ from moe_jax.checkpoints.saving.tensors import Outline, Tensor
 from moe_jax.checkpoints.schemes import MATRICES_KEY, Scheme, pattern_of
 
 # It also matches the module in which transformers joins the experts, which spares a warning.
-_ROUTED = re.compile(r".*\.(experts(\.\d+\.\w+_proj)?|input_linear|output_linear)")
+_ROUTED = re.compile(r".*\.(experts(\.\d+\.(\w+_proj|w[123]))?|input_linear|output_linear)")
 
 
 def choose_schemes(outlines: dict[str, Outline]) -> dict[str, Scheme]:

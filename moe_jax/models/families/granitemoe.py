@@ -2,13 +2,13 @@
 
 from moe_jax.models.family import FUSED_EXPERTS, SEPARATE_EXPERTS, Family, MoENames
 from moe_jax.models.fields import Fields
-from moe_jax.models.layer_keys import grouped_query_attention, softmax_experts, stacked
+from moe_jax.models.layer_keys import experts, grouped_query_attention, stacked
 from moe_jax.models.specs import LayerSpec
 
 
 def _layers(settings: Fields) -> list[LayerSpec]:
     attention = grouped_query_attention(settings, scale=settings.number("attention_multiplier"))
-    moe = softmax_experts(settings, "intermediate_size", "num_local_experts")
+    moe = experts(settings, "intermediate_size", "num_local_experts")
     return stacked(settings, attention, moe)
 
 
