@@ -27,6 +27,7 @@ class Snapshot:
 
     def __init__(self, repository: str, revision: str | None):
         import huggingface_hub
+        from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
         from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 
         if revision is not None and not (isinstance(revision, str) and revision):
@@ -34,11 +35,10 @@ class Snapshot:
         self._repository, self._revision = repository, revision or "main"
         self._commit: str | None = None  # None when offline.
         unknown = f"{repository!r} is not a folder, a shipped config or"
-        timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
         try:
             self._commit = (
                 huggingface_hub.HfApi()
-                .model_info(repository, revision=self._revision, timeout=timeout)
+                .model_info(repository, revision=self._revision, timeout=HF_HUB_ETAG_TIMEOUT)
                 .sha
             )
         except HFValidationError:
@@ -53,6 +53,10 @@ class Snapshot:
                     f"could be downloaded: {error}"
                 ) from error
             self.folder = Path(cached).parent
+            # Another program moves the cached revision when it fetches only a newer config.
+            if not any(self.folder.glob("*.safetensors")):
+                own = self._named_by(self._refs()[1])
+                self.folder = own if own and (own / _CONFIG).is_file() else self.folder
         else:
             self.folder = self._download([], progress=False)
 
@@ -70,16 +74,25 @@ class Snapshot:
         """Points the cached revision at this commit. A part of a model never displaces more."""
         if self._commit in (None, self._revision):
             return
-        ref = self.folder.parents[1] / "refs" / self._revision
-        with contextlib.suppress(OSError):  # The cache may be read-only.
-            if ref.is_file():
-                kept = self.folder.with_name(ref.read_text().strip() or "none")
-                if kept == self.folder or (not is_whole and _bytes(kept) > _bytes(self.folder)):
-                    return
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            draft = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}")
-            draft.write_text(self.folder.name)
-            draft.replace(ref)
+        for ref in self._refs():
+            kept = self._named_by(ref)
+            if kept == self.folder or (
+                kept and not is_whole and _bytes(kept) > _bytes(self.folder)
+            ):
+                continue
+            with contextlib.suppress(OSError):  # The cache may be read-only.
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                draft = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}")
+                draft.write_text(self.folder.name)
+                draft.replace(ref)
+
+    def _refs(self) -> tuple[Path, Path]:
+        """The files that name the revision's commit: the cache's, and one that only we write."""
+        refs = self.folder.parents[1] / "refs"
+        return refs / self._revision, refs / "moe-jax" / self._revision
+
+    def _named_by(self, ref: Path) -> Path | None:
+        return self.folder.with_name(ref.read_text().strip() or "none") if ref.is_file() else None
 
     def _download(self, patterns: Iterable[str], *, progress: bool) -> Path:
         import huggingface_hub

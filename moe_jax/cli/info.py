@@ -51,9 +51,11 @@ def run(args: argparse.Namespace) -> int:
         for kind, (count, size) in _by_format(model).items()
     ]
     rows.append((f"cache, {tokens:,} tokens", cache, f"{cache // tokens:,} bytes a token"))
-    rows.append(("total", weights + cache, ""))
+    if working := memory.working_bytes(model):
+        rows.append(("to compile and run", working, "an estimate"))
+    rows.append(("total", total := weights + cache + working, ""))
     if (free := memory.free_bytes(devices)) is not None:
-        rows.append(("free", free, "it fits" if weights + cache <= free else "it does NOT fit"))
+        rows.append(("free", free, "it fits" if total <= free else "it does NOT fit"))
     _print_table([(what, f"{memory.in_units(size):>9}", note) for what, size, note in rows])
 
     print("\nimplementations")

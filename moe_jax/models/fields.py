@@ -49,7 +49,8 @@ class Fields:
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
         if value is None and default is None:
-            raise ValueError(f"{self.where} has no {key}")
+            lack = f": {key} must not be null" if key in self.values else f" has no {key}"
+            raise ValueError(f"{self.where}{lack}")
         return default if value is None else value
 
     def with_values(self, **values: Any) -> "Fields":
@@ -80,7 +81,8 @@ class Fields:
     def choice(self, key: str, options: tuple[Any, ...], default: Any = None) -> Any:
         value = self.get(key, default)
         if value not in options:
-            raise self.refuse(key, " or ".join(map(json.dumps, options)))
+            *others, last = map(json.dumps, options)
+            raise self.refuse(key, f"{', '.join(others)} or {last}" if others else last)
         return value
 
     def flag(self, key: str, default: bool | None = None) -> bool:

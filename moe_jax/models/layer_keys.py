@@ -80,10 +80,13 @@ def deepseek_experts(settings: Fields) -> MoESpec:
     # With a bias, a group is ranked by its best two experts.
     if left_over or (biased and top_groups < groups and group_size < 2):
         raise settings.refuse("n_group", f"a number of equal groups that {count} experts can form")
+    if (top_k := settings.size("num_experts_per_tok")) > (reachable := top_groups * group_size):
+        wanted = f"at most {reachable}, the experts in topk_group of n_group groups"
+        raise settings.refuse("num_experts_per_tok", wanted)
     return MoESpec(
         width=(width := settings.size("moe_intermediate_size")),
         num_experts=count,
-        top_k=settings.size("num_experts_per_tok", high=top_groups * group_size),
+        top_k=top_k,
         shared_width=settings.size("n_shared_experts", low=0) * width,
         scoring=settings.choice("scoring_func", ("sigmoid", "softmax")),
         num_groups=groups,

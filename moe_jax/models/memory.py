@@ -25,6 +25,16 @@ def cache_bytes(model: Decoder, tokens: int, quantize: Any = None) -> int:
     return weight_bytes(page) * tokens // _UNPADDED_PAGE
 
 
+def working_bytes(model: Decoder) -> int:
+    """An allowance for the compiler, threads and activations, where they share the weights' memory.
+
+    JAX aborts if they find none. Generating took 0.2 GB with a tiny model and 0.4 with Granite 1B.
+    """
+    if (devices := devices_of(model))[0].platform != "cpu":
+        return 0
+    return (2**28 + min(weight_bytes(model) // 5, 2**30)) // len(devices)
+
+
 def devices_of(model: Decoder) -> Sequence[Any]:
     """This process's devices that hold the model, or will."""
     if model.sharding:
@@ -47,9 +57,11 @@ def require_room(model: Decoder, what: object) -> None:
     """Refuses a model, given as shapes, whose weights and smallest cache cannot fit."""
     devices, tokens = devices_of(model), smallest_cache_tokens(model)
     weights, cache, free = weight_bytes(model), cache_bytes(model, tokens), free_bytes(devices)
-    if free is not None and weights + cache > free:
+    working = working_bytes(model)
+    if free is not None and weights + cache + working > free:
+        to_run = f", {in_units(working)} to compile and run," if working else ""
         raise ValueError(
-            f"{what} does not fit in memory: it needs {in_units(weights)} for weights and "
+            f"{what} does not fit in memory: it needs {in_units(weights)} for weights{to_run} and "
             f"{in_units(cache)} for a cache of {tokens:,} tokens, but {_free_on(devices, free)}. "
             "Quantize it further, keep fewer layers, or split it over more devices"
         )

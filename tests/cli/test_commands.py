@@ -137,7 +137,8 @@ def test_info_gives_the_memory_that_is_then_taken_and_each_ops_implementation(ca
     taken = sum(
         a.nbytes for a in jax.tree.leaves((model, model.init_cache(100, 64, quantize="int8")))
     )
-    assert memory.in_units(taken) in lines["total"]
+    assert memory.in_units(taken + memory.working_bytes(model)) in lines["total"]
+    assert memory.in_units(taken - memory.weight_bytes(model)) in lines["cache,"]
     kernel = mj.explain(mj.route, np.zeros((1, 8), np.float32), 2)[0].implementation
     assert lines["route"].split()[1] == kernel
     assert {"moe_ffn", "mla_attention", "post_projection", "matmul"} <= lines.keys()
@@ -152,7 +153,7 @@ def two_gigabytes(monkeypatch):
 @pytest.mark.usefixtures("two_gigabytes")
 def test_what_cannot_fit_is_refused_with_both_figures(model):
     # 15.7 billion weights in bfloat16, and 27 layers of 576 values for each of 2,048 tokens.
-    figures = r"31\.4 GB for weights and 63\.7 MB for a cache .* 2\.0 GB is free"
+    figures = r"31\.4 GB for weights, .* and 63\.7 MB for a cache .* 2\.0 GB is free"
     with pytest.raises(ValueError, match=figures):
         mj.load("deepseek-v2-lite", random_weights=True)
     with pytest.raises(ValueError, match=r"10,000,000 pages .* 2\.0 GB is free"):

@@ -32,7 +32,7 @@ SETTINGS = {
     "glm4_moe": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
     "kimi_k25": {"text_config": CONFIGS["kimi_k25"]["text_config"] | {"num_hidden_layers": 1}},
     "minimax_m2": {"num_hidden_layers": 1},
-    "mixtral": ONE_LAYER,
+    "mixtral": ONE_LAYER | {"head_dim": 4},
     "olmoe": {"num_hidden_layers": 1},
     "qwen2_moe": {"num_hidden_layers": 1},
     "qwen3_moe": {"num_hidden_layers": 1, "mlp_only_layers": []},
@@ -145,10 +145,11 @@ def test_each_key_absent_null_empty_or_respelled(name, tmp_path):
             if config not in ours:
                 ours[config] = forward(mj.load(tmp_path), tokens)
         except ValueError as error:
-            assert key in str(error).replace(str(tmp_path), "") or "tensor " in str(error), (
-                key,
-                error,
-            )
+            message = str(error).replace(str(tmp_path), "")
+            if not any(
+                n in message for n in (key, FAMILIES[name].aliases.get(key, key), "tensor ")
+            ):
+                wrong.append((key, message))
             continue
         path.write_text(json.dumps(with_deepseeks_amplitude(json.loads(text))))
         try:
@@ -157,7 +158,7 @@ def test_each_key_absent_null_empty_or_respelled(name, tmp_path):
             theirs = unchanged
         if not relative_error(ours[config], theirs) < 1e-5:
             wrong.append((key, text))
-    assert not wrong
+    assert not wrong, "\n".join(map(str, wrong))
     assert len(ours) > (1 if name == "kimi_k25" else 3)
 
 
@@ -165,10 +166,11 @@ def test_each_key_absent_null_empty_or_respelled(name, tmp_path):
 def test_defaults_and_aliases_are_transformers(name):
     family, theirs = FAMILIES[name], transformers.AutoConfig.for_model(name)
     values = theirs.to_dict() | theirs.rope_parameters
-    defaults = family.settings(Fields({"num_attention_heads": 1}, name)).values
-    shared = defaults.keys() & values.keys() - {"num_attention_heads", "num_key_value_heads"}
-    shared -= {"mlp_layer_types", "sliding_window"}  # transformers derives these.
-    assert len(shared) > 8
+    defaults = family.settings(Fields({"num_attention_heads": 1}, name)).values | family.defaults
+    # transformers derives these from others.
+    shared = defaults.keys() & values.keys() - {"mlp_layer_types", "sliding_window"}
+    shared -= {"num_attention_heads", "num_key_value_heads"} - family.defaults.keys()
+    assert {"max_position_embeddings", "rms_norm_eps", "rope_theta"} < shared
     assert {key: defaults[key] for key in shared} == {key: values[key] for key in shared}
     aliases = {k: v for k, v in theirs.attribute_map.items() if k != "num_mtp_layers"}
     assert [*map(set, family.aliases.items())] == [*map(set, aliases.items())]

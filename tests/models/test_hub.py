@@ -1,7 +1,10 @@
 """What is downloaded from a hub, from which commit, and what then loads offline."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 
 import huggingface_hub
@@ -127,6 +130,28 @@ def test_only_a_whole_model_displaces_the_one_that_loads_offline(hub, tmp_path):
     LoadPlan(REPOSITORY)
     hub.is_down = True
     assert number_opened() == 3
+
+
+def test_a_newer_config_that_another_program_fetched_does_not_hide_the_model(hub, tmp_path):
+    hub.push(version(tmp_path, 1))
+    LoadPlan(REPOSITORY)
+    hub.push(version(tmp_path, 2))
+    huggingface_hub.hf_hub_download(REPOSITORY, "config.json")
+    hub.is_down = True
+    assert number_opened() == 1
+
+
+def test_a_process_that_has_imported_nothing_else_downloads_a_config(hub, tmp_path):
+    hub.push(version(tmp_path, 1))
+    code = f"from moe_jax.checkpoints.loading import model_config; model_config({REPOSITORY!r})"
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    environment |= {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    assert "config.json" in hub.downloads
 
 
 def test_the_first_layers_load_offline_and_a_missing_shard_is_named(hub, tmp_path):

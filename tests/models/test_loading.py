@@ -108,7 +108,7 @@ def test_a_config_saved_on_windows_reads_the_same(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama"}, 'or "kimi_k2", got "llama"'),
+        ({"model_type": "llama"}, '"qwen2_moe" or "qwen3_moe", got "llama"'),
         ({"kv_lora_rank": ...}, "has no kv_lora_rank"),
         ({"hidden_size": "24"}, 'hidden_size must be an integer from 1 to 2147483648, got "24"'),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be an integer from 1 to 1024"),
@@ -118,10 +118,10 @@ def test_a_config_saved_on_windows_reads_the_same(encoding, tmp_path):
         ({"hidden_act": "gelu"}, 'got "gelu"'),
         ({"rope_parameters": {"rope_type": "llama3"}}, 'rope_type must be "default" or "yarn"'),
         ({"quantization_config": {"quant_method": "awq"}}, 'or "moe-jax", got "awq"'),
-        ({"num_experts_per_tok": 9}, "num_experts_per_tok must be an integer from 1 to 4"),
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok must be at most 4"),
         ({"n_group": 3}, "n_group must be a number of equal groups"),
         ({"n_group": ...}, "has no n_group"),
-        ({"n_shared_experts": None}, "has no n_shared_experts"),
+        ({"n_shared_experts": None}, "n_shared_experts must not be null"),
         ({"scoring_func": "sigmoid"}, 'scoring_func must be "softmax"'),
         ({"num_hidden_layers": 3}, "tensor model.layers.2.input_layernorm.weight is missing"),
         ({"v_head_dim": 11}, "has shape [48, 14], but config.json implies [51, 14]"),
@@ -172,7 +172,7 @@ def test_shards_must_be_present_and_inside_the_folder(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("no-such-model", {}, "kimi-k2, moonlight, tiny"),
+        ("no-such-model", {}, "moonlight, qwen3-30b-a3b, tiny"),
         ("/no/such/folder", {}, "'/no/such/folder' is not a folder"),
         (CHECKPOINTS, {}, "config.json is missing"),
         ("tiny", {}, "ask for random weights"),
@@ -217,7 +217,7 @@ def test_an_absent_key_has_transformers_default(tmp_path):
     absent = dict.fromkeys(["n_shared_experts", "n_group", "topk_group"], ...)
     folder = copy_of("deepseek_v3", tmp_path, n_routed_experts=16, **absent)
     moe = read_config(folder / "config.json").moes[0]
-    assert (moe.num_shared, moe.num_groups, moe.top_groups) == (1, 8, 4)
+    assert (moe.shared_width // moe.width, moe.num_groups, moe.top_groups) == (1, 8, 4)
 
 
 def test_jit_returns_a_model_with_its_own_files(tmp_path):

@@ -272,6 +272,7 @@ def test_zero_points_of_zero_are_harmless(tmp_path):
 def test_the_memory_check_counts_what_is_stored_and_can_be_skipped(monkeypatch):
     model = loaded("int4_experts")
     needed = memory.weight_bytes(model) + memory.cache_bytes(model, model.config.max_length)
+    needed += memory.working_bytes(model)
     monkeypatch.setattr(memory, "free_bytes", lambda _: needed)
     mj.load(QUANTIZED / "int4_experts")
     monkeypatch.setattr(memory, "free_bytes", lambda _: needed - 1)

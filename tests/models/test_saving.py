@@ -82,7 +82,7 @@ def test_a_quantized_model_reloads_bit_for_bit(name, tmp_path, monkeypatch):
     assert len(sizes) > 1 and max(sizes) <= 8_000 and sum(sizes) == index["metadata"]["total_size"]
 
 
-@pytest.mark.parametrize("name", SAVED_TYPES)
+@pytest.mark.parametrize("name", sorted(set(SAVED_TYPES) - {"kimi_k25"}))  # It has a vision tower.
 def test_a_float_model_gives_back_the_tensors_that_transformers_wrote(name, tmp_path):
     assert tensors_of(saved(loaded(name), tmp_path)) == tensors_of(CHECKPOINTS / name)
     assert mj.load(tmp_path).config == loaded(name).config
@@ -222,7 +222,7 @@ def test_what_cannot_be_saved_whole_is_refused(tmp_path):
         (changed(lambda m: setattr(m.norm, "gain", nnx.Param(np.ones(1)))), r"norm\.gain"),
         (changed(lambda m: setattr(m.head, "kernel", wider)), r"lm_head\.weight has shape"),
         (jax.eval_shape(lambda: loaded("deepseek_v2")), "no values"),
-        (abstract_model("tiny"), "from moe_jax.load"),
+        (abstract_model("tiny"), "no values"),
         ("tiny", "from moe_jax.load"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -5,11 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.sharding import AxisType
 
 import moe_jax as mj
-from moe_jax.parallel import Placement, exchange, expert_parallel_ffn
+from moe_jax.parallel import Placement, expert_parallel_ffn, ragged
+from moe_jax.parallel.expert_parallel import AllToAll
 
 T, H, F, E, K = 40, 64, 32, 16, 3
 
@@ -190,12 +192,28 @@ def test_the_ragged_collective_gets_the_right_offsets(monkeypatch):
         return out
 
     monkeypatch.setattr(lax, "ragged_all_to_all", ragged_all_to_all)
-    monkeypatch.setattr(exchange, "_padded", lambda *a, most, **k: exchange._ragged(*a, **k))
+    monkeypatch.setattr(ragged, "_padded", lambda *a, most, **k: ragged._ragged(*a, **k))
     mesh = mesh_of((4,), ("ragged",))  # A mesh of its own, so that nothing traced is reused.
     weights = sharded(WEIGHTS, mesh, "ragged")
     for experts in ROUTINGS.values():
         y = expert_parallel_ffn(X, mj.Routing(experts, MIX), *weights, mesh=mesh, axis="ragged")
         assert_close(y, plain(X, experts, MIX))
+
+
+def test_a_layer_that_exchanges_all_to_all_has_the_local_layers_gradients():
+    def gradients(exchange):
+        layer = mj.nn.MoE(16, 8, 8, 2, num_shared=1, exchange=exchange, rngs=nnx.Rngs(0))
+        mj.nn.add_adapters(layer, 2, rngs=nnx.Rngs(1))
+        x = np.random.default_rng(0).normal(size=(2, 5, 16)).astype(np.float32)
+        return nnx.jit(nnx.grad(lambda layer: jnp.sum(layer(x) ** 2)))(layer)
+
+    local, split = (
+        gradients(None),
+        gradients(AllToAll(Placement.even(8, 8), mesh_of(), ("expert",))),
+    )
+    assert np.any(local.up_adapter.b[...])
+    for actual, wanted in zip(*map(jax.tree.leaves, (split, local)), strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5)
 
 
 def test_bad_setups_are_named():

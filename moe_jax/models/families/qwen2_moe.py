@@ -19,8 +19,10 @@ def _layers(settings: Fields) -> list[LayerSpec]:
 def _windows(settings: Fields) -> list[int | None]:
     is_allowed = settings.flag("use_sliding_window")
     if settings.has("layer_types"):
-        kinds = ("full_attention", "sliding_attention") if is_allowed else ("full_attention",)
+        kinds = ("full_attention", "sliding_attention")
         slides = [k != kinds[0] for k in layer_keys.layer_kinds(settings, "layer_types", kinds)]
+        if any(slides) and not is_allowed:
+            raise settings.refuse("use_sliding_window", "true, since layer_types has such layers")
     else:
         end = settings.size("max_window_layers", low=0) if is_allowed else 0
         slides = [i < end and i % 2 == 0 for i in range(layer_keys.layer_count(settings))]
