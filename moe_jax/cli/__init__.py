@@ -41,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has left. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except MemoryError as error:
+        print("moe-jax: error: out of memory.", *str(error).split(), file=sys.stderr)
+        return 1
     except (ValueError, OSError) as error:
         print("moe-jax: error:", *str(error).split(), file=sys.stderr)
         return 1

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from moe_jax.cli.model_options import add_model_arguments, load_model
 from moe_jax.cli.text_encoder import TextEncoder
-from moe_jax.cli.text_files import name_of, read_text
+from moe_jax.cli.text_files import name_of, read_prefixes, read_text
 
 if TYPE_CHECKING:
     from moe_jax.models import Decoder
@@ -42,12 +42,16 @@ def run(args: argparse.Namespace) -> int:
     for flag, value in (("--tokens", args.tokens), ("--window", args.window)):
         if value is not None and value < 2:
             raise ValueError(f"{flag} must be at least 2, got {value}")
-    text = read_text(args.file)
-    if not text.strip():
+    texts = filter(str.strip, read_prefixes(args.file) if args.tokens else [read_text(args.file)])
+    if (text := next(texts, None)) is None:
         raise ValueError(f"{name_of(args.file)} has no text")
 
     encoder = TextEncoder(args)
     config, tokens = encoder.config, encoder.start(text, args.tokens)
+    for text in texts:  # A cut disturbs the tokens before it, so two prefixes must agree.
+        earlier, tokens = tokens, encoder.start(text, args.tokens)
+        if tokens == earlier and len(tokens) == args.tokens:
+            break
     if args.window > (config.max_length or args.window):
         raise ValueError(f"--window {args.window} exceeds the context of {config.max_length}")
     if len(tokens) < 2:

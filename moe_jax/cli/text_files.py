@@ -1,16 +1,20 @@
 """Reads the files and the standard input that users give to commands."""
 
+import codecs
+import contextlib
 import dataclasses
 import io
 import json
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 STDIN = "-"
 _MAX_PROMPT_BYTES = 64 << 20  # No context holds as much, and a pipe may never end.
 _PATIENCE_SECONDS = 3
+_FIRST_PREFIX_BYTES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,17 @@ def name_of(file: str | Path) -> str:
 def read_text(file: str | Path) -> str:
     """UTF-8, with every kind of line end as a line feed."""
     return _decoded(_read_stdin() if file == STDIN else Path(file).read_bytes(), name_of(file))
+
+
+def read_prefixes(file: str | Path) -> Iterator[str]:
+    """Beginnings of `read_text(file)`, each twice as long as the one before, up to the whole."""
+    with contextlib.ExitStack() as stack:
+        read = _read_stdin if file == STDIN else stack.enter_context(open(file, "rb")).read
+        content, is_whole = b"", False
+        while not is_whole:
+            more = read(wanted := len(content) or _FIRST_PREFIX_BYTES)
+            content, is_whole = content + more, len(more) < wanted
+            yield _decoded(content, name_of(file), is_whole)
 
 
 def read_prompt(argument: str | None) -> str:
@@ -64,9 +79,10 @@ def _read_stdin(limit: int = -1) -> bytes:
         reminder.cancel()
 
 
-def _decoded(content: bytes, name: str) -> str:
+def _decoded(content: bytes, name: str, is_whole: bool = True) -> str:
     try:
-        return io.StringIO(content.decode("utf-8-sig"), newline=None).read()
+        text = codecs.getincrementaldecoder("utf-8")().decode(content, is_whole)
+        return io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None

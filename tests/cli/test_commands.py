@@ -11,6 +11,7 @@ import pytest
 import moe_jax as mj
 from moe_jax.cli import main
 from moe_jax.models import memory
+from moe_jax.models.evaluation import Scores
 from tests.models.helpers import CHECKPOINTS, add_tokenizer, copy_of, forward, loaded
 
 
@@ -127,6 +128,23 @@ def test_perplexity_and_kl_are_those_of_the_windows(folder, model, tmp_path, cap
         "same_top_token": np.mean(exact.argmax(-1) == rough.argmax(-1)),
     }
     assert scores == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.parametrize("count", [2, 9, 40])
+def test_perplexity_reads_only_as_far_as_its_tokens(count, folder, model, pipe, monkeypatch):
+    text = "é жук\r\n世界 " * 50
+    pipe(text.encode("utf-8-sig") + b"\xff")
+    monkeypatch.setattr("moe_jax.cli.text_files._FIRST_PREFIX_BYTES", 2)
+    with mock.patch("moe_jax.models.evaluation.evaluate", return_value=Scores(0, 0)) as evaluate:
+        assert run("perplexity", folder, "-", f"--tokens={count}", "--no-kl") == 0
+    wanted = mj.Engine(model).encode(text.replace("\r", ""))[:count]
+    assert list(evaluate.call_args.args[1].iterable) == [wanted]
+
+
+def test_running_out_of_memory_gives_one_line(capsys):
+    with mock.patch("pathlib.Path.read_bytes", side_effect=MemoryError):
+        assert main(["perplexity", "huge.txt"]) == 1
+    assert capsys.readouterr().err == "moe-jax: error: out of memory.\n"
 
 
 def test_info_gives_the_memory_that_is_then_taken_and_each_ops_implementation(capsys):
