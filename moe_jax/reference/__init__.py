@@ -2,6 +2,7 @@
 
 These take the checked arguments that `moe_jax.ops.backends` describes.
 """
+# ruff: noqa: F401
 
 from moe_jax.reference.attention import mla_attention, paged_attention, write_cache
 from moe_jax.reference.compression import nsa_compress
@@ -9,20 +10,3 @@ from moe_jax.reference.permute import combine, dispatch
 from moe_jax.reference.products import grouped_matmul, matmul, moe_ffn, post_projection
 from moe_jax.reference.routing import choose_experts, route
 from moe_jax.reference.sparse_attention import nsa_compressed_attention, nsa_selected_attention
-
-__all__ = [
-    "choose_experts",
-    "combine",
-    "dispatch",
-    "grouped_matmul",
-    "matmul",
-    "mla_attention",
-    "moe_ffn",
-    "nsa_compress",
-    "nsa_compressed_attention",
-    "nsa_selected_attention",
-    "paged_attention",
-    "post_projection",
-    "route",
-    "write_cache",
-]

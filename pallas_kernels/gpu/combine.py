@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.gpu.lanes import COMPILER_PARAMS, along_row, share, store, vector_length
+from pallas_kernels.gpu.lanes import along_row, launch, share, store, vector_length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +46,6 @@ def combine(
                 total += jnp.where(used, values.astype(jnp.float32) * weights_ref[token, k], 0.0)
             store(out_ref.at[token, columns], total.astype(out_ref.dtype))
 
-    return plgpu.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct((tokens, width), dtype or y.dtype),
-        grid=(tokens * blocks_per_token,),
-        grid_names=("block",),
-        compiler_params=COMPILER_PARAMS,
-        kernel_name="combine",
-    )(y, positions, weights.astype(jnp.float32))
+    out_type = jax.ShapeDtypeStruct((tokens, width), dtype or y.dtype)
+    kernel = launch("combine", body, out_type, block=tokens * blocks_per_token)
+    return kernel(y, positions, weights.astype(jnp.float32))

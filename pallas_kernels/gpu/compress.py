@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.lanes import FEW_BLOCKS, LANES, THREADS, ThreadMap, plgpu
+from pallas_kernels.gpu.lanes import FEW_BLOCKS, LANES, THREADS, ThreadMap, launch
 
 MAX_BLOCK = 64  # Each weight takes a register,
 MAX_OPEN_WINDOWS = 8  # and each open window up to eight.
@@ -93,14 +93,11 @@ def compress(
             nothing_open = (jnp.int32(tokens), (zeros,) * open_windows)
             lax.fori_loop(first_row, jnp.minimum(first_row + run, rows), finish_row, nothing_open)
 
-    out = plgpu.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct((rows, vectors, vector), x.dtype),
-        grid=(pl.cdiv(rows, run) * column_tiles,),
-        grid_names=("block",),
-        compiler_params=lanes.COMPILER_PARAMS,
-        kernel_name="nsa_compress",
-    )(x.reshape(tokens, vectors, vector), jnp.repeat(weight, width // vector, axis=1), starts)
+    out_type = jax.ShapeDtypeStruct((rows, vectors, vector), x.dtype)
+    kernel = launch("nsa_compress", body, out_type, block=pl.cdiv(rows, run) * column_tiles)
+    out = kernel(
+        x.reshape(tokens, vectors, vector), jnp.repeat(weight, width // vector, axis=1), starts
+    )
     return out.reshape(rows, heads, width)
 
 

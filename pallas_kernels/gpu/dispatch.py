@@ -20,13 +20,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int8, Int32, Shaped
 
 from pallas_kernels.gpu.lanes import (
-    COMPILER_PARAMS,
     FEW_BLOCKS,
     LANES,
     WARPS,
     ThreadMap,
     along_row,
     floor_power_of_two,
+    launch,
     load,
     share,
     store,
@@ -126,17 +126,14 @@ def _rank_chunks(ids: Array, num_experts: int, num_bins: int) -> tuple[Array, Ar
             lambda: share(block - slot_blocks, bin_tile, num_bins)(count_experts),
         )
 
-    return plgpu.kernel(
-        body,
-        out_type=(
-            jax.ShapeDtypeStruct((chunks, slots), jnp.int32),
-            jax.ShapeDtypeStruct((chunks, num_bins), jnp.int32),
-        ),
-        grid=(chunks, slot_blocks + num_bins // bin_tile),
-        grid_names=("chunk", "block"),
-        compiler_params=COMPILER_PARAMS,
-        kernel_name="dispatch_plan",
-    )(ids)
+    out_type = (
+        jax.ShapeDtypeStruct((chunks, slots), jnp.int32),
+        jax.ShapeDtypeStruct((chunks, num_bins), jnp.int32),
+    )
+    kernel = launch(
+        "dispatch_plan", body, out_type, chunk=chunks, block=slot_blocks + num_bins // bin_tile
+    )
+    return kernel(ids)
 
 
 def _destinations(positions_ref: Any, token: Array) -> list[tuple[Array, Array | None]]:
@@ -171,14 +168,9 @@ def scatter_rows(x: Shaped[Array, "T H"], positions: Int32[Array, "T K"]) -> Sha
             for row, used in _destinations(positions_ref, token):
                 store(rows_ref.at[row, columns], _or_zeros(used, values))
 
-    return plgpu.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct((positions.size, width), x.dtype),
-        grid=(tokens * blocks_per_token,),
-        grid_names=("block",),
-        compiler_params=COMPILER_PARAMS,
-        kernel_name="scatter_rows",
-    )(x, positions)
+    out_type = jax.ShapeDtypeStruct((positions.size, width), x.dtype)
+    kernel = launch("scatter_rows", body, out_type, block=tokens * blocks_per_token)
+    return kernel(x, positions)
 
 
 def quantize_rows(
@@ -206,17 +198,12 @@ def quantize_rows(
         if tiles > 1 and (tokens > FEW_BLOCKS or groups % span):
             span = max(span, groups // pl.cdiv(groups, span * tiles))
         body, blocks = functools.partial(_quantize_groups, span), tokens * (groups // span)
-    codes, scales = plgpu.kernel(
-        body,
-        out_type=(
-            jax.ShapeDtypeStruct((rows, *shape), jnp.int8),
-            jax.ShapeDtypeStruct((math.prod(shape[:-1]), rows), jnp.float32),
-        ),
-        grid=(blocks,),
-        grid_names=("block",),
-        compiler_params=COMPILER_PARAMS,
-        kernel_name="quantize_rows",
-    )(x, positions)
+    out_type = (
+        jax.ShapeDtypeStruct((rows, *shape), jnp.int8),
+        jax.ShapeDtypeStruct((math.prod(shape[:-1]), rows), jnp.float32),
+    )
+    kernel = launch("quantize_rows", body, out_type, block=blocks)
+    codes, scales = kernel(x, positions)
     return codes.reshape(rows, -1)[:, :width], scales
 
 

@@ -19,11 +19,16 @@ WARPS, LANES = 4, 32
 THREADS = WARPS * LANES
 FEW_BLOCKS = 256  # up to here a kernel's time is that of its slowest block
 
-# Lane semantics take layouts as written. No kernel here reads what it wrote, so the barriers
-# that Pallas puts around every store would only add latency.
-COMPILER_PARAMS = plgpu.CompilerParams(
-    lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
-)
+
+def launch(name: str, body: Callable[..., None], out_type: Any, **grid: int) -> Any:
+    """The kernel that runs `body` over a grid, whose axes are named by the keywords."""
+    # Lane semantics take layouts as written. No kernel here reads what it wrote, so the barriers
+    # that Pallas puts around every store would only add latency.
+    params = plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+    )
+    axes = {"grid": tuple(grid.values()), "grid_names": tuple(grid)}
+    return plgpu.kernel(body, out_type=out_type, compiler_params=params, kernel_name=name, **axes)
 
 
 def floor_power_of_two(n: int) -> int:

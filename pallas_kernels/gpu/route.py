@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.gpu.lanes import (
-    COMPILER_PARAMS,
     LANES,
     WARPS,
     ThreadMap,
+    launch,
     load,
     share,
     store,
@@ -114,17 +113,12 @@ def route(
         x = x.reshape(*x.shape[:-1], num_groups, group_size)
         return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - group_size)])
 
-    return plgpu.kernel(
-        body,
-        out_type=(
-            jax.ShapeDtypeStruct((tokens, top_k), jnp.int32),
-            jax.ShapeDtypeStruct((tokens, top_k), jnp.float32),
-        ),
-        grid=(tokens // rows,),
-        grid_names=("block",),
-        compiler_params=COMPILER_PARAMS,
-        kernel_name="route",
-    )(by_group(logits), None if bias is None else by_group(bias))
+    out_type = (
+        jax.ShapeDtypeStruct((tokens, top_k), jnp.int32),
+        jax.ShapeDtypeStruct((tokens, top_k), jnp.float32),
+    )
+    kernel = launch("route", body, out_type, block=tokens // rows)
+    return kernel(by_group(logits), None if bias is None else by_group(bias))
 
 
 def _bar(keys: Array, where: Array) -> Array:

@@ -2,6 +2,7 @@
 
 These take the checked arguments that `moe_jax.ops.backends` describes, and `target=`.
 """
+# ruff: noqa: F401
 
 from moe_jax.ops.xla.attention import (
     mla_attention,
@@ -21,27 +22,3 @@ from moe_jax.ops.xla.sparse_attention import (
     nsa_selected_attention,
     nsa_selected_attention_backward,
 )
-
-__all__ = [
-    "choose_experts",
-    "combine",
-    "dispatch",
-    "dispatch_backward",
-    "grouped_matmul",
-    "matmul",
-    "mla_attention",
-    "mla_attention_backward",
-    "moe_ffn",
-    "nsa_compress",
-    "nsa_compress_backward",
-    "nsa_compressed_attention",
-    "nsa_compressed_attention_backward",
-    "nsa_selected_attention",
-    "nsa_selected_attention_backward",
-    "paged_attention",
-    "paged_attention_backward",
-    "post_projection",
-    "route",
-    "route_backward",
-    "write_cache",
-]

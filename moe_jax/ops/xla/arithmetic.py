@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int8
 
 from moe_jax.ops.core.target import Target
 from moe_jax.quant import QArray, Weight, dequantize, is_integer, quantize
+from moe_jax.quant.layouts import round_up
 
 _EXACT_IN_FLOAT32 = 1024  # This many products of int8 codes sum to at most 2^24.
 
@@ -82,10 +83,8 @@ def _integer_product(x: QArray, w: QArray, target: Target) -> Array:
     run = math.gcd(*groups)
     count = -(-length // run)
     starts = jnp.arange(count) * run
-    x_codes = (
-        jnp.pad(x.codes, ((0, 0), (0, -length % run))).reshape(rows, count, run).swapaxes(0, 1)
-    )
-    w_codes = jnp.pad(w.codes, ((0, -length % run), (0, 0))).reshape(count, run, -1)
+    x_codes = round_up(x.codes, run).reshape(rows, count, run).swapaxes(0, 1)
+    w_codes = round_up(w.codes, run, 1).reshape(count, run, -1)
     x_scales = x.scales[:, starts // (x.group_size or length)].T[:, :, None]
     w_scales = w.scales[starts // (w.group_size or length)][:, None, :]
     if 4 * rows <= run or target.is_sharded:  # All runs' sums take less memory than the weights.
