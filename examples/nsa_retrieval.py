@@ -102,17 +102,20 @@ def plot(blocks: np.ndarray, sources: np.ndarray, path: str) -> None:
     figure.savefig(path)
 
 
-def main(steps: int = STEPS, seed: int = 0, path: str = "nsa_blocks.png") -> None:
+def main(steps: int = STEPS, seed: int = 0, path: str = "nsa_blocks.png") -> tuple[float, ...]:
+    """Returns the accuracy of NSA and of the window alone, and how often the block was found."""
     predict = nnx.jit(Model.__call__)
     tokens, answers, sources = sample(np.random.default_rng([seed, 1]), 64)  # Never trained on.
     logits, blocks = jax.device_get(predict(train(ALL_BRANCHES, steps, seed), tokens))
     window_logits, _ = jax.device_get(predict(train(("window",), steps, seed), tokens))
     is_found = (blocks == sources[..., None] // FIELDS).any(axis=-1)
-    print(f"NSA: {np.mean(logits.argmax(-1) == answers):.1%} right")
-    print(f"the window alone: {np.mean(window_logits.argmax(-1) == answers):.1%} right")
+    right, window_right = (np.mean(each.argmax(-1) == answers) for each in (logits, window_logits))
+    print(f"NSA: {right:.1%} right")
+    print(f"the window alone: {window_right:.1%} right")
     print(f"chance: {1 / VALUES:.1%}")
     print(f"the answer's block was selected for {is_found.mean():.1%}; see {path}")
     plot(blocks[0], sources[0], path)
+    return right, window_right, is_found.mean()
 
 
 if __name__ == "__main__":

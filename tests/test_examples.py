@@ -50,12 +50,11 @@ def test_the_training_example_learns_and_the_bias_update_evens_the_load(tmp_path
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.lengthy
-def test_the_retrieval_example_runs(tmp_path, capsys):
+@pytest.mark.slow
+def test_the_retrieval_example_finds_what_the_window_cannot(tmp_path):
     main = runpy.run_path(ROOT / "examples/nsa_retrieval.py")["main"]
-    main.__globals__["ALL_BRANCHES"] = ("window",)  # Then both models share one compilation.
-    main(steps=4, path=tmp_path / "plot.png")
-    assert "the window alone: " in capsys.readouterr().out
+    right, window_right, found = main(path=tmp_path / "plot.png")
+    assert min(right, found) > 0.98 and window_right < 0.1
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
