@@ -97,17 +97,18 @@ def overheads(_: argparse.Namespace) -> None:
     for length in (64, 128_000):
         scheduler, shape = (
             Scheduler(16 * 2048, PAGE_SIZE, 16, 16 * length),
-            Shape(16, 16, True, 2048),
+            Shape(16, 16, 16, True, 2048),
         )
         for number in range(16):
             request = Request(number, [number] * length, Options(1000), key, (), None, [])
             scheduler.add(request)
-        scheduler.next_batch()
+        for chunk in scheduler.next_step():
+            scheduler.commit(chunk, [0])
 
         def step(scheduler: Scheduler = scheduler, shape: Shape = shape) -> None:
-            for request in scheduler.running:
-                request.accept(0)
-            shape.pack(scheduler.next_batch())
+            shape.pack(chunks := scheduler.next_step())
+            for chunk in chunks:
+                scheduler.commit(chunk, [0])
 
         print(f"host work for 16 sequences of {length} tokens: {1e6 * seconds(step):.0f} us")
 

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jaxtyping import Array
 
 from moe_jax.checkpoints.disaggregated_loading import load_disaggregated
 from moe_jax.models.distributed.disaggregated import DisaggregatedDecoder
@@ -14,10 +13,9 @@ from moe_jax.nn.basic import check_sizes
 from moe_jax.parallel import Placement
 from moe_jax.parallel.sides import Device, Sides
 from moe_jax.serving.engine import Engine, check_settings
-from moe_jax.serving.inputs import Shape, StepInputs
+from moe_jax.serving.inputs import Shape, draw_tokens
 from moe_jax.serving.runner import Runner
-from moe_jax.serving.sampling import sample
-from moe_jax.serving.scheduler import Batch
+from moe_jax.serving.scheduler import Chunk
 
 
 class DisaggregatedEngine(Engine):
@@ -84,12 +82,12 @@ class _TwoSidedRunner(Runner):
         self.lanes_on_a_device = micro_batches
         self.lanes = micro_batches * len(decoder.sides.attention)
 
-    def launch(self, shape: Shape, batches: Sequence[Batch]) -> np.ndarray:
-        sides, lanes = self._decoder.sides, [shape.unpack(shape.pack(batch)) for batch in batches]
+    def launch(self, shape: Shape, lanes: Sequence[Sequence[Chunk]]) -> np.ndarray:
+        sides, each = self._decoder.sides, [shape.unpack(shape.pack(chunks)) for chunks in lanes]
         width = len(sides.attention)
-        inputs = [lanes[start : start + width] for start in range(0, len(lanes), width)]
-        block = jax.ShapeDtypeStruct((shape.rows,), np.int32)
-        results = self._decoder.step(inputs, self.cache, _sample)
+        inputs = [each[start : start + width] for start in range(0, len(lanes), width)]
+        block = jax.ShapeDtypeStruct((shape.outputs,), np.int32)
+        results = self._decoder.step(inputs, self.cache, draw_tokens)
         return np.concatenate([sides.gather(result, block) for result in results])
 
     def _new_cache(self) -> list[Any]:
@@ -101,7 +99,3 @@ class _TwoSidedRunner(Runner):
     def _compile(self, shape: Shape) -> None:
         # A step is many programs, which one step of nothing but padding compiles.
         self.launch(shape, [[]] * self.lanes)
-
-
-def _sample(logits: Array, inputs: StepInputs) -> Array:
-    return sample(logits, inputs.settings, inputs.kv_lens)

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from moe_jax.models import Decoder
@@ -64,8 +63,6 @@ class Engine:
 
     def _start(self, runner: Runner, max_batch: int, num_pages: int | None) -> None:
         self._model = runner.model
-        if runner.quantize_cache is not None:  # Refuses a model that has no such cache.
-            jax.eval_shape(lambda: runner.model.blocks[0].init_cache(1, 1, runner.quantize_cache))
         self._loop = Loop(runner, int(max_batch), None if num_pages is None else int(num_pages))
         self._issued = 0
         # The requests from `add` whose last update `step` has yet to return, and their updates.
@@ -183,7 +180,7 @@ class Engine:
         ended: dict[int, Request] = {}
         try:
             with self._loop.lock:
-                self._loop.mend()
+                self._loop.recover()
                 updates = [update for update in self._mailbox if update.request in self._open]
                 ended = {u.request: self._open[u.request] for u in updates if u.completion}
                 self._mailbox.clear()
@@ -284,7 +281,7 @@ class Engine:
             if not mailbox:  # Another thread's step may have filled it.
                 self._loop.step()
             with self._loop.lock:
-                self._loop.mend()
+                self._loop.recover()
                 updates = mailbox.copy()
                 mailbox.clear()
             for update in updates:

@@ -11,7 +11,7 @@ import numpy as np
 from moe_jax.serving.inputs import Shape, every_shape
 from moe_jax.serving.request import Request
 from moe_jax.serving.runner import Runner
-from moe_jax.serving.scheduler import Batch, Scheduler
+from moe_jax.serving.scheduler import Chunk, Scheduler
 from moe_jax.serving.sizing import CacheSize
 
 
@@ -37,7 +37,7 @@ class Loop:
         self._step_tokens = max(runner.step_tokens, max_batch)
         self._requests: dict[int, Request] = {}  # In order of arrival.
         self._lane_of: dict[int, Scheduler] = {}
-        self._launched: tuple[list[Batch], Any] | None = None
+        self._launched: tuple[list[list[Chunk]], Any] | None = None
         self._has_arrivals = False
         self._is_torn = False
 
@@ -59,15 +59,15 @@ class Loop:
     def step(self) -> None:
         """Posts each new token to its request's mailbox."""
         with self.lock:
-            self.mend()
+            self.recover()
             if self._requests and self._launched is None:
                 with self._changing():
                     self._launch()
             if (launched := self._launched) is None:
                 return
-        batches, result = launched
+        work, result = launched
         try:
-            sampled = np.asarray(result).reshape(len(batches), -1).tolist()
+            drawn = np.asarray(result).reshape(len(work), -1).tolist()
         except Exception:  # The step failed on the device, and so did its cache.
             with self.lock:
                 if self._launched is launched:
@@ -76,8 +76,8 @@ class Loop:
         with self.lock, self._changing():
             if self._launched is launched:  # Or another thread was first.
                 self._launched = None
-                for batch, tokens in zip(batches, sampled, strict=True):
-                    self._hand_out(batch, tokens)
+                for chunks, tokens in zip(work, drawn, strict=True):
+                    self._hand_out(chunks, tokens)
 
     def warm_up(self) -> None:
         with self.lock:
@@ -90,18 +90,20 @@ class Loop:
 
     def _launch(self) -> None:
         self._prepare()
-        batches = [lane.next_batch() for lane in self.lanes]
-        if any(batches):
-            shape = Shape.of(batches, self._max_batch, self._table_width())
+        work = [lane.next_step() for lane in self.lanes]
+        if any(work):
+            shape = Shape.of(work, self._max_batch, self._table_width())
             self._compile(shape)
-            self._launched = batches, self.runner.launch(shape, batches)
+            self._launched = work, self.runner.launch(shape, work)
 
-    def _hand_out(self, batch: Batch, tokens: list[int]) -> None:
-        for (request, _), token in zip(batch, tokens, strict=False):
-            if request.cached == len(request.tokens):  # Not in its prompt, nor cancelled.
-                request.accept(token)
-                if request.completion:
-                    self._remove(request)
+    def _hand_out(self, chunks: list[Chunk], drawn: list[int]) -> None:
+        end = 0
+        for chunk in chunks:
+            start, end = end, end + len(chunk.outputs)
+            if chunk.request.number in self._lane_of:  # Or it was cancelled during the step.
+                self._lane_of[chunk.request.number].commit(chunk, drawn[start:end])
+                if chunk.request.completion:
+                    self._remove(chunk.request)
 
     def _prepare(self) -> None:
         """Starts over if the cache is lost or was computed by other weights, and makes room."""
@@ -156,17 +158,17 @@ class Loop:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        self.mend()
+        self.recover()
         self._is_torn = True
         yield
         self._is_torn = False
 
-    def mend(self) -> None:
-        """Recovers from an interrupted change. The caller holds the lock."""
+    def recover(self) -> None:
+        """Rebuilds what an interrupted change left. The caller holds the lock."""
         if not self._is_torn:
             return
         self.lanes, self._lane_of, self._launched = [], {}, None
         for request in self._requests.values():
-            request.mend()
+            request.recover()
         self._requests = {n: r for n, r in self._requests.items() if not r.completion}
         self._is_torn = False

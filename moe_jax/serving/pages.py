@@ -63,7 +63,7 @@ class PagePool:
         return page
 
     def publish(self, page: int, prefix: int, tokens: Sequence[int]) -> int:
-        """Offers a full page to later requests. Returns the prefix that it ends."""
+        """Offers a full, computed page to later requests. Returns the prefix that it ends."""
         key = (prefix, tuple(tokens))
         if key not in self._contents:
             self._contents[key] = (page, next(self._new_prefixes))

@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import itertools
 
 import numpy as np
 
@@ -63,9 +64,11 @@ class Request:
         self.number = number
         self.prompt_length = len(prompt)
         self.max_tokens = int(options.max_tokens)
-        self.settings = settings_of(options, key)
+        self.max_slots = len(prompt) + self.max_tokens - 1  # The last token is never fed back.
+        self.settings = settings_of(options, key).tolist()
         self.mailbox = mailbox  # Where its updates wait for the caller, beside other requests'.
         self.tokens = list(prompt)  # Then what has been generated.
+        self.draft: list[int] = []  # A guess at the next tokens, for the next step to verify.
         self._stop_tokens = stop_tokens
         self._stop_strings = options.stop_strings
         self._tokenizer = tokenizer
@@ -76,7 +79,7 @@ class Request:
 
     def leave_cache(self) -> None:
         self.pages = array.array("i")  # Copied into a block table without a Python loop.
-        self.cached = 0  # How many of `tokens` the steps scheduled so far put in the cache.
+        self.cached = 0  # How many of `tokens` the finished steps have put in the cache.
         self.prefix = 0  # The pool's name for the tokens in its full pages.
 
     @property
@@ -84,11 +87,18 @@ class Request:
         return self._updates[-1].completion if self._updates else None
 
     def pages_needed(self, page_size: int) -> int:
-        """Enough for its whole life. The last token is never fed back, so it needs no slot."""
-        return -(-(self.prompt_length + self.max_tokens - 1) // page_size)
+        """Enough for its whole life."""
+        return -(-self.max_slots // page_size)
 
-    def accept(self, token: int) -> None:
-        """Appends a sampled token and posts its update."""
+    def accept(self, drawn: list[int], draft: list[int]) -> None:
+        """Takes drawn tokens up to the first that the draft got wrong. The rest follow from it."""
+        self.draft = []
+        for token, guess in itertools.zip_longest(drawn, draft):
+            self._append(token)
+            if token != guess or self.completion:
+                break
+
+    def _append(self, token: int) -> None:
         if token == NO_TOKEN:
             self.fail(
                 f"the model's logits after {len(self.tokens)} tokens are NaN or infinite: a weight "
@@ -123,7 +133,7 @@ class Request:
         else:
             self._post(None, rest, self._completion(rest, "cancelled"))
 
-    def mend(self) -> None:
+    def recover(self) -> None:
         """Finishes or undoes an `accept` that was interrupted."""
         last = self.mailbox[-1] if self.mailbox else None
         is_logged = self._updates and self._updates[-1] is last

@@ -12,21 +12,24 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax.models import Decoder
-from moe_jax.models.decoder import Cache
 from moe_jax.ops.core import tuning
-from moe_jax.serving.inputs import Shape
-from moe_jax.serving.sampling import sample
-from moe_jax.serving.scheduler import Batch
+from moe_jax.serving.inputs import Shape, draw_tokens
+from moe_jax.serving.scheduler import Chunk
 
 
 class Runner(abc.ABC):
-    """The devices' side of an engine. A lane is a cache with sequences of its own."""
+    """The devices' side of an engine. A lane is a cache with sequences of its own.
+
+    A cache is any pytree whose arrays have their pages on axis 0.
+    """
 
     lanes = 1
     lanes_on_a_device = 1
     step_tokens = 512  # Of one lane.
 
     def __init__(self, model: Decoder, page_size: int, quantize_cache: Literal["int8"] | None):
+        if quantize_cache is not None:  # Refuses a model that has no such cache.
+            jax.eval_shape(lambda: model.init_cache(1, 1, quantize=quantize_cache))
         self.model = model
         self.page_size = page_size
         self.quantize_cache = quantize_cache
@@ -75,8 +78,8 @@ class Runner(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def launch(self, shape: Shape, batches: Sequence[Batch]) -> Array | np.ndarray:
-        """Starts a step. The result holds a token for each row of each lane."""
+    def launch(self, shape: Shape, lanes: Sequence[Sequence[Chunk]]) -> Array | np.ndarray:
+        """Starts a step. The result holds a token for each output of each lane."""
 
     @abc.abstractmethod
     def _new_cache(self) -> Any: ...
@@ -110,8 +113,8 @@ class WholeModelRunner(Runner):
         self._weights, self._signature = weights, signature
         return True
 
-    def launch(self, shape: Shape, batches: Sequence[Batch]) -> Array:
-        tokens, self.cache = self._programs[shape](self._weights, self.cache, shape.pack(*batches))
+    def launch(self, shape: Shape, lanes: Sequence[Sequence[Chunk]]) -> Array:
+        tokens, self.cache = self._programs[shape](self._weights, self.cache, shape.pack(*lanes))
         return tokens
 
     def _new_cache(self) -> list[Array]:
@@ -152,11 +155,11 @@ def _jitted_step(model_tree: Any, cache_tree: Any, table: tuning.Snapshot) -> An
         weights: list[Array], pages: list[Array], packed: Array, shape: Shape
     ) -> tuple[Array, list[Array]]:
         model: Decoder = model_tree.unflatten(weights)
-        cache: Cache = cache_tree.unflatten(pages)
-        inputs = shape.unpack(packed)
+        cache, inputs = cache_tree.unflatten(pages), shape.unpack(packed)
+        tokens, block_table, kv_lens, q_lens, _, logits_at = inputs
         logits, cache = model.step(
-            inputs.tokens, cache, inputs.block_table, inputs.kv_lens, q_lens=inputs.q_lens
+            tokens, cache, block_table, kv_lens, q_lens=q_lens, logits_at=logits_at
         )
-        return sample(logits, inputs.settings, inputs.kv_lens), jax.tree.leaves(cache)
+        return draw_tokens(logits, inputs), jax.tree.leaves(cache)
 
     return jax.jit(step, static_argnames="shape", donate_argnames="pages")

@@ -2,12 +2,19 @@
 
 import collections
 import itertools
+from typing import NamedTuple
 
 from moe_jax.serving.pages import PagePool, page_hashes
 from moe_jax.serving.request import Request
 
-# Each request of a step, with how many tokens the step computes: the last of its `cached`.
-Batch = list[tuple[Request, int]]
+
+class Chunk(NamedTuple):
+    """One request's part of a step."""
+
+    request: Request
+    start: int  # The position of its first token.
+    tokens: list[int]
+    outputs: range  # The positions whose logits are computed, and a token drawn from each.
 
 
 class Scheduler:
@@ -55,31 +62,51 @@ class Scheduler:
                 wanted += pages - len(self._prompt_pages(request))
         return wanted
 
-    def next_batch(self) -> Batch:
-        """The next step's work, which is counted as done: the step must run."""
-        batch: Batch = []
-        budget = self.max_step_tokens
-        while budget and (len(batch) < len(self.running) or self._admit()):
-            request = self.running[len(batch)]
-            if len(request.tokens) > len(request.pages) * self.page_size:
-                if not self.pool.num_free:
-                    self._preempt()
-                    continue
-                request.pages.append(self.pool.take())
-            count = min(len(request.tokens) - request.cached, budget)
-            self._advance(request, count)
-            batch.append((request, count))
-            budget -= count
-        return batch
+    def next_step(self) -> list[Chunk]:
+        """The next step's work. Each chunk is then committed, unless its request has left."""
+        chunks: list[Chunk] = []
+        budget, size = self.max_step_tokens, self.page_size
+        while budget and (len(chunks) < len(self.running) or self._admit()):
+            request, free = self.running[len(chunks)], self.pool.num_free
+            start, known, pages = request.cached, len(request.tokens), request.pages
+            if known > (len(pages) + free) * size:
+                self._preempt()
+                continue
+            # A draft leaves a token and a page for each younger request.
+            younger = len(self.running) - len(chunks) - 1
+            room = max(known, (len(pages) + max(free - younger, 0)) * size)
+            end = min(known + len(request.draft), request.max_slots, room, start + budget - younger)
+            while len(pages) * size < end:
+                pages.append(self.pool.take())
+            tokens = (request.tokens[start:end] + request.draft)[: end - start]
+            chunks.append(Chunk(request, start, tokens, range(known - 1, end)))
+            budget -= end - start
+        return chunks
+
+    def commit(self, chunk: Chunk, drawn: list[int]) -> None:
+        """Gives a request its new tokens, and keeps in the cache only what agrees with them."""
+        (request, start, tokens, _), size = chunk, self.page_size
+        request.accept(drawn, draft=tokens[len(request.tokens) - start :])
+        request.cached = min(start + len(tokens), len(request.tokens) - 1)
+        for index in range(start // size, request.cached // size):
+            contents = request.tokens[index * size : (index + 1) * size]
+            request.prefix = self.pool.publish(request.pages[index], request.prefix, contents)
+        self._keep_pages(request, -(-len(request.tokens) // size))
 
     def remove(self, request: Request) -> None:
         if request.pages:
             self.running.remove(request)
         else:
             del self.waiting[request]
-        self.pool.give_back(request.pages)
+            self._is_blocked = False
+        self._keep_pages(request, 0)
         request.leave_cache()
-        self._is_blocked = False
+
+    def _keep_pages(self, request: Request, count: int) -> None:
+        if len(request.pages) > count:
+            self.pool.give_back(request.pages[count:])
+            del request.pages[count:]
+            self._is_blocked = False
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) == self.max_batch or self._is_blocked:
@@ -87,6 +114,8 @@ class Scheduler:
         request, size = next(iter(self.waiting)), self.page_size
         # The last token is always computed, since its logits are needed.
         shared, prefix = self.pool.find(request.tokens, len(request.tokens) - 1)
+        if self._is_being_computed(request.tokens, (len(shared) + 1) * size):
+            return False  # It waits a step, and then shares that page too.
         fresh = -(-len(request.tokens) // size) - len(shared)
         # Without a page to spare for each that grows, a new prompt would soon be thrown out again.
         spare = sum(len(other.pages) < other.pages_needed(size) for other in self.running)
@@ -100,6 +129,12 @@ class Scheduler:
         self.running.append(request)
         return True
 
+    def _is_being_computed(self, tokens: list[int], end: int) -> bool:
+        return end < len(tokens) and any(
+            other.cached < end <= len(other.tokens) and other.tokens[:end] == tokens[:end]
+            for other in self.running
+        )
+
     def _prompt_pages(self, request: Request) -> frozenset[int]:
         if request.prompt_pages is None:
             prompt = request.tokens[: request.prompt_length]
@@ -112,12 +147,3 @@ class Scheduler:
         self.remove(request)
         self.add(request)
         self.waiting.move_to_end(request, last=False)
-
-    def _advance(self, request: Request, count: int) -> None:
-        # Every layer writes all of a step's tokens before it attends, so a request later in the
-        # same step can already share these pages.
-        size = self.page_size
-        for index in range(request.cached // size, (request.cached + count) // size):
-            tokens = request.tokens[index * size : (index + 1) * size]
-            request.prefix = self.pool.publish(request.pages[index], request.prefix, tokens)
-        request.cached += count

@@ -17,7 +17,7 @@ SOURCE = str(Path(serving.__file__).parent)
 
 
 def small_engine(model=None, **options):
-    """With twelve slots in all, it has one shape for prefill and two for decoding."""
+    """With twelve slots in all, it has few shapes."""
     options = {"max_batch": 2, "page_size": 4, "num_pages": 3} | options
     return mj.Engine(model or loaded("deepseek_v3"), **options)
 
@@ -86,10 +86,10 @@ class ToyRunner(Runner):
     def __init__(self, model, page_size, step_tokens, lanes):
         super().__init__(model, page_size, None)
         self.step_tokens, self.lanes = step_tokens, lanes
-        self.computed = self.compilations = 0
+        self.computed = self.drawn = self.compilations = 0
 
     def launch(self, shape, batches):
-        sampled = np.zeros((self.lanes, shape.rows), np.int32)
+        sampled = np.zeros((self.lanes, shape.outputs), np.int32)
         for lane, batch in enumerate(batches):
             inputs, cache = shape.unpack(shape.pack(batch)), self.cache.tokens[lane]
             q_lens = np.minimum(inputs.kv_lens, 1) if shape.is_decoding else inputs.q_lens
@@ -100,7 +100,16 @@ class ToyRunner(Runner):
             written = np.concatenate([s[len(s) - n :] for s, n in zip(held, q_lens, strict=True)])
             assert len(set(written)) == len(written)
             cache[written] = inputs.tokens[: len(written)]
-            sampled[lane] = [toy_token(cache[own]) for own in held]
+            seen = [
+                s[: len(s) - back]
+                for s, n in zip(held, q_lens, strict=True)
+                for back in range(n)[::-1]
+            ]
+            for output, (index, position) in enumerate(inputs.draws[:, :2]):
+                if index >= 0:
+                    assert position == len(seen[index])
+                    sampled[lane, output] = toy_token(cache[seen[index]])
+                    self.drawn += 1
         return sampled
 
     def _new_cache(self):

@@ -137,7 +137,7 @@ def test_a_step_of_a_long_prompt_needs_little_memory():
     model = abstract_model("deepseek-v2-lite", num_layers=2, quantize="int8")
     weights, tree = jax.tree.flatten(model)
     pages, cache_tree = jax.tree.flatten(jax.eval_shape(lambda: model.init_cache(512, 64)))
-    shape, step = Shape(8, 512, False, 512), _jitted_step(tree, cache_tree, mj.tuning.snapshot())
+    shape, step = Shape(8, 512, 8, False, 512), _jitted_step(tree, cache_tree, mj.tuning.snapshot())
     memory = step.lower(weights, pages, shape.pack([]), shape).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 200e6
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1e3  # The cache stays put.

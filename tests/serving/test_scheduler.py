@@ -73,7 +73,7 @@ def traffic(engine, seed, count, capacity):
 
 def busy_engine():
     engine = small_engine(max_batch=4, page_size=2, num_pages=12)
-    engine._loop._step_tokens = 8  # So that prompts go in chunks, and all of one shape.
+    engine._loop._step_tokens = 8  # So that prompts go in chunks, of few shapes.
     return engine
 
 
@@ -138,7 +138,7 @@ def test_a_prefix_is_computed_once():
     engine, stem = toy_engine(num_pages=8, step_tokens=64), [*range(12)]
     runner = engine._loop.runner
     engine.generate([[*stem, tail] for tail in range(4)], max_tokens=1)
-    assert runner.computed == 12 + 4  # Although all four start in one step.
+    assert runner.computed == 12 + 4  # Although all four arrive together.
     (answer,) = engine.generate([stem], max_tokens=6, **FREE)
     assert runner.computed == 16 + 4 + 5  # Its last page again, for the logits.
     engine.generate([stem + answer.tokens], max_tokens=1)
@@ -232,9 +232,9 @@ def test_after_a_warm_up_the_cache_grows_only_for_a_request_that_cannot_fit(monk
     engine = toy_engine(max_batch=3, step_tokens=40)
     runner = engine._loop.runner
     engine.warm_up()
-    assert (runner.num_pages, runner.compilations) == (4, 5)  # 1, 2 and 3 rows; 32 and 64 tokens.
+    assert (runner.num_pages, runner.compilations) == (4, 8)  # 1, 2 and 3 rows; 4 to 64 tokens.
     engine.generate([[token] * 8 for token in range(5)], max_tokens=9, **FREE)
-    assert (runner.num_pages, runner.compilations) == (4, 5)
+    assert (runner.num_pages, runner.compilations) == (4, 8)
     engine.generate([[1] * 17], max_tokens=1)
     assert runner.num_pages == 8
 
