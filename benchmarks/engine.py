@@ -14,7 +14,7 @@ import psutil
 import moe_jax as mj
 from moe_jax.models.memory import cache_bytes, weight_bytes
 from moe_jax.serving.inputs import Shape
-from moe_jax.serving.options import Options
+from moe_jax.serving.options import checked_options
 from moe_jax.serving.request import Request
 from moe_jax.serving.sampling import sample, settings_of
 from moe_jax.serving.scheduler import Scheduler
@@ -81,12 +81,15 @@ def long_prompt(args: argparse.Namespace) -> None:
 def overheads(_: argparse.Namespace) -> None:
     """Sampling at Granite's vocabulary, and the host's scheduling and packing of a decode step."""
     key, rng = np.zeros(2, np.uint32), np.random.default_rng(0)
-    choices = {"greedy": (), "temperature": (1,), "top-p": (1, None, 0.9), "both": (1, 50, 0.9)}
+    choices = {"greedy": checked_options({"max_tokens": 1000})}
+    choices["temperature"] = choices["greedy"] | {"temperature": 1}
+    choices["top-p"] = choices["temperature"] | {"top_p": 0.9}
+    choices["both"] = choices["top-p"] | {"top_k": 50}
     jitted = jax.jit(sample)
     for rows in (1, 16):
         logits = jax.device_put(4 * rng.standard_normal((rows, 49155), np.float32))
         for name, choice in choices.items():
-            settings = np.tile(settings_of(Options(1, *choice), key), (rows, 1))
+            settings = np.tile(settings_of(choice, key), (rows, 1))
 
             def draw(logits: jax.Array = logits, settings: np.ndarray = settings) -> None:
                 positions = rng.integers(10**6, size=len(logits), dtype=np.int32)
@@ -100,7 +103,7 @@ def overheads(_: argparse.Namespace) -> None:
             Shape(16, 16, 16, True, 2048),
         )
         for number in range(16):
-            request = Request(number, [number] * length, Options(1000), key, (), None, [])
+            request = Request(number, [number] * length, choices["greedy"], key, (), None, [])
             scheduler.add(request)
         for chunk in scheduler.next_step():
             scheduler.commit(chunk, [0])

@@ -30,7 +30,9 @@ from moe_jax.quant import QArray, dequantize, quantize
 if TYPE_CHECKING:
     from moe_jax import compat, nn, parallel
     from moe_jax.checkpoints import load, save
-    from moe_jax.serving import Completion, DisaggregatedEngine, Engine, Update
+    from moe_jax.serving.disaggregated import DisaggregatedEngine
+    from moe_jax.serving.engine import Engine
+    from moe_jax.serving.request import Completion, Update
 
 __version__ = "0.2.0"
 
@@ -74,10 +76,10 @@ _PACKAGES_IMPORTED_ON_USE = ("compat", "nn", "parallel")
 _IMPORTED_ON_USE = {
     "load": "checkpoints",
     "save": "checkpoints",
-    "Completion": "serving",
-    "DisaggregatedEngine": "serving",
-    "Engine": "serving",
-    "Update": "serving",
+    "Completion": "serving.request",
+    "DisaggregatedEngine": "serving.disaggregated",
+    "Engine": "serving.engine",
+    "Update": "serving.request",
 }
 
 

@@ -11,32 +11,31 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from moe_jax.cli.conversation import (
-    Requests,
+    Prompter,
     add_generation_arguments,
     chosen_options,
     show,
     start_engine,
 )
-from moe_jax.cli.model_options import add_model_arguments
 
 if TYPE_CHECKING:
-    from moe_jax.serving import Engine
+    from moe_jax.serving.engine import Engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_generation_arguments(parser)
-    add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    chosen, requests = chosen_options(args), Requests(args)
+
+    chosen, prompter = chosen_options(args), Prompter(args)
 
     def request(messages: list[dict[str, str]]) -> tuple[list[int], dict[str, Any]]:
         """As the conversation nears the end of the context, its answers get shorter."""
-        prompt, options = requests.conversation(messages), dict(chosen)
+        prompt, options = prompter.conversation(messages), dict(chosen)
         if "max_tokens" in options:
-            options["max_tokens"] = min(options["max_tokens"], requests.room_after(prompt))
-        return prompt, requests.options(options, prompt)
+            options["max_tokens"] = min(options["max_tokens"], prompter.encoder.room_after(prompt))
+        return prompt, prompter.defaults.fill(options, prompt)
 
     request([{"role": "user", "content": "Hello"}])  # Fails now without a template.
     engine = start_engine(args, max_batch=1)

@@ -9,14 +9,12 @@ import sys
 import time
 
 from moe_jax.cli.conversation import (
-    Requests,
+    Prompter,
     add_generation_arguments,
     chosen_options,
     show,
     start_engine,
 )
-from moe_jax.cli.model_options import add_model_arguments
-from moe_jax.cli.prompt_batch import answer_file
 from moe_jax.cli.text_files import read_prompt
 
 
@@ -38,10 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     add_generation_arguments(parser)
-    add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    from moe_jax.cli.prompt_batch import answer_file
+
     chosen = chosen_options(args)
     if args.raw and args.system:
         raise ValueError("--system needs the chat template, which --raw leaves out")
@@ -50,9 +49,9 @@ def run(args: argparse.Namespace) -> int:
     text = read_prompt(args.prompt)
 
     started = time.perf_counter()
-    requests = Requests(args)
-    prompt = requests.prompt(text)
-    options = requests.options(chosen, prompt)
+    prompter = Prompter(args)
+    prompt = prompter.prompt(text)
+    options = prompter.defaults.fill(chosen, prompt)
     engine = start_engine(args, max_batch=1)
     load_seconds = time.perf_counter() - started
 

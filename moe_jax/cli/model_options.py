@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from moe_jax.models import Decoder
+    from moe_jax.text.encoder import TextEncoder
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -49,6 +50,15 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
         "num_layers": args.layers,
         "random_weights": args.random_weights,
     }
+
+
+def load_encoder(args: argparse.Namespace) -> "TextEncoder":
+    """It reads only the model's small files, so that a mistake is found before any weights are."""
+    from moe_jax.checkpoints.loading import model_config
+    from moe_jax.text.encoder import TextEncoder
+
+    config = model_config(args.model, revision=args.revision, random_weights=args.random_weights)
+    return TextEncoder(config, args.model, as_bytes=args.random_weights)
 
 
 def load_model(args: argparse.Namespace) -> "Decoder":

@@ -9,8 +9,7 @@ import json
 import sys
 from typing import TYPE_CHECKING
 
-from moe_jax.cli.model_options import add_model_arguments, load_model
-from moe_jax.cli.text_encoder import TextEncoder
+from moe_jax.cli.model_options import add_model_arguments, load_encoder, load_model
 from moe_jax.cli.text_files import name_of, read_prefixes, read_text
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if (text := next(texts, None)) is None:
         raise ValueError(f"{name_of(args.file)} has no text")
 
-    encoder = TextEncoder(args)
+    encoder = load_encoder(args)
     config, tokens = encoder.config, encoder.start(text, args.tokens)
     for text in texts:  # A cut disturbs the tokens before it, so two prefixes must agree.
         earlier, tokens = tokens, encoder.start(text, args.tokens)

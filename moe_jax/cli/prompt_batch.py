@@ -5,16 +5,15 @@ import contextlib
 import json
 import sys
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm.auto import tqdm
 
-from moe_jax.cli.conversation import SAMPLING, Requests, chosen_options, start_engine
-from moe_jax.cli.text_files import PromptLine, read_prompts
-
-if TYPE_CHECKING:
-    from moe_jax.serving import Completion
+from moe_jax.cli.conversation import Prompter, chosen_options, start_engine
+from moe_jax.cli.text_files import name_of, read_text
+from moe_jax.serving.options import COMMAND_OPTIONS
+from moe_jax.serving.request import Completion
+from moe_jax.text.prompt_lines import PromptLine, blaming, parse_prompts
 
 _LOG_SECONDS = 10  # Between reports of progress, when they go to a file.
 _ANSWER_FIELDS = ("index", "text", "finish_reason", "tokens", "error")
@@ -24,19 +23,20 @@ def answer_file(args: argparse.Namespace) -> int:
     """Every line is checked before any is answered. Returns the exit status."""
     if args.batch < 1:
         raise ValueError(f"--batch must be at least 1, got {args.batch}")
-    lines = read_prompts(args.input)
+    lines = parse_prompts(read_text(args.input), name_of(args.input))
     chosen = [_options(args, index, line) for index, line in enumerate(lines)]
-    if unread := {key for line in lines for key in line.fields} - {"prompt", "messages", *SAMPLING}:
+    known = {"prompt", "messages", *COMMAND_OPTIONS}
+    if unread := {key for line in lines for key in line.fields} - known:
         print(f"copied to the output unread: {', '.join(sorted(unread))}", file=sys.stderr)
 
-    requests, prepared = Requests(args), []
+    prompter, prepared = Prompter(args), []
     for line, options in zip(lines, chosen, strict=True):
-        with _blaming(line):
-            prompt = _token_ids(requests, line)
-            prepared.append((prompt, requests.options(options, prompt)))
+        with blaming(line.where):
+            prompt = _token_ids(prompter, line)
+            prepared.append((prompt, prompter.defaults.fill(options, prompt)))
     engine, indices = start_engine(args, max_batch=min(args.batch, len(lines))), {}
     for index, (prompt, options) in enumerate(prepared):
-        with _blaming(lines[index]):
+        with blaming(lines[index].where):
             indices[engine.add(prompt, **options)] = index
 
     finished: dict[int, Completion] = {}
@@ -66,7 +66,7 @@ def answer_file(args: argparse.Namespace) -> int:
 
 
 def _options(args: argparse.Namespace, index: int, line: PromptLine) -> dict[str, Any]:
-    with _blaming(line):
+    with blaming(line.where):
         if taken := [name for name in _ANSWER_FIELDS if name in line.fields]:
             raise ValueError(f'the answer has a field "{taken[0]}" too; rename this one')
         options = chosen_options(args, line.fields)
@@ -75,14 +75,14 @@ def _options(args: argparse.Namespace, index: int, line: PromptLine) -> dict[str
     return options
 
 
-def _token_ids(requests: Requests, line: PromptLine) -> list[int]:
+def _token_ids(prompter: Prompter, line: PromptLine) -> list[int]:
     if "messages" in line.fields:
-        return requests.conversation(line.fields["messages"])
+        return prompter.conversation(line.fields["messages"])
     prompt = line.fields["prompt"]
-    return requests.prompt(prompt) if isinstance(prompt, str) else prompt
+    return prompter.prompt(prompt) if isinstance(prompt, str) else prompt
 
 
-def _write(index: int, line: PromptLine, completion: "Completion") -> None:
+def _write(index: int, line: PromptLine, completion: Completion) -> None:
     answer = {name: getattr(completion, name) for name in ("text", "finish_reason", "tokens")}
     if completion.error:
         answer["error"] = completion.error
@@ -91,11 +91,3 @@ def _write(index: int, line: PromptLine, completion: "Completion") -> None:
     with tqdm.external_write_mode() if sys.stdout.isatty() else contextlib.nullcontext():
         sys.stdout.buffer.write(f"{record}\n".encode(errors="backslashreplace"))
         sys.stdout.buffer.flush()
-
-
-@contextlib.contextmanager
-def _blaming(line: PromptLine) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{line.where}: {error}") from None

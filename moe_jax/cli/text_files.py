@@ -2,25 +2,16 @@
 
 import codecs
 import contextlib
-import dataclasses
 import io
-import json
 import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 STDIN = "-"
 _MAX_PROMPT_BYTES = 64 << 20  # No context holds as much, and a pipe may never end.
 _PATIENCE_SECONDS = 3
 _FIRST_PREFIX_BYTES = 1 << 16
-
-
-@dataclasses.dataclass(frozen=True)
-class PromptLine:
-    where: str  # The file and line, for messages.
-    fields: dict[str, Any]  # Has "prompt" or "messages".
 
 
 def name_of(file: str | Path) -> str:
@@ -55,16 +46,6 @@ def read_prompt(argument: str | None) -> str:
     return prompt
 
 
-def read_prompts(file: str | Path) -> list[PromptLine]:
-    """JSON Lines. A bare string stands for an object with that "prompt"."""
-    # Not splitlines, which also breaks at separators that JSON allows inside a string.
-    lines, name = enumerate(read_text(file).split("\n"), 1), name_of(file)
-    prompts = [_parse(line, f"{name}, line {number}") for number, line in lines if line.strip()]
-    if not prompts:
-        raise ValueError(f"{name} has no prompts")
-    return prompts
-
-
 def _read_stdin(limit: int = -1) -> bytes:
     if sys.stdin is None:
         raise ValueError("standard input is closed")
@@ -86,32 +67,3 @@ def _decoded(content: bytes, name: str, is_whole: bool = True) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None
-
-
-def _parse(line: str, where: str) -> PromptLine:
-    try:
-        value = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{where}, column {error.colno}: not JSON ({error.msg}); "
-            'each line must be whole, like {"prompt": "Hello"}'
-        ) from None
-    except RecursionError:
-        raise ValueError(f"{where}: the JSON is nested too deeply") from None
-    fields = {"prompt": value} if isinstance(value, str) else value
-    if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
-        raise ValueError(f'{where}: give a string, or an object with either "prompt" or "messages"')
-    name = "prompt" if "prompt" in fields else "messages"
-    if not isinstance(fields[name], (str, list) if name == "prompt" else list):
-        wanted = "a string or a list of token ids" if name == "prompt" else "a list"
-        raise ValueError(f'{where}: "{name}" must be {wanted}, got {json.dumps(fields[name]):.40}')
-    if not fields[name]:
-        raise ValueError(f'{where}: "{name}" is empty')
-    if name == "messages":
-        from moe_jax.text import check_messages
-
-        try:
-            check_messages(fields[name])
-        except ValueError as error:
-            raise ValueError(f"{where}: {error}") from None
-    return PromptLine(where, fields)

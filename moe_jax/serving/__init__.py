@@ -1,7 +1,1 @@
-"""Text generation over a paged cache."""
-
-from moe_jax.serving.disaggregated import DisaggregatedEngine
-from moe_jax.serving.engine import Engine
-from moe_jax.serving.request import Completion, Update
-
-__all__ = ["Completion", "DisaggregatedEngine", "Engine", "Update"]
+"""Text generation over a paged cache. It imports nothing, so that `options` needs no Flax."""

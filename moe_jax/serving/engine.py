@@ -3,22 +3,24 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack, overload
 
 import numpy as np
 
 from moe_jax.models import Decoder
 from moe_jax.nn.basic import check_sizes
 from moe_jax.serving.loop import Loop
-from moe_jax.serving.options import Options, checked_ids, for_each_prompt
+from moe_jax.serving.options import Options, checked_options, for_each_prompt, lists_options
 from moe_jax.serving.request import Completion, Request, Update
 from moe_jax.serving.runner import Runner, WholeModelRunner
-from moe_jax.text import Tokenizer, check_messages
+from moe_jax.text import check_messages
+from moe_jax.text.encoder import TextEncoder
 
 _MAX_PAGE_SIZE = 4096
 _MAX_CHAT_TOKENS = 2**20  # Well past the context, since callers encode a chat to learn its length.
 
 Prompt = str | Sequence[int]
+Prompts = Sequence[Prompt]
 OnToken = Callable[[int, int, str | None], object]
 
 
@@ -68,7 +70,9 @@ class Engine:
         # The requests from `add` whose last update `step` has yet to return, and their updates.
         self._open: dict[int, Request] = {}
         self._mailbox: list[Update] = []
-        self._tokenizer = Tokenizer.of(self._model.config.files, str(self._model.folder))
+        source = str(self._model.folder or "a model with random weights")
+        self._encoder = TextEncoder(self._model.config, source)
+        self._tokenizer = self._encoder.tokenizer
 
     @property
     def compile_seconds(self) -> float:
@@ -86,7 +90,7 @@ class Engine:
 
     def encode(self, text: str) -> list[int]:
         """The token ids that `generate` makes of a string."""
-        return self._require_tokenizer().encode(text)
+        return self._encoder.require_tokenizer().encode(text)
 
     def encode_chat(
         self,
@@ -108,7 +112,7 @@ class Engine:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         check_messages(messages)
-        return self._require_tokenizer().encode_chat(
+        return self._encoder.require_tokenizer().encode_chat(
             messages,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
@@ -118,8 +122,8 @@ class Engine:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of token ids, without control tokens."""
-        ids = checked_ids("tokens", tokens, self._model.config.vocab_size)
-        return self._require_tokenizer().decode(ids)
+        ids = self._encoder.checked_ids("tokens", tokens)
+        return self._encoder.require_tokenizer().decode(ids)
 
     def warm_up(self) -> None:
         """Compiles the step for every shape now, so that no request has to wait for that.
@@ -131,35 +135,18 @@ class Engine:
         with self._loop.lock:
             _ = self._random  # On a mesh, agreeing on it is a program too.
 
-    def add(
-        self,
-        prompt: Prompt,
-        *,
-        max_tokens: int,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        stop_at_eos: bool = True,
-    ) -> int:
+    @lists_options
+    def add(self, prompt: Prompt, **options: Unpack[Options]) -> int:
         """Queues a prompt, a string or a list of token ids, and returns the request's number.
-
-        Args:
-            temperature: 0 takes the likeliest token.
-            top_k: draw from only this many of the likeliest tokens.
-            top_p: of those, from only the fewest that have this share of their probability.
-            seed: makes the draws repeatable, whatever else the engine is running.
-            stop: strings that end the request. Its text ends before the first of them. One that
-                spells a control token stops at that token.
 
         Raises:
             ValueError: if an option is bad, or the prompt is empty, has an id outside the
                 vocabulary, does not fit in memory, or with `max_tokens` exceeds the model's
                 context or `num_pages`.
         """
-        options = Options(max_tokens, temperature, top_k, top_p, seed, stop, stop_at_eos)
-        request = self._request("the prompt", prompt, options, self._keys(seed)[0], self._mailbox)
+        options = checked_options(options)
+        key = self._keys(options["seed"])[0]
+        request = self._request("the prompt", prompt, options, key, self._mailbox)
         try:
             with self._loop.lock:
                 self._open[request.number] = request
@@ -210,18 +197,19 @@ class Engine:
             found.cancel()
             return found.completion
 
+    @overload  # From this one, editors offer the options.
     def generate(
-        self,
-        prompts: Sequence[Prompt],
-        *,
-        max_tokens: int | Sequence[int],
-        temperature: float | Sequence[float] = 0.0,
-        top_k: int | Sequence[int | None] | None = None,
-        top_p: float | Sequence[float] = 1.0,
-        seed: int | Sequence[int | None] | None = None,
-        stop: str | Sequence[str] | Sequence[Sequence[str]] = (),
-        stop_at_eos: bool | Sequence[bool] = True,
-        on_token: OnToken | None = None,
+        self, prompts: Prompts, *, on_token: OnToken | None = None, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+
+    @overload
+    def generate(
+        self, prompts: Prompts, *, on_token: OnToken | None = None, **options: Any
+    ) -> list[Completion]: ...
+
+    @lists_options
+    def generate(
+        self, prompts: Prompts, *, on_token: OnToken | None = None, **options: Any
     ) -> list[Completion]:
         """Continues each prompt, a string or a list of token ids. No chat template is applied.
 
@@ -242,23 +230,14 @@ class Engine:
         if on_token is not None and not callable(on_token):
             raise ValueError(f"on_token must be a function, got {on_token!r}")
         prompts = list(prompts)
-        options = for_each_prompt(
-            len(prompts),
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            stop=stop,
-            stop_at_eos=stop_at_eos,
-        )
-        if isinstance(seed, int | np.integer):
-            keys = list(self._keys(seed, len(prompts)))
+        each = for_each_prompt(len(prompts), options)
+        if isinstance(seed := options.get("seed"), int | np.integer):
+            keys = list(self._keys(int(seed), len(prompts)))
         else:
-            keys = [self._keys(each.seed)[0] for each in options]
+            keys = [self._keys(own["seed"])[0] for own in each]
         mailbox: list[Update] = []
         requests = [
-            self._request(f"prompt {index}", prompt, options[index], keys[index], mailbox)
+            self._request(f"prompt {index}", prompt, each[index], keys[index], mailbox)
             for index, prompt in enumerate(prompts)
         ]
         try:
@@ -294,12 +273,21 @@ class Engine:
     def _request(
         self, name: str, prompt: Prompt, options: Options, key: np.ndarray, mailbox: list[Update]
     ) -> Request:
-        tokens = self._token_ids(name, prompt)
-        stop_tokens = options.stop_tokens(self._model.config.eos_tokens, self._tokenizer)
+        encoder, max_tokens = self._encoder, options["max_tokens"]
+        ids = encoder.prompt(prompt) if isinstance(prompt, str) else prompt
+        if not (tokens := encoder.checked_ids(name, ids, "a string or a list of token ids")):
+            raise ValueError(f"{name} is empty")
+        encoder.require_room(name, tokens, max_tokens)
         with self._loop.lock:
             number, self._issued = self._issued, self._issued + 1
-        request = Request(number, tokens, options, key, stop_tokens, self._tokenizer, mailbox)
-        self._check_fits(name, request)
+        eos_tokens = encoder.config.eos_tokens
+        request = Request(number, tokens, options, key, eos_tokens, self._tokenizer, mailbox)
+        page_size, num_pages = self._loop.runner.page_size, self._loop.size.fixed
+        if num_pages is not None and (needed := request.pages_needed(page_size)) > num_pages:
+            raise ValueError(
+                f"{name} ({len(tokens):,} tokens) with max_tokens={max_tokens} needs {needed} "
+                f"pages of {page_size}, but num_pages={num_pages}"
+            )
         return request
 
     def _keys(self, seed: int | None, count: int = 1) -> np.ndarray:
@@ -313,34 +301,6 @@ class Engine:
         """The source of unseeded requests' keys, the same in every process of a mesh."""
         entropy, sharding = np.random.SeedSequence().generate_state(4), self._model.sharding
         return np.random.default_rng(sharding.agreed(entropy) if sharding else entropy)
-
-    def _token_ids(self, name: str, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            prompt = self._require_tokenizer().encode(prompt, limit=self._model.config.max_length)
-        wanted = "a string or a list of token ids"
-        if not (tokens := checked_ids(name, prompt, self._model.config.vocab_size, wanted)):
-            raise ValueError(f"{name} is empty")
-        return tokens
-
-    def _check_fits(self, name: str, request: Request) -> None:
-        what = f"{name} ({request.prompt_length} tokens) with max_tokens={request.max_tokens}"
-        limit = self._model.config.max_length
-        if limit is not None and request.prompt_length + request.max_tokens > limit:
-            raise ValueError(f"{what} exceeds the model's context of {limit} tokens")
-        page_size, num_pages = self._loop.runner.page_size, self._loop.size.fixed
-        needed = request.pages_needed(page_size)
-        if num_pages is not None and needed > num_pages:
-            raise ValueError(
-                f"{what} needs {needed} pages of {page_size}, but num_pages={num_pages}"
-            )
-
-    def _require_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            where = self._model.folder or "a model with random weights"
-            raise ValueError(
-                f"{where} has no tokenizer.json or tiktoken.model, so it takes only ids"
-            )
-        return self._tokenizer
 
 
 def check_settings(

@@ -1,5 +1,7 @@
 """A step's inputs: padded to one of a few shapes, and packed into one array for one transfer."""
 
+import itertools
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +11,8 @@ from moe_jax.serving.sampling import NUM_SETTINGS, sample
 from moe_jax.serving.scheduler import Chunk
 
 _FEWEST_TOKENS = 4  # So few take as long as two: the time goes to reading the weights.
-_DRAW_WIDTH = 2 + NUM_SETTINGS
+# Arrays of the standard library fill faster than those of NumPy.
+_ZERO, _NO_DRAW = array("i", [0]), array("i", [-1, 0] + [0] * NUM_SETTINGS)
 
 
 class StepInputs(NamedTuple):
@@ -49,35 +52,34 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, lanes: Sequence[Sequence[Chunk]], max_batch: int, table_width: int) -> "Shape":
         """The smallest that holds each lane's chunks."""
-        tokens = [sum(len(chunk.tokens) for chunk in lane) for lane in lanes]
-        outputs = [sum(len(chunk.outputs) for chunk in lane) for lane in lanes]
+        tokens = [sum([len(chunk.tokens) for chunk in lane]) for lane in lanes]
+        outputs = [sum([len(chunk.outputs) for chunk in lane]) for lane in lanes]
         is_decoding = tokens == outputs == [*map(len, lanes)]
         return cls.holding(max(tokens), max(outputs), is_decoding, max_batch, table_width)
 
     def pack(self, chunks: Sequence[Chunk]) -> np.ndarray:
-        size = self.tokens + self.outputs * _DRAW_WIDTH + self.rows * (2 + self.table_width)
-        packed = np.zeros(size, np.int32)
-        inputs, tokens, draws = self.unpack(packed), list[int](), list[int]()
+        tokens, draws, lens = array("i"), array("i"), array("i")
+        table = _ZERO * (self.rows * self.table_width)
         for row, (request, start, new_tokens, outputs) in enumerate(chunks):
             for position in outputs:
-                draws += len(tokens) + position - start, position + 1, *request.settings
-            tokens += new_tokens
-            inputs.block_table[row, : len(request.pages)] = memoryview(request.pages)
-            inputs.kv_lens[row] = start + len(new_tokens)
-            if inputs.q_lens is not None:
-                inputs.q_lens[row] = len(new_tokens)
-        inputs.tokens[: len(tokens)] = tokens
-        inputs.draws[:, 0] = -1  # Padding.
-        inputs.draws.ravel()[: len(draws)] = draws
-        return packed
+                draws.fromlist([len(tokens) + position - start, position + 1, *request.settings])
+            tokens.fromlist(new_tokens)
+            lens.fromlist([start + len(new_tokens), len(new_tokens)])
+            first = row * self.table_width
+            table[first : first + len(request.pages)] = request.pages
+        tokens += _ZERO * (self.tokens - len(tokens))
+        draws += _NO_DRAW * (self.outputs - len(draws) // len(_NO_DRAW))
+        lens += _ZERO * (2 * self.rows - len(lens))
+        return np.frombuffer(tokens + draws + lens + table, np.int32)
 
     def unpack(self, packed: Any) -> StepInputs:
-        """Views of a NumPy array, or slices of a traced one."""
-        first_row = self.tokens + self.outputs * _DRAW_WIDTH
-        draws = packed[self.tokens : first_row].reshape(self.outputs, -1)
-        rows = packed[first_row:].reshape(self.rows, -1)
-        q_lens, logits_at = (None, None) if self.is_decoding else (rows[:, 1], draws[:, 0])
-        return StepInputs(packed[: self.tokens], rows[:, 2:], rows[:, 0], q_lens, draws, logits_at)
+        """Of a NumPy array or a traced one."""
+        sizes = [0, self.tokens, self.outputs * len(_NO_DRAW), 2 * self.rows]
+        bounds = itertools.pairwise([*itertools.accumulate(sizes), None])
+        tokens, draws, lens, table = (packed[start:end] for start, end in bounds)
+        draws, table = draws.reshape(self.outputs, -1), table.reshape(self.rows, -1)
+        q_lens, logits_at = (None, None) if self.is_decoding else (lens[1::2], draws[:, 0])
+        return StepInputs(tokens, table, lens[::2], q_lens, draws, logits_at)
 
 
 def every_shape(max_batch: int, step_tokens: int, table_width: int) -> list[Shape]:

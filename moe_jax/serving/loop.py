@@ -99,11 +99,11 @@ class Loop:
     def _hand_out(self, chunks: list[Chunk], drawn: list[int]) -> None:
         end = 0
         for chunk in chunks:
-            start, end = end, end + len(chunk.outputs)
-            if chunk.request.number in self._lane_of:  # Or it was cancelled during the step.
-                self._lane_of[chunk.request.number].commit(chunk, drawn[start:end])
-                if chunk.request.completion:
-                    self._remove(chunk.request)
+            request, start, end = chunk.request, end, end + len(chunk.outputs)
+            if request.pages:  # Or it was cancelled during the step.
+                self._lane_of[request.number].commit(chunk, drawn[start:end])
+                if request.completion:
+                    self._remove(request)
 
     def _prepare(self) -> None:
         """Starts over if the cache is lost or was computed by other weights, and makes room."""
@@ -124,8 +124,9 @@ class Loop:
 
     def _make_room(self) -> None:
         """A request that has outgrown the memory fails alone."""
+        slots = self.size.num_pages * self.runner.page_size
         for lane in self.lanes:
-            for request in lane.upcoming():
+            for request in [each for each in lane.upcoming() if len(each.tokens) > slots]:
                 try:
                     self.size.require(len(request.tokens))
                 except ValueError as error:

@@ -1,99 +1,121 @@
-"""What a request asks for, checked before any work."""
+"""The options of a request. Keywords, their help, flags and fields of files derive from here."""
 
-import dataclasses
+import inspect
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, Required, SupportsIndex, TypedDict, TypeVar
 
 import numpy as np
 
-from moe_jax.nn.basic import check_sizes
-from moe_jax.text import Tokenizer
+DEFAULT_MAX_TOKENS = 4096  # Few answers are longer, and a model that loops stops within minutes.
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The keywords of `Engine.add`. Making one raises a ValueError for any bad value."""
+class Rule(NamedTuple):
+    """What a value must be, and how a command reads one."""
 
-    max_tokens: int
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    seed: int | None = None
-    stop: str | Sequence[str] = ()
-    stop_at_eos: bool = True
-
-    def __post_init__(self) -> None:
-        check_sizes(max_tokens=self.max_tokens)
-        if not _is_number(self.temperature) or not 0 <= self.temperature < math.inf:
-            raise ValueError(f"temperature must be finite and at least 0, got {self.temperature!r}")
-        if self.top_k is not None:
-            check_sizes(top_k=self.top_k)
-        if not _is_number(self.top_p) or not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p!r}")
-        if self.seed is not None and (not _is_number(self.seed, numbers.Integral) or self.seed < 0):
-            raise ValueError(f"seed must be an integer of at least 0, got {self.seed!r}")
-        if not isinstance(self.stop, str | list | tuple) or not all(
-            isinstance(string, str) and string for string in self.stop_strings
-        ):
-            raise ValueError(
-                f"stop must be a non-empty string or a list of them, got {self.stop!r}"
-            )
-        if not isinstance(self.stop_at_eos, numbers.Integral | np.bool_):
-            raise ValueError(f"stop_at_eos must be True or False, got {self.stop_at_eos!r}")
-
-    @property
-    def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-
-    def stop_tokens(
-        self, eos_tokens: tuple[int, ...], tokenizer: Tokenizer | None
-    ) -> tuple[int, ...]:
-        """Those that end the request, given the ones that the model's configs name."""
-        if tokenizer is None:
-            if self.stop_strings:
-                raise ValueError("stop strings need a tokenizer, and the model has none")
-            return eos_tokens if self.stop_at_eos else ()
-        # A control token has no text in which a stop string could be found.
-        spelled = [t for t in map(tokenizer.control_token, self.stop_strings) if t is not None]
-        return (*spelled, *(eos_tokens + tokenizer.eos_tokens if self.stop_at_eos else ()))
+    wanted: str
+    allows: Callable[[Any], bool]
+    parse: type
+    is_list: bool = False  # Then its flag may repeat.
 
 
-def checked_ids(
-    name: str, ids: Sequence[int], vocab_size: int, wanted: str = "a list of token ids"
-) -> list[int]:
-    tokens = np.asarray(ids)
-    if tokens.shape == (0,):
-        return []
-    if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
-        raise ValueError(f"{name} must be {wanted}, got {tokens.dtype}{list(tokens.shape)}")
-    if len(unknown := tokens[(tokens < 0) | (tokens >= vocab_size)]):
-        raise ValueError(
-            f"{name} has token id {unknown[0]}, outside the vocabulary of {vocab_size}"
-        )
-    return tokens.tolist()
+class Option(NamedTuple):
+    default: Any
+    rule: Rule
+    metavar: str | None  # None if the commands do not offer it.
+    help: str
+    none_as: int | None = None  # What stands for None in a command.
 
 
-def for_each_prompt(count: int, **options: Any) -> list[Options]:
+def _number(kind: Any, parse: type, wanted: str, allows: Callable[[Any], bool]) -> Rule:
+    return Rule(wanted, lambda v: isinstance(v, kind) and type(v) is not bool and allows(v), parse)
+
+
+def _are_strings(value: Any) -> bool:
+    strings = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(string, str) and string for string in strings)
+
+
+_COUNT = _number(SupportsIndex, int, "a positive integer", lambda n: n > 0)
+_WHOLE = _number(numbers.Integral, int, "an integer of at least 0", lambda n: n >= 0)
+_AMOUNT = _number(numbers.Real, float, "finite and at least 0", lambda x: 0 <= x < math.inf)
+_SHARE = _number(numbers.Real, float, "above 0 and at most 1", lambda x: 0 < x <= 1)
+_STRINGS = Rule("a non-empty string or a list of them", _are_strings, str, is_list=True)
+_SWITCH = Rule("True or False", lambda v: isinstance(v, numbers.Integral | np.bool_), bool)
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `Engine.add`."""
+
+    max_tokens: Required[
+        Annotated[int, Option(inspect.Parameter.empty, _COUNT, "N", "the most new tokens")]
+    ]
+    temperature: Annotated[float, Option(0.0, _AMOUNT, "T", "0 takes the likeliest token")]
+    top_k: Annotated[
+        int | None, Option(None, _COUNT, "N", "draw from only this many likeliest tokens", 0)
+    ]
+    top_p: Annotated[
+        float, Option(1.0, _SHARE, "P", "of those, from the fewest that have this much probability")
+    ]
+    seed: Annotated[int | None, Option(None, _WHOLE, "N", "make the draws repeatable")]
+    stop: Annotated[
+        str | Sequence[str],
+        Option((), _STRINGS, "TEXT", "end before this text, or at the control token it spells"),
+    ]
+    stop_at_eos: Annotated[bool, Option(True, _SWITCH, None, "end at an end-of-sequence token")]
+
+
+OPTIONS: dict[str, Option] = {
+    name: (typing.get_args(hint)[0] if name in Options.__required_keys__ else hint).__metadata__[0]
+    for name, hint in Options.__annotations__.items()
+}
+COMMAND_OPTIONS = {name: option for name, option in OPTIONS.items() if option.metavar}
+
+
+def checked_options(given: Mapping[str, Any]) -> Options:
+    """With defaults for the rest. A bad value is a ValueError, and a bad keyword a TypeError."""
+    if unknown := given.keys() - OPTIONS.keys():
+        raise TypeError(f"no option {min(unknown)!r}; the options are {', '.join(OPTIONS)}")
+    if missing := Options.__required_keys__ - given.keys():
+        raise TypeError(f"the keyword {min(missing)!r} is required")
+    for name, value in given.items():
+        if value is not OPTIONS[name].default and not OPTIONS[name].rule.allows(value):
+            raise ValueError(f"{name} must be {OPTIONS[name].rule.wanted}, got {value!r}")
+    return typing.cast(Options, {name: given.get(name, o.default) for name, o in OPTIONS.items()})
+
+
+def for_each_prompt(count: int, options: Mapping[str, Any]) -> list[Options]:
     """Each value is one for all prompts, or a list with one for each."""
-    lists = {name: values for name, values in options.items() if _is_list(name, values)}
+    lists = {name: values for name, values in options.items() if _is_per_prompt(name, values)}
     if not lists:
-        return [Options(**options)] * count
+        return [checked_options(options)] * count
     for name, values in lists.items():
         if len(values) != count:
             raise ValueError(f"{name} has {len(values)} values for {count} prompts")
     return [
-        Options(**options | {name: values[index] for name, values in lists.items()})
+        checked_options({**options, **{name: values[index] for name, values in lists.items()}})
         for index in range(count)
     ]
 
 
-def _is_number(value: Any, kind: type = numbers.Real) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
-
-
-def _is_list(name: str, value: Any) -> bool:
-    if name == "stop":  # A list of strings is one value.
+def _is_per_prompt(name: str, value: Any) -> bool:
+    if name in OPTIONS and OPTIONS[name].rule.is_list:
         return isinstance(value, list | tuple) and any(isinstance(v, list | tuple) for v in value)
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def lists_options(method: _Method) -> _Method:
+    """Spells out a method's `**options` in its signature and its docstring, for `help`."""
+    signature, hints = inspect.signature(method), typing.get_type_hints(Options)
+    *parameters, _ = signature.parameters.values()
+    text = f"{inspect.getdoc(method)}\n\nOptions:"
+    for name, option in OPTIONS.items():
+        keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=hints[name])
+        parameters.append(keyword.replace(default=option.default))
+        text += f"\n    {name}: {option.help}."
+    method.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    method.__doc__ = text
+    return method

@@ -2,7 +2,6 @@
 
 import array
 import dataclasses
-import itertools
 
 import numpy as np
 
@@ -57,20 +56,27 @@ class Request:
         prompt: list[int],
         options: Options,
         key: np.ndarray,
-        stop_tokens: tuple[int, ...],
+        eos_tokens: tuple[int, ...],
         tokenizer: Tokenizer | None,
         mailbox: list[Update],
     ):
         self.number = number
         self.prompt_length = len(prompt)
-        self.max_tokens = int(options.max_tokens)
+        self.max_tokens = int(options["max_tokens"])
         self.max_slots = len(prompt) + self.max_tokens - 1  # The last token is never fed back.
         self.settings = settings_of(options, key).tolist()
         self.mailbox = mailbox  # Where its updates wait for the caller, beside other requests'.
         self.tokens = list(prompt)  # Then what has been generated.
         self.draft: list[int] = []  # A guess at the next tokens, for the next step to verify.
-        self._stop_tokens = stop_tokens
-        self._stop_strings = options.stop_strings
+        stop = options["stop"]
+        self._stop_strings = (stop,) if isinstance(stop, str) else tuple(stop)
+        eos_tokens += tokenizer.eos_tokens if tokenizer else ()
+        self._stop_tokens = set(eos_tokens if options["stop_at_eos"] else ())
+        if tokenizer:  # A control token has no text in which a stop string could be found.
+            spelled = map(tokenizer.control_token, self._stop_strings)
+            self._stop_tokens |= {token for token in spelled if token is not None}
+        elif stop:
+            raise ValueError("stop strings need a tokenizer, and the model has none")
         self._tokenizer = tokenizer
         self._updates: list[Update] = []
         self._text = self._new_text()
@@ -91,12 +97,12 @@ class Request:
         return -(-self.max_slots // page_size)
 
     def accept(self, drawn: list[int], draft: list[int]) -> None:
-        """Takes drawn tokens up to the first that the draft got wrong. The rest follow from it."""
+        """Appends drawn tokens, up to and including the first that the draft got wrong."""
         self.draft = []
-        for token, guess in itertools.zip_longest(drawn, draft):
-            self._append(token)
-            if token != guess or self.completion:
+        for index, token in enumerate(drawn):
+            if index and (self.completion or draft[index - 1] != drawn[index - 1]):
                 break
+            self._append(token)
 
     def _append(self, token: int) -> None:
         if token == NO_TOKEN:

@@ -16,8 +16,8 @@ _SIGN = np.uint32(1 << 31)
 
 def settings_of(options: Options, key: UInt32[np.ndarray, "2"]) -> Int32[np.ndarray, " settings"]:
     """The bits of temperature, top-p, top-k (0 for none) and the key. All zeros is greedy."""
-    floats = np.array([min(options.temperature, _HOTTEST), options.top_p], np.float32)
-    top_k = np.array([min(int(options.top_k or 0), 2**31 - 1)], np.int32)
+    floats = np.array([min(options["temperature"], _HOTTEST), options["top_p"]], np.float32)
+    top_k = np.array([min(int(options["top_k"] or 0), 2**31 - 1)], np.int32)
     return np.concatenate([floats.view(np.int32), top_k, key.view(np.int32)])
 
 

@@ -67,17 +67,17 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget, size = self.max_step_tokens, self.page_size
         while budget and (len(chunks) < len(self.running) or self._admit()):
-            request, free = self.running[len(chunks)], self.pool.num_free
-            start, known, pages = request.cached, len(request.tokens), request.pages
-            if known > (len(pages) + free) * size:
-                self._preempt()
+            request = self.running[len(chunks)]
+            start, known = request.cached, len(request.tokens)
+            end = min(known, start + budget)
+            if request.draft:
+                end = max(end, self._end_of_draft(request, budget))
+            if len(request.pages) * size < end:  # One page at a time, and then it looks again.
+                if self.pool.num_free:
+                    request.pages.append(self.pool.take())
+                else:
+                    self._preempt()
                 continue
-            # A draft leaves a token and a page for each younger request.
-            younger = len(self.running) - len(chunks) - 1
-            room = max(known, (len(pages) + max(free - younger, 0)) * size)
-            end = min(known + len(request.draft), request.max_slots, room, start + budget - younger)
-            while len(pages) * size < end:
-                pages.append(self.pool.take())
             tokens = (request.tokens[start:end] + request.draft)[: end - start]
             chunks.append(Chunk(request, start, tokens, range(known - 1, end)))
             budget -= end - start
@@ -86,12 +86,13 @@ class Scheduler:
     def commit(self, chunk: Chunk, drawn: list[int]) -> None:
         """Gives a request its new tokens, and keeps in the cache only what agrees with them."""
         (request, start, tokens, _), size = chunk, self.page_size
-        request.accept(drawn, draft=tokens[len(request.tokens) - start :])
+        request.accept(drawn, draft := tokens[len(request.tokens) - start :])
         request.cached = min(start + len(tokens), len(request.tokens) - 1)
+        if draft:
+            self._keep_pages(request, -(-len(request.tokens) // size))
         for index in range(start // size, request.cached // size):
             contents = request.tokens[index * size : (index + 1) * size]
             request.prefix = self.pool.publish(request.pages[index], request.prefix, contents)
-        self._keep_pages(request, -(-len(request.tokens) // size))
 
     def remove(self, request: Request) -> None:
         if request.pages:
@@ -101,6 +102,13 @@ class Scheduler:
             self._is_blocked = False
         self._keep_pages(request, 0)
         request.leave_cache()
+
+    def _end_of_draft(self, request: Request, budget: int) -> int:
+        """A draft leaves a token of the step and a free page for each younger request."""
+        younger = len(self.running) - self.running.index(request) - 1
+        room = (len(request.pages) + max(self.pool.num_free - younger, 0)) * self.page_size
+        wanted = min(len(request.tokens) + len(request.draft), request.max_slots)
+        return min(wanted, room, request.cached + budget - younger)
 
     def _keep_pages(self, request: Request, count: int) -> None:
         if len(request.pages) > count:

@@ -85,7 +85,7 @@ def test_flags_go_over_the_checkpoints_own_settings(settings, flags, wanted, fol
     (folder / "generation_config.json").write_text(json.dumps(settings))
     assert run(folder, "generate", "hi", "--raw", *flags) == 0
     ((_, options),) = asked
-    assert (options.temperature, options.top_k, options.top_p, options.max_tokens) == wanted
+    assert tuple(map(options.get, ["temperature", "top_k", "top_p", "max_tokens"])) == wanted
     assert "generation_config.json: repetition_penalty\n" in capsys.readouterr().err
 
 

@@ -2,10 +2,15 @@
 
 import pytest
 
-from moe_jax.cli.text_files import read_prompts, read_text
+from moe_jax.cli.text_files import read_text
+from moe_jax.text.prompt_lines import parse_prompts
 
 CLEAN = '{"prompt": "Привет 世界\u2028é", "id": 7}\n"bare"\n{"prompt": [1, 2]}\n'
 FIELDS = [{"prompt": "Привет 世界\u2028é", "id": 7}, {"prompt": "bare"}, {"prompt": [1, 2]}]
+
+
+def read_prompts(path):
+    return parse_prompts(read_text(path), path.name)
 
 
 def saved(tmp_path, content):

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from moe_jax.serving.options import Options
+from moe_jax.serving.options import checked_options
 from moe_jax.serving.sampling import NO_TOKEN, sample, settings_of
 
 ROWS, VOCAB = 4000, 50
@@ -15,7 +15,9 @@ jitted = jax.jit(sample)
 
 def draw(logits, *choices):
     """The rows take the choices of (temperature, top_k, top_p) in turn."""
-    settings = np.stack([settings_of(Options(1, *choice), KEY) for choice in choices])
+    names = ("max_tokens", "temperature", "top_k", "top_p")
+    options = [checked_options(dict(zip(names, (1, *c), strict=False))) for c in choices]
+    settings = np.stack([settings_of(each, KEY) for each in options])
     logits = np.broadcast_to(np.float32(logits), (ROWS, VOCAB))
     return np.asarray(jitted(logits, np.resize(settings, (ROWS, 5)), POSITIONS))
 
