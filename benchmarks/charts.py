@@ -117,9 +117,9 @@ def generation(rows: Rows) -> Figure:
 
 CHARTS = {
     bench: "moe-jax bench --json",
-    pytorch: "pytorch_peer.py",
-    scaling: "scaling.py",
-    generation: "cpu_generation.py --json",
+    pytorch: "peers/pytorch_peer.py",
+    scaling: "ops/scaling.py",
+    generation: "peers/cpu_generation.py --json",
 }
 
 

@@ -20,7 +20,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_jax.cli.survey import command, report
+from moe_jax.cli import survey
+from moe_jax.cli.arguments import positive
 from moe_jax.measure import runner, workloads
 from moe_jax.measure.cases import Case
 from moe_jax.measure.model_trial import ModelStep, ModelTrial
@@ -58,17 +59,6 @@ STAGES = {
     "the other kernels": ["mla*", "route/*", "paged*granite*", "matmul/*", "post*", "*"],
 }
 
-_LITE, _GRANITE = "deepseek-v2-lite", "granite-3.1-1b-a400m"
-MODELS = {
-    "model/lite-int8-decode-1": ModelStep(_LITE, "int8", "decode", 1, 1024),
-    "model/lite-int8-decode-32": ModelStep(_LITE, "int8", "decode", 32, 1024),
-    "model/lite-int8-prefill": ModelStep(_LITE, "int8", "prefill", 1, 2048),
-    "model/lite-int4-decode-1": ModelStep(_LITE, "int4", "decode", 1, 1024),
-    "model/granite-int8-decode-1": ModelStep(_GRANITE, "int8", "decode", 1, 1024),
-    "model/granite-bf16-prefill": ModelStep(_GRANITE, None, "prefill", 1, 2048),
-    "model/granite-bf16-train": ModelStep(_GRANITE, None, "train", 4, 1024),
-}
-
 # Each gives the most seconds that meet the target, from the work and the copy bandwidth.
 TARGETS: dict[str, tuple[str, Callable[[Result, float], float]]] = {
     "mla_attention/lite-128x4096": ("0.24 ms", lambda r, copy: 0.24e-3),
@@ -83,7 +73,7 @@ def catalogue(rehearse: bool) -> Workloads:
     if not rehearse:
         # The Hopper kernels refuse fp8, and the router's float32.
         kept = (n for n in workloads.ACCELERATOR if "fp8" not in n and "matmul/router" not in n)
-        return {name: workloads.ACCELERATOR[name] for name in kept} | MODELS
+        return {name: workloads.ACCELERATOR[name] for name in kept} | workloads.MODELS
     return {
         **workloads.matching(workloads.ACCELERATOR, ["ffn/edge-13-int4g32", "edge-decode-page16"]),
         **workloads.matching(workloads.CPU, ["ffn/small-1-", "lite-ragged-int8", "route"]),
@@ -141,7 +131,7 @@ class Benchmark:
         self._cases, self._device, self._state, self._out = cases, device, state, out
         self._stages = in_stages(cases)
         self._stage_of = {n: stage for stage, names in self._stages.items() for n in names}
-        self._table = report.Table(cases, device.copy_bandwidth, timed=True)
+        self._table = survey.Table(cases, device.copy_bandwidth, timed=True)
         os.environ["MOE_JAX_TUNING"] = str(out / "tuning.json")
         tuning.path().unlink(missing_ok=True)
         self._shipped = tuning.snapshot()
@@ -214,7 +204,7 @@ class Benchmark:
         """Prints what matters most last, and returns the exit status."""
         state, copy = self._state, self._device.copy_bandwidth
         failures = {r.workload: r for r in state.all_results[::-1] if r.status == "failed"}
-        print("", report.title(self._device), sep="\n")
+        print("", survey.title(self._device), sep="\n")
         for name, first in failures.items():
             print(f"FAILED {name}, {first.implementation}: {first.reason}")
         for name, results in state.results.items():
@@ -254,14 +244,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    command.add_running_arguments(parser)
+    survey.add_running_arguments(parser)
     parser.add_argument("--out", type=Path, default=Path("results"), metavar="FOLDER")
     parser.add_argument(
         "--resume", type=Path, metavar="STATE", help="a state.json, for when the folder has none"
     )
     parser.add_argument(
         "--deadline",
-        type=command.positive,
+        type=positive,
         default=510,
         metavar="SECONDS",
         help="when to stop (default: %(default)s)",

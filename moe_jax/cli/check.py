@@ -5,13 +5,10 @@ Each workload runs in a child process with a timeout. The exit status is 1 if an
 
 import argparse
 
-from moe_jax.cli.survey import command
+from moe_jax.cli import survey
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    command.add_arguments(parser)
+add_arguments = survey.add_arguments
 
 
 def run(args: argparse.Namespace) -> int:
-    _, results = command.survey(args, tune=False)
-    return command.conclude(results)
+    return survey.conclude(survey.run(args, tune=False))

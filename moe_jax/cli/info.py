@@ -5,18 +5,9 @@ No weights are read or downloaded.
 
 import argparse
 import collections
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import jax
-import numpy as np
-
-import moe_jax as mj
 from moe_jax.cli.model_options import add_model_arguments, load_options
-
-if TYPE_CHECKING:
-    from moe_jax.models import Decoder
-
-_PAGE_SIZE, _PREFILL_TOKENS = 64, 512
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from moe_jax.checkpoints.loading import abstract_model
+    from moe_jax.measure.inspection import step_choices, weights_by_format
     from moe_jax.models import memory
 
     if args.tokens is not None and args.tokens < 1:
@@ -48,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"\nmemory on the {devices[0].device_kind}")
     rows = [
         (f"weights, {kind}", size, f"{count:,} values")
-        for kind, (count, size) in _by_format(model).items()
+        for kind, (count, size) in weights_by_format(model).items()
     ]
     rows.append((f"cache, {tokens:,} tokens", cache, f"{cache // tokens:,} bytes a token"))
     if working := memory.working_bytes(model):
@@ -61,36 +53,11 @@ def run(args: argparse.Namespace) -> int:
     print("\nimplementations")
     phases = collections.defaultdict(list)
     for phase in ("decode", "prefill"):
-        choices = _choices(model, phase, args.quantize_cache)
+        choices = step_choices(model, phase, args.quantize_cache)
         for key in dict.fromkeys((c.op, c.implementation, c.reason) for c in choices):
             phases[key].append(phase)
     _print_table([(op, how, ", ".join(when), why) for (op, how, why), when in phases.items()])
     return 0
-
-
-def _by_format(model: "Decoder") -> dict[str, list[int]]:
-    """The count of values and of bytes, largest first."""
-    from moe_jax.models.memory import weight_bytes
-
-    totals: dict[str, list[int]] = collections.defaultdict(lambda: [0, 0])
-    for weight in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, mj.QArray)):
-        if isinstance(weight, mj.QArray):
-            kind = f"{weight.kind} by {weight.group_size or 'channel'}"
-        else:
-            kind = str(weight.dtype)
-        totals[kind][0] += int(np.prod(weight.shape, dtype=np.int64))
-        totals[kind][1] += weight_bytes(weight)
-    return dict(sorted(totals.items(), key=lambda item: -item[1][1]))
-
-
-def _choices(model: "Decoder", phase: str, quantize_cache: Any) -> list[mj.Choice]:
-    def step(model: "Decoder", tokens: Any, table: Any, lens: Any) -> Any:
-        cache = model.init_cache(table.size, _PAGE_SIZE, quantize=quantize_cache)
-        return model.step(tokens, cache, table, lens, q_lens=None if phase == "decode" else lens)
-
-    count = 1 if phase == "decode" else _PREFILL_TOKENS
-    shapes = (count,), (1, _PREFILL_TOKENS // _PAGE_SIZE), (1,)
-    return mj.explain(step, model, *(jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes))
 
 
 def _print_table(rows: list[Any]) -> None:

@@ -5,6 +5,7 @@ The text is cut into windows, each read from its start. Both models are in memor
 
 import argparse
 import dataclasses
+import itertools
 import json
 import sys
 from typing import TYPE_CHECKING
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm.auto import tqdm
 
+    from moe_jax.measure.perplexity import first_tokens
     from moe_jax.models.evaluation import evaluate, windows_of
 
     for flag, value in (("--tokens", args.tokens), ("--window", args.window)):
@@ -46,11 +48,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{name_of(args.file)} has no text")
 
     encoder = load_encoder(args)
-    config, tokens = encoder.config, encoder.start(text, args.tokens)
-    for text in texts:  # A cut disturbs the tokens before it, so two prefixes must agree.
-        earlier, tokens = tokens, encoder.start(text, args.tokens)
-        if tokens == earlier and len(tokens) == args.tokens:
-            break
+    config = encoder.config
+    tokens = first_tokens(itertools.chain([text], texts), encoder.start, args.tokens)
     if args.window > (config.max_length or args.window):
         raise ValueError(f"--window {args.window} exceeds the context of {config.max_length}")
     if len(tokens) < 2:
@@ -76,26 +75,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _reference(args: argparse.Namespace, model: "Decoder") -> "Decoder | None":
-    from moe_jax.checkpoints import load
+    from moe_jax.measure.perplexity import load_reference, was_stored_quantized
 
-    config = {} if args.random_weights else json.loads(model.config.files["config.json"])
-    if args.reference is None and config.get("quantization_config"):
+    if not (args.reference or args.random_weights) and was_stored_quantized(model):
         print("the checkpoint is quantized; for KL, name its --reference", file=sys.stderr)
         return None
     name, revision = (args.reference, None) if args.reference else (args.model, args.revision)
+    options = {"num_layers": args.layers, "random_weights": args.random_weights}
     try:
-        reference = load(
-            name,
-            revision=revision,
-            dtype="float32",
-            num_layers=args.layers,
-            random_weights=args.random_weights,
-        )
+        return load_reference(name, model, revision=revision, **options)
     except ValueError as error:
         raise ValueError(f"the float model (--no-kl goes without it): {error}") from None
-    if reference.config.vocab_size != model.config.vocab_size:
-        raise ValueError(
-            f"{name} has a vocabulary of {reference.config.vocab_size}, "
-            f"and {args.model} one of {model.config.vocab_size}"
-        )
-    return reference

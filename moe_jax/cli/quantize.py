@@ -8,6 +8,8 @@ import argparse
 import sys
 import time
 
+from moe_jax.cli.model_options import load_options
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
@@ -41,17 +43,7 @@ def run(args: argparse.Namespace) -> int:
     from moe_jax.checkpoints.saving.writer import convert
 
     started = time.perf_counter()
-    size = convert(
-        args.model,
-        args.folder,
-        overwrite=args.overwrite,
-        revision=args.revision,
-        quantize=args.quantize,
-        group_size=args.group_size,
-        dtype=args.dtype,
-        num_layers=args.layers,
-        random_weights=args.random_weights,
-    )
+    size = convert(args.model, args.folder, overwrite=args.overwrite, **load_options(args))
     seconds = time.perf_counter() - started
     print(f"saved {size / 1e6:,.1f} MB to {args.folder} in {seconds:.1f} s", file=sys.stderr)
     return 0

@@ -7,14 +7,12 @@ each workload finishes. The exit status is 1 if anything fails.
 import argparse
 
 from moe_jax import tuning
-from moe_jax.cli.survey import command, report
+from moe_jax.cli import survey
 from moe_jax.measure.results import Result
 from moe_jax.measure.runner import Device
 from moe_jax.measure.winners import winners
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    command.add_arguments(parser)
+add_arguments = survey.add_arguments
 
 
 def run(args: argparse.Namespace) -> int:
@@ -26,9 +24,9 @@ def run(args: argparse.Namespace) -> int:
         entries[:] = winners(results, device.kind, before.in_force(device.kind))
         tuning.store(entries)
 
-    _, results = command.survey(args, tune=True, on_progress=store)
+    results = survey.run(args, tune=True, on_progress=store)
     print(f"\nStored in {tuning.path()}:" if entries else "\nNo kernel ran, so nothing is stored.")
     for e in entries:
         calls = f"{e.op}, {e.regime}" + (f" ({e.form})" if e.form != "*" else "")
-        print(f"  {calls}: {e.implementation} {report.format_tiles(e.tiles)}".rstrip())
-    return command.conclude(results)
+        print(f"  {calls}: {e.implementation} {survey.format_tiles(e.tiles)}".rstrip())
+    return survey.conclude(results)

@@ -1,1 +1,1 @@
-"""Named workloads, one timer, and ways to run kernels safely: for `check`, `tune` and `bench`."""
+"""One catalogue of workloads and one timer, for `check`, `tune`, `bench` and the benchmarks."""

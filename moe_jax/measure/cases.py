@@ -18,12 +18,26 @@ from moe_jax.quant.layouts import Kind
 Operands = tuple[Any, ...]
 
 
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """How weights are stored, and how the activations that meet them are quantized."""
+
+    kind: Kind | None = None
+    group_size: int | None = None
+    activation_group: int | None = None
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int8", "int4")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Case(abc.ABC):
     """One call of one op. Results have a row for each token, or for each of its slots."""
 
     op: ClassVar[str]
     dtype: str = "bfloat16"
+    precision: Precision = Precision()  # of its weights, or of those that its result meets
     edge: bool = False  # small and awkward: every row is checked, and nothing is timed
     values: RandomValues = dataclasses.field(default_factory=RandomValues)
 
@@ -38,9 +52,19 @@ class Case(abc.ABC):
         """Operands that give just these rows of the result, if the whole is slow to check."""
         return None
 
+    def expected(self, rows: np.ndarray, *operands: Any) -> Any:
+        """The reference's result: only these rows of it, if the whole is slow to check."""
+        sample = None if self.edge else self.sample(jnp.asarray(rows), *operands)
+        with jax.default_matmul_precision("highest"):
+            return self.call(*(sample or operands), implementation="reference")
+
     def operations(self) -> int:
         """Multiplications plus additions in the op's matrix products."""
         return 0
+
+    def float_operations(self) -> int:
+        """Those of them that are not in int8."""
+        return 0 if self.precision.is_integer else self.operations()
 
     def unread_bytes(self, *operands: Any) -> int:
         return 0
@@ -61,47 +85,24 @@ class Case(abc.ABC):
         """How many rows may differ because they hinge on the last bit of a float."""
         return 0
 
-    def choose_experts(self, tokens: int, num_experts: int, top_k: int) -> np.ndarray:
-        preference = np.random.default_rng(0).random((tokens, num_experts))
-        experts = preference.argsort(axis=1)[:, :top_k].astype(np.int32)
-        return np.where(self.edge & (experts == 1), -1, experts)  # skipped slots, an idle expert
-
     def normal(self, key: Array, *shape: int, deviation: float = 1.0) -> Array:
         return self.values.normal(key, shape, self.dtype, deviation)
+
+    def weight(self, key: Array, device_kind: str | None, *shape: int) -> Weight:
+        kind, group_size = self.precision.kind, self.precision.group_size
+        if kind is None:
+            return self.normal(key, *shape, deviation=shape[-2] ** -0.5)
+        return self.values.quantized(key, shape, kind, group_size, device_kind)
 
 
 def total_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """How weights are stored, and how the activations that meet them are quantized."""
-
-    kind: Kind | None = None
-    group_size: int | None = None
-    activation_group: int | None = None
-
-    @property
-    def is_integer(self) -> bool:
-        return self.kind in ("int8", "int4")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _WithWeights(Case):
-    recipe: Recipe
-
-    def weight(self, key: Array, device_kind: str | None, *shape: int) -> Weight:
-        kind, group_size = self.recipe.kind, self.recipe.group_size
-        if kind is None:
-            return self.normal(key, *shape, deviation=shape[-2] ** -0.5)
-        return self.values.quantized(key, shape, kind, group_size, device_kind)
-
-
-class _Chained(_WithWeights):
+class _Chained(Case):
     def tolerance(self) -> float:
         # One product's result is quantized for the next, where a last bit can move a whole code.
-        return 3e-2 if self.recipe.is_integer else super().tolerance()
+        return 3e-2 if self.precision.is_integer else super().tolerance()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -144,7 +145,6 @@ class Route(Case):
         return self.tokens // 1000  # two experts' scores can be one rounding apart
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ChooseExperts(Route):
     """The choice inside `compat.noaux_tc`, which is given its scores."""
 
@@ -163,17 +163,23 @@ class ChooseExperts(Route):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Dispatch(Case):
-    op = "dispatch"
+class _Routed(Case):
     tokens: int
     hidden: int
     experts: int
     top_k: int
-    recipe: Recipe
+
+    def chosen_experts(self) -> np.ndarray:
+        preference = np.random.default_rng(0).random((self.tokens, self.experts))
+        experts = preference.argsort(axis=1)[:, : self.top_k].astype(np.int32)
+        return np.where(self.edge & (experts == 1), -1, experts)  # skipped slots, an idle expert
+
+
+class Dispatch(_Routed):
+    op = "dispatch"
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
-        experts = self.choose_experts(self.tokens, self.experts, self.top_k)
-        return self.normal(key, self.tokens, self.hidden), jnp.asarray(experts)
+        return self.normal(key, self.tokens, self.hidden), jnp.asarray(self.chosen_experts())
 
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         x, experts = operands
@@ -181,23 +187,18 @@ class Dispatch(Case):
             x,
             experts,
             self.experts,
-            quantize="int8" if self.recipe.kind else None,
-            group_size=self.recipe.activation_group,
+            quantize="int8" if self.precision.kind else None,
+            group_size=self.precision.activation_group,
             implementation=implementation,
         )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Combine(Case):
+class Combine(_Routed):
     op = "combine"
-    tokens: int
-    hidden: int
-    experts: int
-    top_k: int
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         rows_key, weights_key = jax.random.split(key)
-        experts = self.choose_experts(self.tokens, self.experts, self.top_k)
+        experts = self.chosen_experts()
         x = jnp.zeros((self.tokens, 1))  # only the order matters
         experts = jax.lax.optimization_barrier(experts)  # or the compiler would do the sort
         return (
@@ -211,7 +212,7 @@ class Combine(Case):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Matmul(_WithWeights):
+class Matmul(Case):
     op = "matmul"
     rows: int
     depth: int
@@ -224,7 +225,7 @@ class Matmul(_WithWeights):
         return self.normal(x_key, self.rows, self.depth), w
 
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        group = self.recipe.activation_group
+        group = self.precision.activation_group
         return mj.matmul(
             *operands,
             activation_group=group,
@@ -241,7 +242,7 @@ class Matmul(_WithWeights):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GroupedMatmul(_WithWeights):
+class GroupedMatmul(Case):
     """The rows come as `dispatch` leaves them: in int8 already, if the weights are integers.
 
     Experts with adapters pass float rows, of `rows_dtype`, instead.
@@ -259,15 +260,15 @@ class GroupedMatmul(_WithWeights):
         x: Any = self.normal(x_key, sum(self.sizes), self.depth)
         if self.rows_dtype:
             x = x.astype(self.rows_dtype)
-        elif self.recipe.is_integer:
-            x = mj.quantize(x, "int8", axis=-1, group_size=self.recipe.activation_group)
+        elif self.precision.is_integer:
+            x = mj.quantize(x, "int8", axis=-1, group_size=self.precision.activation_group)
         w = self.weight(w_key, device_kind, len(self.sizes), self.depth, self.columns)
         return x, w, jnp.array(self.sizes, jnp.int32)
 
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         return mj.grouped_matmul(
             *operands,
-            activation_group=self.recipe.activation_group,
+            activation_group=self.precision.activation_group,
             out_dtype=self.out_dtype or self.dtype,
             implementation=implementation,
         )
@@ -285,17 +286,13 @@ class GroupedMatmul(_WithWeights):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MoeFfn(_Chained):
+class MoeFfn(_Routed, _Chained):
     op = "moe_ffn"
-    tokens: int
-    hidden: int
     width: int
-    experts: int
-    top_k: int
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         keys = jax.random.split(key, 5)
-        experts = jnp.asarray(self.choose_experts(self.tokens, self.experts, self.top_k))
+        experts = jnp.asarray(self.chosen_experts())
         return (
             self.normal(keys[0], self.tokens, self.hidden),
             mj.Routing(experts, jax.random.uniform(keys[1], experts.shape)),
@@ -305,7 +302,7 @@ class MoeFfn(_Chained):
         )
 
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        group = self.recipe.activation_group
+        group = self.precision.activation_group
         return mj.moe_ffn(*operands, activation_group=group, implementation=implementation)
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
@@ -315,8 +312,24 @@ class MoeFfn(_Chained):
         return 6 * self.tokens * self.top_k * self.hidden * self.width
 
     def unread_bytes(self, *operands: Any) -> int:
-        used = len(np.unique(self.choose_experts(self.tokens, self.experts, self.top_k)))
+        used = len(np.unique(self.chosen_experts()))
         return total_bytes(operands[2:]) * (self.experts - used) // self.experts
+
+
+class EvenMoeFfn(MoeFfn):
+    """Tokens draw experts from one shuffled deck after another, so all get as many rows."""
+
+    def chosen_experts(self) -> np.ndarray:
+        slots = self.tokens * self.top_k
+        decks = np.random.default_rng(0).random((-(-slots // self.experts), self.experts))
+        return decks.argsort().astype(np.int32).ravel()[:slots].reshape(-1, self.top_k)
+
+    def sample(self, rows: Array, *operands: Any) -> Operands:
+        """Only the experts that these rows use, since the reference visits all that it gets."""
+        x, routing, *weights = super().sample(rows, *operands)
+        used = routing.experts.ravel()
+        renumbered = mj.Routing(jnp.arange(used.size).reshape(-1, self.top_k), routing.weights)
+        return x, renumbered, *jax.tree.map(lambda leaf: leaf[used], weights)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -337,7 +350,7 @@ class PostProjection(_Chained):
         )
 
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        group = self.recipe.activation_group
+        group = self.precision.activation_group
         return mj.post_projection(*operands, activation_group=group, implementation=implementation)
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
@@ -345,3 +358,6 @@ class PostProjection(_Chained):
 
     def operations(self) -> int:
         return 2 * self.tokens * self.heads * self.value * (self.latent + self.hidden)
+
+    def float_operations(self) -> int:
+        return super().float_operations() or 2 * self.tokens * self.heads * self.value * self.latent

@@ -1,9 +1,10 @@
 """Times a compiled call by the clock, starting with none of its operands in the cache."""
 
+import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -18,6 +19,24 @@ _FLUSH_BYTES = 256 * 2**20  # five times an H100's L2
 _QUEUE = 10
 _LONG_SECONDS = 0.01  # beside which starting a call and waiting for its end cost nothing
 _MOST_CALLS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Summary":
+        return cls(statistics.median(values), min(values), max(values))
+
+
+def seconds_of(run: Run) -> float:
+    """Of one call, until its result is ready, with the caches as they are."""
+    start = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - start
 
 
 @functools.cache
@@ -53,18 +72,19 @@ class Timer:
         is_enough = seconds > _LONG_SECONDS or not _on_accelerator()
         return seconds if is_enough else self._queued(run, _QUEUE)
 
-    def in_turns(self, runs: Mapping[K, Run], rounds: int) -> dict[K, list[float]]:
-        """The seconds of each run in each round. Taking turns, all meet the same drift."""
+    def in_turns(self, runs: Mapping[K, Run], rounds: int) -> dict[K, Summary]:
+        """The seconds of each run, which must be warm. Taking turns, all meet the same drift."""
         taken = [{name: self.once(run) for name, run in runs.items()} for _ in range(rounds)]
-        return {name: [seconds[name] for seconds in taken] for name in runs}
+        return {name: Summary.of([seconds[name] for seconds in taken]) for name in runs}
 
     def _queued(self, run: Run, count: int) -> float:
+        def queue() -> Any:
+            for _ in range(count - 1):
+                run()
+            return run()
+
         self._flush().block_until_ready()
-        start = time.perf_counter()
-        for _ in range(count - 1):
-            run()
-        jax.block_until_ready(run())
-        return (time.perf_counter() - start) / count
+        return seconds_of(queue) / count
 
 
 def calls_per_program(bytes_each: int) -> int:

@@ -38,6 +38,17 @@ def row_errors(actual: Any, expected: Any) -> Array:
     return jax.tree.map(errors, actual, expected)
 
 
+def spaced_rows(out: Any, count: int) -> np.ndarray:
+    last = jax.tree.leaves(out)[0].shape[0] - 1
+    return np.unique(np.linspace(0, last, count).astype(np.int32))
+
+
+def sampled_errors(out: Any, expected: Any, rows: np.ndarray) -> Array:
+    """Against what `Case.expected` gave for these rows."""
+    sampled = jax.tree.map(lambda a, b: a if len(a) == len(b) else a[rows], out, expected)
+    return row_errors(sampled, expected)
+
+
 def kernels_of(target: Target) -> Any:
     """The name of the implementation that is tried against XLA."""
     return "native" if target.platform == "cpu" else "pallas"
@@ -152,22 +163,16 @@ class OpTrial:
 
     def _compile_checks(self) -> None:
         out = self._out
-        count = jax.tree.leaves(out)[0].shape[0]
-        rows = np.unique(np.linspace(0, count - 1, _SAMPLED_ROWS).astype(np.int32))
-
-        def reference(*operands: Any) -> Any:
-            sample = None if self._case.edge else self._case.sample(jnp.asarray(rows), *operands)
-            return self._case.call(*(sample or operands), implementation="reference")
+        rows = spaced_rows(out, _SAMPLED_ROWS)
 
         def compare(out: Any, reference: Any, trusted: Any) -> Any:
-            sampled = jax.tree.map(lambda a, b: a if len(a) == len(b) else a[rows], out, reference)
-            return row_errors(sampled, reference), row_errors(out, trusted)
+            return sampled_errors(out, reference, rows), row_errors(out, trusted)
 
         def poison() -> Any:
             return jax.tree.map(lambda leaf: jnp.full(leaf.shape, -77, leaf.dtype), out)
 
-        with jax.default_matmul_precision("highest"):
-            # The reference is not timed, and tuning its products would take longer than they do.
-            self._reference = compiled(reference, *self._specs, xla_gpu_autotune_level=0)
+        reference = functools.partial(self._case.expected, rows)
+        # The reference is not timed, and tuning its products would take longer than they do.
+        self._reference = compiled(reference, *self._specs, xla_gpu_autotune_level=0)
         self._compare = compiled(compare, out, self._reference.out_info, out)
         self._poison = compiled(poison)

@@ -1,38 +1,52 @@
-"""Named workloads: DeepSeek-V3 and V2-Lite sizes for accelerators, and small ones for a CPU."""
+"""The catalogue: every named workload of `check`, `tune`, `bench` and the benchmarks."""
 
 import dataclasses
 import fnmatch
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from moe_jax.checkpoints.conversion import Recipe
+from moe_jax.checkpoints.weights import Role, StoredWeight
 from moe_jax.measure.attention_cases import MlaAttention, PagedAttention
 from moe_jax.measure.cases import (
     Case,
     ChooseExperts,
     Combine,
     Dispatch,
+    EvenMoeFfn,
     GroupedMatmul,
     Matmul,
     MoeFfn,
     PostProjection,
-    Recipe,
+    Precision,
     Route,
 )
-from moe_jax.measure.compression_case import NsaCompress
-from moe_jax.measure.sparse_attention_cases import NsaCompressedAttention, NsaSelectedAttention
+from moe_jax.measure.model_trial import ModelStep
+from moe_jax.measure.nsa_cases import NSA, NsaCompress, NsaCompressedAttention, NsaSelectedAttention
+from moe_jax.measure.trial import OpTrial
 
 T = TypeVar("T")
 
-# Models quantize activations in the groups of the weights that they meet.
-RECIPES = {
-    "bf16": Recipe(),
-    "int8": Recipe("int8"),
-    "int8g128": Recipe("int8", 128, 128),
-    "int4": Recipe("int4"),
-    "int4g32": Recipe("int4", 32, 32),
-    "fp8": Recipe("fp8", 128),
+
+def _as_loaded(quantize: str) -> Precision:
+    """Of `load`'s experts. Layers quantize activations in the groups of the weights they meet."""
+    recipe = Recipe(np.dtype("bfloat16"), quantize, group_size=None)
+    format = recipe.format_of(StoredWeight(None, "up", Role.EXPERTS, parts=[]))
+    assert format is not None
+    return Precision(format.kind, format.group_size, format.group_size)
+
+
+INT8, INT4 = _as_loaded("int8"), _as_loaded("int4")
+PRECISIONS = {
+    "bf16": Precision(),
+    "int8": Precision("int8"),
+    "int8g128": INT8,
+    "int4": Precision("int4"),
+    "int4g32": INT4,
+    "fp8": Precision("fp8", 128),
 }
 
 
@@ -45,9 +59,9 @@ def _named(*cases: tuple[str, Case]) -> dict[str, Case]:
 
 
 def _each(
-    recipes: str, name: str, case: Callable[..., Case], **sizes: Any
+    precisions: str, name: str, case: Callable[..., Case], **sizes: Any
 ) -> list[tuple[str, Case]]:
-    return [(f"{name}-{r}", case(**sizes, recipe=RECIPES[r])) for r in recipes.split()]
+    return [(f"{name}-{r}", case(**sizes, precision=PRECISIONS[r])) for r in precisions.split()]
 
 
 def _mla(name: str, **sizes: Any) -> list[tuple[str, Case]]:
@@ -82,7 +96,7 @@ _PAGES = {"": 64, "-page16": 16}
 _LOADED = "int8g128 int4g32 bf16"  # what `load` makes of a float checkpoint's experts
 _ALL, _DENSE = f"{_LOADED} int8 int4 fp8", "int8g128 bf16 int8 fp8"
 _V3: dict[str, Any] = {"hidden": 7168, "experts": 256, "top_k": 8}
-_V3_SHARE = {**_V3, "experts": 32, "width": 2048}  # what one of eight devices holds
+_V3_SHARE: dict[str, Any] = {**_V3, "experts": 32, "width": 2048}  # what one of eight devices holds
 _V3_GATE_UP = {"depth": 7168, "columns": 4096}
 _V3_ROUTER: dict[str, Any] = {"experts": 256, "top_k": 8, "num_groups": 8, "top_groups": 4}
 _LITE: dict[str, Any] = {"hidden": 2048, "experts": 64, "top_k": 6}
@@ -91,14 +105,8 @@ _GRANITE: dict[str, Any] = {"heads": 16, "kv_heads": 8, "head_size": 64}
 _GRANITE_SHARE = {**_GRANITE, "heads": 2, "kv_heads": 1}  # of one device in eight
 _GLM: dict[str, Any] = {"heads": 20, "value": 256}
 _HEAD: dict[str, Any] = {"depth": 2048, "columns": 102400, "out_dtype": "float32"}
-_ROUTER_MATRIX: dict[str, Any] = {
-    "depth": 7168,
-    "columns": 256,
-    "dtype": "float32",
-    "recipe": Recipe(),
-}
+_ROUTER_MATRIX: dict[str, Any] = {"depth": 7168, "columns": 256, "dtype": "float32"}
 _SOFTMAX: dict[str, Any] = {"scoring": "softmax", "group_score": "max", "normalize": False}
-_NSA: dict[str, Any] = {"heads": 64, "kv_heads": 4, "head_size": 192, "value_size": 128}
 _NSA_OPS = (PagedAttention, NsaCompressedAttention, NsaSelectedAttention)
 _NSA_SIZES: dict[str, dict[str, Any]] = {
     "nsa-8x65536": {"lengths": (65536,) * 8},
@@ -139,12 +147,12 @@ _EDGES = _named(
     *_each("int8", "edge-518", GroupedMatmul, sizes=(259, 0, 258, 1), **_EDGE_MATRIX),
     *_each("int8g128 int8", "edge-5", PostProjection, tokens=5, **_GLM, hidden=200, edge=True),
     *_paged("edge-granite", lengths=(1, 63, 0, 64, 65, 700), edge=True, **_GRANITE),
-    *((name, case(**sizes, **_NSA)) for case in _NSA_OPS for name, sizes in _NSA_EDGES.items()),
+    *((name, case(**sizes, **NSA)) for case in _NSA_OPS for name, sizes in _NSA_EDGES.items()),
     ("edge-keys", NsaCompress(lengths=(31, 0, 32, 2500, 47, 48, 999), width=192, edge=True)),
     ("edge-odd", NsaCompress(lengths=(6, 7, 0, 1300, 9), width=128, block=7, stride=3, edge=True)),
 )
 
-# Together these have every regime and form that the supported models use.
+# For `check` and `tune`. Together these have every regime and form that the supported models use.
 ACCELERATOR = _EDGES | _named(
     *(
         (f"{name}-{n}", Route(tokens=n, **rule))
@@ -184,9 +192,9 @@ ACCELERATOR = _EDGES | _named(
     *_paged("granite-prefill", lengths=(512, 3000), queries=512, **_GRANITE),
     ("granite-share-ragged", PagedAttention(lengths=_ragged(64, 1, 4096), **_GRANITE_SHARE)),
     ("granite-share-prefill", PagedAttention(lengths=(512, 3000), queries=512, **_GRANITE_SHARE)),
-    ("nsa-window", PagedAttention(lengths=_ragged(64, 1, 4096), window=512, **_NSA)),
-    ("nsa-window-prefill", PagedAttention(**_NSA_SIZES["nsa-prefill"], window=512, **_NSA)),
-    *((name, case(**sizes, **_NSA)) for case in _NSA_OPS for name, sizes in _NSA_SIZES.items()),
+    ("nsa-window", PagedAttention(lengths=_ragged(64, 1, 4096), window=512, **NSA)),
+    ("nsa-window-prefill", PagedAttention(**_NSA_SIZES["nsa-prefill"], window=512, **NSA)),
+    *((name, case(**sizes, **NSA)) for case in _NSA_OPS for name, sizes in _NSA_SIZES.items()),
     ("keys-65536", NsaCompress(lengths=(65536,), width=192)),
     ("values-ragged", NsaCompress(lengths=_ragged(32, 1, 4096), width=128)),
     ("keys-decode", NsaCompress(lengths=(32, 0) * 32, width=192)),
@@ -221,12 +229,77 @@ CPU = _named(
     ("lite-prefill", MlaAttention(heads=16, lengths=(64, 200), queries=64)),
     ("small-ragged", PagedAttention(lengths=_ragged(4, 1, 1024), **_GRANITE)),
     ("small-prefill", PagedAttention(lengths=(64, 200), queries=64, **_GRANITE)),
-    ("nsa-8192", NsaCompressedAttention(lengths=(8192,), **_NSA)),
-    ("nsa-prefill", NsaCompressedAttention(lengths=(2048,), queries=16, **_NSA)),
-    ("nsa-2048", NsaSelectedAttention(lengths=(2048,), **_NSA)),
+    ("nsa-8192", NsaCompressedAttention(lengths=(8192,), **NSA)),
+    ("nsa-prefill", NsaCompressedAttention(lengths=(2048,), queries=16, **NSA)),
+    ("nsa-2048", NsaSelectedAttention(lengths=(2048,), **NSA)),
     ("keys-ragged", NsaCompress(lengths=(31, 0, 3000, 1000), width=192)),
     *_each("int8", "lite-4", PostProjection, tokens=4, heads=16, hidden=2048),
 )
+
+_POST: dict[str, Any] = {"hidden": 7168, "precision": PRECISIONS["int8"]}
+
+# For `bench`, on any device.
+BENCH = _named(
+    ("1-token-int8", EvenMoeFfn(tokens=1, precision=INT8, **_V3_SHARE)),
+    ("1-token-int4", EvenMoeFfn(tokens=1, precision=INT4, **_V3_SHARE)),
+    ("64-rows-int8", EvenMoeFfn(tokens=256, precision=INT8, **_V3_SHARE)),
+    *((f"{t}x{n}", PostProjection(tokens=t, heads=n, **_POST)) for t, n in ((4, 32), (32, 128))),
+    *((f"{n}-heads", MlaAttention(heads=n, lengths=(4096,) * 48)) for n in (128, 16)),
+    ("4096x256", Route(tokens=4096, **_V3_ROUTER)),
+)
+
+
+def _tenfold(case: Case, name: str, **change: Any) -> tuple[str, tuple[Case, Case]]:
+    """The case, and the same with ten times the field `name`, or else with `change`."""
+    change = change or {name: 10 * getattr(case, name)}
+    return f"{case.op}/{name}", (case, dataclasses.replace(case, **change))
+
+
+_FEW: dict[str, Any] = {"hidden": 2048, "width": 1408, "experts": 8, "precision": INT8}
+_PREFILL, _DECODE = EvenMoeFfn(tokens=160, top_k=2, **_FEW), EvenMoeFfn(tokens=1, top_k=8, **_FEW)
+_PERMUTATIONS = Dispatch(tokens=256, precision=INT8, **_LITE), Combine(tokens=256, **_LITE)
+_FOUR = (4096,) * 4
+MLA_DECODE = MlaAttention(heads=16, lengths=_FOUR)
+
+SCALING = dict(
+    [
+        *(
+            _tenfold(case, field)
+            for case in (BENCH["route/4096x256"], *_PERMUTATIONS)
+            for field in ("tokens", "experts")
+        ),
+        _tenfold(_PREFILL, "tokens"),
+        _tenfold(_PREFILL, "experts-all-used", experts=80),
+        _tenfold(_DECODE, "experts-held-not-used", experts=80),
+        *(
+            _tenfold(case, name, lengths=lengths)
+            for case in (MLA_DECODE, PagedAttention(lengths=_FOUR, **_GRANITE))
+            for name, lengths in (("tokens", _FOUR * 10), ("context", (40960,) * 4))
+        ),
+    ]
+)
+
+_LITE_CONFIG, _GRANITE_CONFIG = "deepseek-v2-lite", "granite-3.1-1b-a400m"
+MODELS = {
+    "model/lite-int8-decode-1": ModelStep(_LITE_CONFIG, "int8", "decode", 1, 1024),
+    "model/lite-int8-decode-32": ModelStep(_LITE_CONFIG, "int8", "decode", 32, 1024),
+    "model/lite-int8-prefill": ModelStep(_LITE_CONFIG, "int8", "prefill", 1, 2048),
+    "model/lite-int4-decode-1": ModelStep(_LITE_CONFIG, "int4", "decode", 1, 1024),
+    "model/granite-int8-decode-1": ModelStep(_GRANITE_CONFIG, "int8", "decode", 1, 1024),
+    "model/granite-bf16-prefill": ModelStep(_GRANITE_CONFIG, None, "prefill", 1, 2048),
+    "model/granite-bf16-train": ModelStep(_GRANITE_CONFIG, None, "train", 4, 1024),
+}
+
+
+def trials(
+    platform: str, patterns: Sequence[str], *, tune: bool, **form: Any
+) -> dict[str, Callable[[], OpTrial]]:
+    """For `runner.run`. Nothing is tuned that has not met the awkward sizes."""
+    chosen = select(platform, patterns)
+    return {
+        name: functools.partial(OpTrial, name, in_another_form(case, **form), tune=tune)
+        for name, case in (with_edges(platform, chosen) if tune else chosen).items()
+    }
 
 
 def select(platform: str, patterns: Sequence[str]) -> dict[str, Case]:
@@ -251,8 +324,8 @@ def in_another_form(
         changes["rows_dtype"] = dtype
     if page_size and hasattr(case, "page_size"):
         changes["page_size"] = page_size
-    if group_size and (recipe := getattr(case, "recipe", Recipe())).group_size:
-        changes["recipe"] = Recipe(recipe.kind, group_size, recipe.activation_group and group_size)
+    if group_size and (old := case.precision).group_size:
+        changes["precision"] = Precision(old.kind, group_size, old.activation_group and group_size)
     return dataclasses.replace(case, **changes)
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from moe_jax.cli import main
-from moe_jax.cli.bench import limits, plain, workloads
-from moe_jax.cli.bench.contest import Contest, binding_limit
-from moe_jax.measure import timing
+from moe_jax.measure import timing, workloads
 from moe_jax.measure.attention_cases import MlaAttention
-from moe_jax.measure.cases import PostProjection, Recipe, Route
+from moe_jax.measure.bench import limits, plain
+from moe_jax.measure.bench.contest import Contest, binding_limit
+from moe_jax.measure.cases import EvenMoeFfn, PostProjection, Precision, Route
 from moe_jax.native import library, probes
 
 needs_native = pytest.mark.skipif(bool(library.unavailable()), reason="the probes are not built")
@@ -20,10 +20,10 @@ needs_native = pytest.mark.skipif(bool(library.unavailable()), reason="the probe
 EXPERTS = {"hidden": 128, "width": 128, "experts": 4, "top_k": 2}
 ROUTER = {"tokens": 8, "experts": 16, "top_k": 2, "num_groups": 4, "top_groups": 2}
 TINY = {
-    "moe_ffn/one": workloads.EvenMoeFfn(tokens=1, recipe=workloads.INT4, **EXPERTS),
-    "moe_ffn/many": workloads.EvenMoeFfn(tokens=6, recipe=workloads.INT8, **EXPERTS),
+    "moe_ffn/one": EvenMoeFfn(tokens=1, precision=workloads.INT4, **EXPERTS),
+    "moe_ffn/many": EvenMoeFfn(tokens=6, precision=workloads.INT8, **EXPERTS),
     "post_projection/tiny": PostProjection(
-        tokens=3, heads=2, hidden=32, latent=16, value=16, recipe=Recipe("int8")
+        tokens=3, heads=2, hidden=32, latent=16, value=16, precision=Precision("int8")
     ),
     "mla_attention/tiny": MlaAttention(heads=2, lengths=(64,) * 3, latent=16, rope=8),
     "route/tiny": Route(**ROUTER),
@@ -42,7 +42,7 @@ class WrongRoute(Route):
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(workloads, "WORKLOADS", dict(TINY))
+    monkeypatch.setattr(workloads, "BENCH", dict(TINY))
     monkeypatch.setattr(limits, "_CPU_READ_BYTES", 2**20)
     monkeypatch.setattr(limits, "_CPU_MATRIX", 16)
     monkeypatch.setattr(limits, "_SPIN_STEPS", 1024)
@@ -67,7 +67,7 @@ def test_json_has_every_workload_with_its_least_work(capsys):
 
 @pytest.mark.parametrize(("both", "culprit"), [(False, "moe-jax is"), (True, "plain JAX is")])
 def test_a_wrong_result_gets_no_time(both, culprit, capsys):
-    workloads.WORKLOADS["wrong"] = WrongRoute(**ROUTER, is_reference_wrong_too=both)
+    workloads.BENCH["wrong"] = WrongRoute(**ROUTER, is_reference_wrong_too=both)
     assert main(["bench", "wrong", "--json"]) == 1
     out, table = capsys.readouterr()
     assert f"WRONG: {culprit}" in table

@@ -13,13 +13,15 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
+from moe_jax.checkpoints.loading import abstract_model
 from moe_jax.cli import main
 from moe_jax.measure import runner, timing, workloads
-from moe_jax.measure.cases import Matmul, Recipe, total_bytes
+from moe_jax.measure.cases import Matmul, Precision, total_bytes
 from moe_jax.measure.results import WHOLE, Result
 from moe_jax.measure.trial import OpTrial, row_errors
 from moe_jax.measure.winners import winners
 from moe_jax.native.library import unavailable
+from moe_jax.nn.basic import activation_group
 from moe_jax.ops.backends import pallas_unavailable
 from moe_jax.ops.core.tuning import Entry
 
@@ -35,7 +37,6 @@ class Faulty(Matmul):
     rows: int = 40
     depth: int = 8
     columns: int = 8
-    recipe: Recipe = workloads.RECIPES["bf16"]
 
     def call(self, *operands, implementation):
         out = super().call(*operands, implementation=implementation.replace("native", "xla"))
@@ -166,7 +167,7 @@ def tried(trial):
 
 @pytest.mark.skipif(bool(pallas_unavailable()), reason="jax is too old")
 def test_xla_is_tried_on_the_weights_that_it_could_be_given():
-    case = Matmul(rows=2, depth=256, columns=64, recipe=workloads.RECIPES["int4g32"])
+    case = Matmul(rows=2, depth=256, columns=64, precision=workloads.PRECISIONS["int4g32"])
     trial = OpTrial("matmul/a", case, tune=False, device_kind="NVIDIA H20")
     variants = [(r.implementation, r.unpacked) for r in trial.planned]
     assert variants == [("xla", True), ("xla", False), ("pallas", False)]
@@ -293,11 +294,19 @@ def test_tuning_an_op_starts_with_its_edges_and_takes_another_form():
         workloads.in_another_form(workloads.ACCELERATOR[name], **form)
         for name in ("moe_ffn/v3-16-int4g32", "mla_attention/v3-prefill")
     )
-    assert (experts.recipe, experts.dtype, mla.page_size) == (
-        Recipe("int4", 64, 64),
+    assert (experts.precision, experts.dtype, mla.page_size) == (
+        Precision("int4", 64, 64),
         "float16",
         256,
     )
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_workloads_are_quantized_and_named_as_loaded_experts_are(kind):
+    w = abstract_model("deepseek-v2-lite", quantize=kind, num_layers=2).moe_layers[0].up.get_value()
+    tuned = workloads.ACCELERATOR[f"moe_ffn/v3-16-{kind}g{w.group_size}"]
+    for case in (tuned, workloads.BENCH[f"moe_ffn/1-token-{kind}"]):
+        assert case.precision == Precision(w.kind, w.group_size, activation_group(w))
 
 
 def test_patterns():

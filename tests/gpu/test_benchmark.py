@@ -63,7 +63,7 @@ def test_the_most_valuable_work_is_first():
     assert correctness[0].endswith("int4g32") and any("page16" in n for n in correctness[:6])
     ops = {case.op for case in h100.workloads.ACCELERATOR.values()}
     assert {name.partition("/")[0] for name in correctness} == ops
-    assert tuned[0] == "mla_attention/lite-128x4096" and models == list(h100.MODELS)
+    assert tuned[0] == "mla_attention/lite-128x4096" and models == list(h100.workloads.MODELS)
     assert all(h100.in_stages(h100.catalogue(True)).values())
 
 
@@ -91,7 +91,7 @@ def test_a_long_stage_gives_way_to_the_later_ones(card, tmp_path, monkeypatch):
 
 def test_models_wait_for_a_run_with_time_to_compile_them(card, tmp_path):
     run(tmp_path, "--deadline", 400)
-    assert "route/v3-128" in card.ran and not set(card.ran) & set(h100.MODELS)
+    assert "route/v3-128" in card.ran and not set(card.ran) & set(h100.workloads.MODELS)
 
 
 def test_an_op_that_hangs_waits_for_the_others_and_stays_out_of_models(card, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 import moe_jax as mj
 from moe_jax.checkpoints.loading import abstract_model
 from moe_jax.measure.attention_cases import MlaAttention, PagedAttention
-from moe_jax.measure.cases import MoeFfn, Recipe
+from moe_jax.measure.cases import MoeFfn, Precision
 from moe_jax.ops.backends import native
 from moe_jax.ops.core.tuning import Entry
 from tests.ops.harness import DATA, needs_pallas, normal, weight
@@ -103,7 +103,9 @@ def choice_for(case, chip):
 
 MLA = MlaAttention(heads=16, lengths=(70, 9))
 GQA = PagedAttention(heads=8, kv_heads=2, head_size=128, lengths=(70, 9))
-EXPERTS = MoeFfn(tokens=2, hidden=256, width=256, experts=4, top_k=2, recipe=Recipe("int4", 32, 32))
+EXPERTS = MoeFfn(
+    tokens=2, hidden=256, width=256, experts=4, top_k=2, precision=Precision("int4", 32, 32)
+)
 
 
 @needs_pallas
@@ -116,8 +118,8 @@ EXPERTS = MoeFfn(tokens=2, hidden=256, width=256, experts=4, top_k=2, recipe=Rec
         (MLA, {"latent": 256}, "xla"),
         (GQA, {"head_size": 192, "value_size": 128}, "xla"),
         (GQA, {"kv_heads": 1}, "xla"),
-        (EXPERTS, {"recipe": Recipe("int4", 32, 128)}, "xla"),
-        (EXPERTS, {"recipe": Recipe("int4", 64, 32)}, "xla"),
+        (EXPERTS, {"precision": Precision("int4", 32, 128)}, "xla"),
+        (EXPERTS, {"precision": Precision("int4", 64, 32)}, "xla"),
         (EXPERTS, {"dtype": "float32"}, "xla"),
     ],
 )
@@ -241,7 +243,7 @@ def test_what_tune_stored_in_version_1_unlocks_what_it_had_tested(user_file):
     entries = [tuned | {"op": op, "regime": regime} for op, regime in regimes.items()]
     user_file.parent.mkdir()
     user_file.write_text(json.dumps({"version": 1, "entries": entries}))
-    tested = [MLA, dataclasses.replace(EXPERTS, recipe=Recipe("int4", 32, 128))]
+    tested = [MLA, dataclasses.replace(EXPERTS, precision=Precision("int4", 32, 128))]
     untested = [dataclasses.replace(MLA, page_size=16), EXPERTS]
     for _ in ("as version 1", "as rewritten"):
         choices = [choice_for(case, UNTESTED_HOPPER) for case in tested + untested]

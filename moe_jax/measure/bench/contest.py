@@ -2,35 +2,31 @@
 
 import dataclasses
 import functools
-import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 import moe_jax as mj
-from moe_jax.cli.bench import limits, plain, report
-from moe_jax.cli.bench.report import OURS, PLAIN, Row, Spread
-from moe_jax.cli.bench.workloads import operations_by_limit
+from moe_jax.measure.bench import limits, plain
+from moe_jax.measure.bench.results import OURS, PLAIN, Row
 from moe_jax.measure.cases import Case, Operands
-from moe_jax.measure.timing import Timer
-from moe_jax.measure.trial import row_errors
+from moe_jax.measure.timing import Run, Timer
+from moe_jax.measure.trial import row_errors, sampled_errors, spaced_rows
 from moe_jax.measure.values import RepeatedValues
+from moe_jax.ops.core.call import Implementation
 from moe_jax.quant import QArray
-
-Run = Callable[[], Any]
 
 
 class Contest:
     """One workload's operands, and moe-jax's jitted call on them."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, implementation: Implementation = None) -> None:
         self.case = case
         packed = self._operands(packed=True)
         is_quantized = any(isinstance(operand, QArray) for operand in packed)
         self.unpacked = self._operands(packed=False) if is_quantized else packed
-        call = functools.partial(case.call, implementation=None)
+        call = functools.partial(case.call, implementation=implementation)
         self.run = functools.partial(jax.jit(call), *packed)
         self.implementation = mj.explain(call, *packed)[0].implementation
         self.out = self.run()
@@ -38,15 +34,9 @@ class Contest:
 
     def error(self) -> float:
         """Against the reference; on the first and the last row, if the case can sample them."""
-        rows = jnp.array(sorted({0, len(jax.tree.leaves(self.out)[0]) - 1}))
-
-        def compare(out: Any, *operands: Any) -> Any:
-            if sample := self.case.sample(rows, *operands):
-                operands, out = sample, jax.tree.map(lambda leaf: leaf[rows], out)
-            return row_errors(out, self.case.call(*operands, implementation="reference"))
-
-        with jax.default_matmul_precision("highest"):
-            return self.case.worst_error(jax.jit(compare)(self.out, *self.unpacked))
+        rows = spaced_rows(self.out, 2)
+        expected = jax.jit(functools.partial(self.case.expected, rows))(*self.unpacked)
+        return self.case.worst_error(jax.jit(sampled_errors)(self.out, expected, rows))
 
     def difference(self, out: Any) -> float:
         """Between another contender's result and moe-jax's, on every row."""
@@ -59,7 +49,6 @@ class Contest:
 
 class Bench:
     def __init__(self) -> None:
-        self.machine = report.describe_machine()
         self._timer = Timer()
         self._probes = limits.make_probes(self._timer)
 
@@ -72,22 +61,16 @@ class Bench:
         return row if row.failure else self._timed(row, case, {OURS: contest.run, **rivals}, rounds)
 
     def _timed(self, row: Row, case: Case, contenders: Mapping[str, Run], rounds: int) -> Row:
-        work = {"read": row.bytes, **operations_by_limit(case)}
+        floats = case.float_operations()
+        work = {"read": row.bytes, "float": floats, "int8": row.operations - floats}
+        work = {limit: count for limit, count in work.items() if count}
         probes = {limit: self._probes[limit].run for limit in work}
         seconds = self._timer.in_turns({**probes, **contenders}, rounds)
-        rates = {
-            limit: Spread.of([self._probes[limit].work / s for s in seconds[limit]])
-            for limit in work
-        }
+        rates = {limit: self._probes[limit].rate(seconds.pop(limit)) for limit in work}
         limit, least_seconds = binding_limit(work, {k: rate.median for k, rate in rates.items()})
-        ours = statistics.median(seconds[OURS])
+        share, speedup = (s / seconds[OURS].median for s in (least_seconds, seconds[PLAIN].median))
         return dataclasses.replace(
-            row,
-            seconds={name: Spread.of(seconds[name]) for name in contenders},
-            limits=rates,
-            limit=limit,
-            share=least_seconds / ours,
-            speedup=statistics.median(seconds[PLAIN]) / ours,
+            row, seconds=seconds, limits=rates, limit=limit, share=share, speedup=speedup
         )
 
 

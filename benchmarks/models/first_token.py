@@ -8,17 +8,16 @@ import os
 import statistics
 import subprocess
 import sys
-import time
+
+from moe_jax.measure.timing import seconds_of
 
 
 def run(model: str, prompt: str, max_tokens: int) -> float:
     command = [sys.executable, "-m", "moe_jax.cli", "generate", prompt, "--model", model]
     command += ["--max-tokens", str(max_tokens)]
-    start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
-        process.stdout.read(1)
-        seconds = time.perf_counter() - start
+        seconds = seconds_of(lambda: process.stdout.read(1))
         process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:

@@ -14,7 +14,7 @@ GRANITE = "granite-3.1-1b-a400m"
 V2_LITE = "deepseek-v2-lite-4-layers"
 MODELS = (GRANITE, V2_LITE)
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 DEFAULT_FOLDER = ROOT / "build" / "peers"
 V2_LITE_CHANGES = {"num_hidden_layers": 4, "vocab_size": 32_000}
 

@@ -6,11 +6,9 @@ flushed, and the ratio is to the fastest form. The exit status is 1 if moe-jax o
 wrong.
 """
 
-import argparse
 import dataclasses
 import functools
 import sys
-import timeit
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -22,13 +20,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_jax.cli.bench import report
-from moe_jax.cli.bench.contest import Contest
-from moe_jax.cli.bench.report import OURS, Spread
-from moe_jax.cli.bench.workloads import WORKLOADS
-from moe_jax.cli.survey.command import positive
-from moe_jax.measure.timing import Timer
-from moe_jax.measure.workloads import matching
+from moe_jax.cli.bench import run_script
+from moe_jax.measure.bench.contest import Contest
+from moe_jax.measure.bench.results import OURS, describe_machine
+from moe_jax.measure.cases import Case
+from moe_jax.measure.timing import Timer, seconds_of
+from moe_jax.measure.workloads import BENCH
 from moe_jax.quant import QArray
 
 Linear = Callable[[Tensor], Tensor]
@@ -98,7 +95,7 @@ def int8_linears() -> dict[str, tuple[Callable[..., Linear], str]]:
 
     def seconds(make: Callable[..., Linear]) -> float:
         linear = make(torch.ones(1024, 1024, dtype=torch.int8), torch.ones(1024))
-        return min(timeit.repeat(functools.partial(linear, torch.ones(64, 1024)), number=1))
+        return min(seconds_of(functools.partial(linear, torch.ones(64, 1024))) for _ in range(5))
 
     if seconds(int_mm_linear) < 2 * SLOWER_THAN_WORTH_TIMING * seconds(dynamic_linear):
         linears["_int_mm"] = int_mm_linear, "activations with a scale per row"
@@ -132,7 +129,7 @@ def moe_ffn(case: Any, x: jax.Array, routing: Any, *weights: QArray) -> dict[str
         for name, (make, differs) in int8_linears().items()
         if case.tokens == 1 or make is not weight_only_linear  # which is made for decoding
     }
-    if case.recipe.kind == "int4":
+    if case.precision.kind == "int4":
         forms["weight-only int4"] = form(int4_linear, grouped, "bfloat16 activations and scales")
     return forms
 
@@ -222,11 +219,10 @@ def as_jax(x: Tensor) -> jax.Array:
     return jnp.asarray(np.asarray(x.float() if x.is_floating_point() else x))
 
 
-def measure(name: str, timer: Timer, rounds: int) -> dict[str, Any]:
-    case = WORKLOADS[name]
+def measure(case: Case, timer: Timer, rounds: int) -> dict[str, Any]:
     contest = Contest(case)
     if (error := contest.error()) > case.tolerance():
-        return {"workload": name, "failure": f"{OURS} is {error:.1e} from the reference"}
+        return {"failure": f"{OURS} is {error:.1e} from the reference"}
     forms = FORMS[case.op](case, *contest.unpacked)
     errors = {k: contest.difference(jax.tree.map(as_jax, form.run())) for k, form in forms.items()}
     right = {
@@ -235,16 +231,13 @@ def measure(name: str, timer: Timer, rounds: int) -> dict[str, Any]:
         if errors[key] <= (REQUANTIZED_TOLERANCE if form.differs else case.tolerance())
     }
     if not right:
-        return {"workload": name, "failure": f"no form agrees with {OURS}: {errors}"}
+        return {"failure": f"no form agrees with {OURS}: {errors}"}
     first = {key: timer.once(run) for key, run in right.items()}
     cutoff = SLOWER_THAN_WORTH_TIMING * min(first.values())
     rivals = {key: run for key, run in right.items() if first[key] <= cutoff}
-    taken = timer.in_turns({OURS: contest.run, **rivals}, rounds)
-    seconds = {key: Spread.of(times) for key, times in taken.items()}
+    seconds = timer.in_turns({OURS: contest.run, **rivals}, rounds)
     fastest = min(rivals, key=lambda key: seconds[key].median)
     return {
-        "workload": name,
-        "failure": None,
         "forms": {
             key: {
                 "differs": form.differs,
@@ -259,27 +252,10 @@ def measure(name: str, timer: Timer, rounds: int) -> dict[str, Any]:
     }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=positive, default=5)
-    args = parser.parse_args()
-    try:
-        names = matching(WORKLOADS, args.patterns)
-    except ValueError as error:
-        parser.error(str(error))
+if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     warnings.filterwarnings("ignore", message=".*deprecated")  # PyTorch's quantized tensors
-    machine, timer, rows = report.describe_machine(), Timer(), []
     torch.set_grad_enabled(False)
-    torch.set_num_threads(machine.threads or torch.get_num_threads())
-    for name in names:
-        rows.append(row := measure(name, timer, args.rounds))
-        outcome = row["failure"] or "{speedup:.2f}x PyTorch's {fastest}".format(**row)
-        print(f"{name:<26}{outcome}", file=sys.stderr, flush=True)
-    print(report.as_json(machine, rows, torch_version=torch.__version__))
-    return int(any(row["failure"] for row in rows))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    torch.set_num_threads(describe_machine().threads or torch.get_num_threads())
+    outcome = "{speedup:.2f}x PyTorch's {fastest}"
+    sys.exit(run_script(__doc__, BENCH, measure, outcome, 5, torch_version=torch.__version__))

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_jax.measure.timing import Timer
+from moe_jax.measure.timing import Run, Summary, Timer
 from moe_jax.measure.values import place
 from moe_jax.native import library, probes
 from moe_jax.native.probes import ReadPattern
@@ -31,16 +30,15 @@ _PATTERN_ROUNDS = 3
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    run: Callable[[], Any]
+    run: Run
     work: float  # in bytes, or in multiplications plus additions
+
+    def rate(self, seconds: Summary) -> Summary:
+        return Summary(*(self.work / s for s in (seconds.median, seconds.high, seconds.low)))
 
 
 def is_native() -> bool:
     return jax.default_backend() == "cpu" and not library.unavailable()
-
-
-def native_threads() -> int:
-    return int(probes.multiply(0, int8=False)[1])
 
 
 def make_probes(timer: Timer) -> dict[str, Probe]:
@@ -67,7 +65,7 @@ def _native_read(timer: Timer) -> Probe:
     memory, read = _memory(), jax.jit(probes.read, static_argnums=1)
     runs = {p: functools.partial(read.lower(memory, p).compile(), memory) for p in _READ_PATTERNS}
     seconds = timer.in_turns(runs, _PATTERN_ROUNDS)
-    return Probe(runs[min(runs, key=lambda pattern: min(seconds[pattern]))], memory.nbytes)
+    return Probe(runs[min(runs, key=lambda pattern: seconds[pattern].low)], memory.nbytes)
 
 
 def _spin(*, int8: bool) -> Probe:

@@ -22,9 +22,10 @@ from moe_jax_session import Session, model_sizes
 from peer_measures import timed_turn
 
 import moe_jax as mj
+from moe_jax.cli.arguments import positive
+from moe_jax.measure.bench.results import OURS
 from moe_jax.models import Decoder
 
-OURS = "moe-jax"
 PHASES = ("prefill", "decode", "long-decode")
 # Both sides' threads spin for some milliseconds after their last work, and then sleep.
 PAUSE_SECONDS = 0.1
@@ -129,12 +130,6 @@ def compare(name: str, weights: str, phases: list[str], args: argparse.Namespace
             print_sizes(side, sizes[side])
         for phase, result in races(model, peer, ids, phases, args):
             yield summarized(about | {"phase": phase} | result)
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The cases of Native Sparse Attention's branches, with the paper's block sizes."""
+"""The cases of Native Sparse Attention, with the paper's block sizes."""
 
 import dataclasses
 from typing import Any
@@ -11,27 +11,50 @@ from numpy.typing import ArrayLike
 
 import moe_jax as mj
 from moe_jax.measure.attention_cases import PagedAttention
-from moe_jax.measure.cases import Operands
+from moe_jax.measure.cases import Case, Operands
 from moe_jax.ops.core.call import Implementation
 
-_BLOCK, _STRIDE, _SELECT_BLOCK, _NUM_SELECTED = 32, 16, 64, 16
+BLOCK, STRIDE, SELECT_BLOCK, NUM_SELECTED = 32, 16, 64, 16
+NSA: dict[str, Any] = {"heads": 64, "kv_heads": 4, "head_size": 192, "value_size": 128}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class NsaCompress(Case):
+    """Packed sequences. In an edge case, NaN follows the last."""
+
+    op = "nsa_compress"
+    lengths: tuple[int, ...]
+    width: int
+    heads: int = 4
+    block: int = BLOCK
+    stride: int = STRIDE
+
+    def operands(self, key: Array, device_kind: str | None) -> Operands:
+        x_key, weight_key = jax.random.split(key)
+        x = self.normal(x_key, sum(self.lengths), self.heads, self.width)
+        if self.edge:
+            x = jnp.pad(x, ((0, self.block + 1), (0, 0), (0, 0)), constant_values=jnp.nan)
+        weight = jax.random.normal(weight_key, (self.block, self.heads))
+        return x, weight, jnp.array(self.lengths, jnp.int32)
+
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
+        return mj.nsa_compress(*operands, stride=self.stride, implementation=implementation)[0]
+
+
 class NsaCompressedAttention(PagedAttention):
     op = "nsa_compressed_attention"
 
     def keys_in(self, tokens: ArrayLike) -> np.ndarray:
-        return np.maximum((np.asarray(tokens) - _BLOCK) // _STRIDE + 1, 0)
+        return np.maximum((np.asarray(tokens) - BLOCK) // STRIDE + 1, 0)
 
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         return mj.nsa_compressed_attention(
             *operands[:-1],
             scale=self.head_size**-0.5,
-            block=_BLOCK,
-            stride=_STRIDE,
-            select_block=_SELECT_BLOCK,
-            num_selected=_NUM_SELECTED,
+            block=BLOCK,
+            stride=STRIDE,
+            select_block=SELECT_BLOCK,
+            num_selected=NUM_SELECTED,
             implementation=implementation,
             **self.options(operands[-1]),
         )
@@ -41,7 +64,6 @@ class NsaCompressedAttention(PagedAttention):
         return 0 if self.edge else self.tokens // 100
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class NsaSelectedAttention(PagedAttention):
     """Each query has random blocks, so neighbours share fewer than in a trained model."""
 
@@ -49,17 +71,17 @@ class NsaSelectedAttention(PagedAttention):
 
     @property
     def most_keys(self) -> int:
-        return _NUM_SELECTED * _SELECT_BLOCK
+        return NUM_SELECTED * SELECT_BLOCK
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         positions = (
             np.array(self.lengths)[:, None] - self.queries + np.arange(self.queries)
         ).ravel()
-        own = jnp.asarray(positions // _SELECT_BLOCK, jnp.int32)[:, None, None]
+        own = jnp.asarray(positions // SELECT_BLOCK, jnp.int32)[:, None, None]
         # One from each of equal stretches of the past, so that none repeats.
-        shape = (self.tokens, self.kv_heads, _NUM_SELECTED)
-        stretches = jnp.arange(_NUM_SELECTED) * jnp.maximum((own + 1) // _NUM_SELECTED, 1)
-        blocks = stretches + jax.random.randint(key, shape, 0, (own + 1) // _NUM_SELECTED)
+        shape = (self.tokens, self.kv_heads, NUM_SELECTED)
+        stretches = jnp.arange(NUM_SELECTED) * jnp.maximum((own + 1) // NUM_SELECTED, 1)
+        blocks = stretches + jax.random.randint(key, shape, 0, (own + 1) // NUM_SELECTED)
         return blocks, *super().operands(key, device_kind)
 
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
@@ -68,7 +90,7 @@ class NsaSelectedAttention(PagedAttention):
             *(q, k_cache, v_cache, table, kv_lens),
             blocks,
             scale=self.head_size**-0.5,
-            select_block=_SELECT_BLOCK,
+            select_block=SELECT_BLOCK,
             q_lens=q_lens,
             implementation=implementation,
         )

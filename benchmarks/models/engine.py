@@ -1,9 +1,9 @@
 """The engine's throughput, its memory on a long prompt, and what a step costs beside the model."""
 
 import argparse
+import functools
 import statistics
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 import moe_jax as mj
+from moe_jax.measure.timing import seconds_of
 from moe_jax.models.memory import cache_bytes, weight_bytes
 from moe_jax.serving.inputs import Shape
 from moe_jax.serving.options import checked_options
@@ -21,7 +22,7 @@ from moe_jax.serving.scheduler import Scheduler
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # Real text, because random tokens would spread over the experts unlike any real prompt.
-TEXT = Path(__file__).parent.parent / "LICENSE"
+TEXT = Path(__file__).parents[2] / "LICENSE"
 PAGE_SIZE = 64
 
 
@@ -31,16 +32,16 @@ def throughput(args: argparse.Namespace) -> None:
     engine = mj.Engine(model, max_batch=16, num_pages=64)
     text, length = engine.encode(TEXT.read_text(encoding="utf-8")), 32
 
+    def step(count: int) -> None:
+        assert len(engine.step()) == count
+
     def run(first: int, count: int, max_tokens: int) -> tuple[float, float]:
         starts = range(first, first + count * length, length)
         for start in starts:
             engine.add(text[start : start + length], max_tokens=max_tokens, stop_at_eos=False)
-        times = [time.perf_counter()]
-        while engine.unfinished:
-            assert len(engine.step()) == count
-            times.append(time.perf_counter())
-        decoding = count * (max_tokens - 1) / (times[-1] - times[1])
-        return decoding, count * max_tokens / (times[-1] - times[0])
+        times = [seconds_of(functools.partial(step, count)) for _ in range(max_tokens)]
+        assert not engine.unfinished
+        return count * (max_tokens - 1) / sum(times[1:]), count * max_tokens / sum(times)
 
     rates: dict[int, list[tuple[float, float]]] = {1: [], 16: []}
     for count in rates:
@@ -117,12 +118,7 @@ def overheads(_: argparse.Namespace) -> None:
 
 
 def seconds(call: Callable[[], None]) -> float:
-    times = []
-    for _ in range(41):
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    return statistics.median(seconds_of(call) for _ in range(41))
 
 
 def main() -> None:

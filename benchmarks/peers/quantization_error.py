@@ -1,6 +1,6 @@
 """What quantization costs Granite, here and in llama.cpp: KL from float32, and perplexity.
 
-    python benchmarks/quantization_error.py text.txt --peer-python .venv-peer/bin/python
+    python benchmarks/peers/quantization_error.py text.txt --peer-python .venv-peer/bin/python
 
 The text's first tokens are cut into windows, each read from its start. Every model reads the same
 tokens, and is compared with moe-jax's float32 model. `moe-jax perplexity` measures other models.
@@ -19,7 +19,7 @@ from moe_jax_session import model_sizes
 import moe_jax as mj
 
 # A name, its sizes, and its log-probabilities after every token of every window.
-Reading = tuple[str, dict[str, float], np.ndarray]
+Predictions = tuple[str, dict[str, float], np.ndarray]
 
 
 def log_probabilities(
@@ -28,7 +28,7 @@ def log_probabilities(
     return np.stack([jax.nn.log_softmax(logits(window)) for window in windows])
 
 
-def ours(checkpoint: Path, windows: np.ndarray, weights: str) -> LoadPlan:
+def ours(checkpoint: Path, windows: np.ndarray, weights: str) -> Predictions:
     options = {"dtype": weights} if weights == "float32" else {"quantize": weights}
     model = mj.load(checkpoint, **options)
     forward = jax.jit(lambda model, tokens: model(tokens[None])[0])
@@ -38,7 +38,7 @@ def ours(checkpoint: Path, windows: np.ndarray, weights: str) -> LoadPlan:
 
 def theirs(
     checkpoint: Path, windows: np.ndarray, weights: str, args: argparse.Namespace
-) -> LoadPlan:
+) -> Predictions:
     stem = args.folder / peer_models.GRANITE
     with llama_cpp(args.peer_python, checkpoint, stem, weights) as peer:
         session = peer("open", windows.shape[1], SETTINGS["llama.cpp"])
@@ -46,7 +46,9 @@ def theirs(
         return f"llama.cpp {EXPERT_TYPES[weights]} experts", peer("sizes"), log_p
 
 
-def readings(checkpoint: Path, windows: np.ndarray, args: argparse.Namespace) -> Iterator[Reading]:
+def predictions(
+    checkpoint: Path, windows: np.ndarray, args: argparse.Namespace
+) -> Iterator[Predictions]:
     yield ours(checkpoint, windows, "float32")
     for weights in args.quantize:
         yield ours(checkpoint, windows, weights)
@@ -78,7 +80,7 @@ def main() -> None:
 
     print(f"{'':24} bits per weight  in experts  mean KL  perplexity  same top token")
     exact = None
-    for name, sizes, log_p in readings(checkpoint, windows, args):
+    for name, sizes, log_p in predictions(checkpoint, windows, args):
         exact = log_p if exact is None else exact
         kl = np.mean(np.sum(np.exp(exact) * (exact - log_p), axis=-1))
         perplexity = np.exp(-np.take_along_axis(log_p[:, :-1], windows[:, 1:, None], -1).mean())
