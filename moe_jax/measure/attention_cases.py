@@ -74,8 +74,11 @@ class _Attention(Case):
         sequence, query = jnp.divmod(rows, self.queries)
         return table[sequence], kv_lens[sequence] - (self.queries - 1 - query), None
 
-    def options(self, q_lens: Array | None) -> dict[str, Any]:
-        return {"q_lens": q_lens, "max_q_len": None if q_lens is None else self.queries}
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
+        *arrays, q_lens = operands
+        queries = {"q_lens": q_lens, "max_q_len": None if q_lens is None else self.queries}
+        op = getattr(mj, self.op)
+        return op(*arrays, implementation=implementation, **queries, **self.options())
 
     def unread_bytes(self, *operands: Any) -> int:
         places = int(self.page_counts.sum()) * self.page_size
@@ -105,11 +108,8 @@ class MlaAttention(_Attention):
         q_latent = self.normal(keys[0], self.tokens, self.heads, self.latent)
         return q_latent, q_rope, latent, rope, *self.paging()
 
-    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        scale, options = (self.latent + self.rope) ** -0.5, self.options(operands[-1])
-        return mj.mla_attention(
-            *operands[:-1], scale=scale, implementation=implementation, **options
-        )
+    def options(self) -> dict[str, Any]:
+        return {"scale": (self.latent + self.rope) ** -0.5}
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
         paging = self.sampled_paging(rows, *operands[4:6])
@@ -146,15 +146,8 @@ class PagedAttention(_Attention):
             arrays = [_in_whole_lanes(x) for x in arrays]
         return *arrays, *self.paging()
 
-    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        scale, options = self.head_size**-0.5, self.options(operands[-1])
-        return mj.paged_attention(
-            *operands[:-1],
-            scale=scale,
-            window=self.window,
-            implementation=implementation,
-            **options,
-        )
+    def options(self) -> dict[str, Any]:
+        return {"scale": self.head_size**-0.5} | ({"window": self.window} if self.window else {})
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
         return operands[0][rows], *operands[1:3], *self.sampled_paging(rows, *operands[3:5])

@@ -45,8 +45,12 @@ class Case(abc.ABC):
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         """Made under `jit`, so on the device, with weights packed for it."""
 
-    @abc.abstractmethod
-    def call(self, *operands: Any, implementation: Implementation | None) -> Any: ...
+    def options(self) -> dict[str, Any]:
+        """The op's keywords."""
+        return {}
+
+    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
+        return getattr(mj, self.op)(*operands, implementation=implementation, **self.options())
 
     def sample(self, rows: Array, *operands: Any) -> Operands | None:
         """Operands that give just these rows of the result, if the whole is slow to check."""
@@ -100,6 +104,9 @@ def total_bytes(tree: Any) -> int:
 
 
 class _Chained(Case):
+    def options(self) -> dict[str, Any]:
+        return {"activation_group": self.precision.activation_group}
+
     def tolerance(self) -> float:
         # One product's result is quantized for the next, where a last bit can move a whole code.
         return 3e-2 if self.precision.is_integer else super().tolerance()
@@ -123,19 +130,13 @@ class Route(Case):
         logits = jax.random.normal(logits_key, (self.tokens, self.experts))
         return logits, bias if self.scoring == "sigmoid" else None
 
+    def options(self) -> dict[str, Any]:
+        names = "top_k", "scoring", "num_groups", "top_groups", "group_score", "normalize"
+        return {name: getattr(self, name) for name in names}
+
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         logits, bias = operands
-        routing = mj.route(
-            logits,
-            self.top_k,
-            bias=bias,
-            scoring=self.scoring,
-            num_groups=self.num_groups,
-            top_groups=self.top_groups,
-            group_score=self.group_score,
-            normalize=self.normalize,
-            implementation=implementation,
-        )
+        routing = mj.route(logits, bias=bias, implementation=implementation, **self.options())
         return routing.experts, routing.weights
 
     def tolerance(self) -> float:
@@ -181,16 +182,10 @@ class Dispatch(_Routed):
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         return self.normal(key, self.tokens, self.hidden), jnp.asarray(self.chosen_experts())
 
-    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        x, experts = operands
-        return mj.dispatch(
-            x,
-            experts,
-            self.experts,
-            quantize="int8" if self.precision.kind else None,
-            group_size=self.precision.activation_group,
-            implementation=implementation,
-        )
+    def options(self) -> dict[str, Any]:
+        kind = "int8" if self.precision.kind else None
+        group = self.precision.activation_group
+        return {"num_experts": self.experts, "quantize": kind, "group_size": group}
 
 
 class Combine(_Routed):
@@ -207,31 +202,26 @@ class Combine(_Routed):
             jax.random.uniform(weights_key, experts.shape),
         )
 
-    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        return mj.combine(*operands, implementation=implementation)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Matmul(Case):
-    op = "matmul"
-    rows: int
+class _Product(Case):
     depth: int
     columns: int
     out_dtype: str | None = None
+
+    def options(self) -> dict[str, Any]:
+        return {"activation_group": self.precision.activation_group, "out_dtype": self.out_dtype}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Matmul(_Product):
+    op = "matmul"
+    rows: int
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         x_key, w_key = jax.random.split(key)
         w = self.weight(w_key, device_kind, self.depth, self.columns)
         return self.normal(x_key, self.rows, self.depth), w
-
-    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        group = self.precision.activation_group
-        return mj.matmul(
-            *operands,
-            activation_group=group,
-            out_dtype=self.out_dtype,
-            implementation=implementation,
-        )
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
         x, w = operands
@@ -242,7 +232,7 @@ class Matmul(Case):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GroupedMatmul(Case):
+class GroupedMatmul(_Product):
     """The rows come as `dispatch` leaves them: in int8 already, if the weights are integers.
 
     Experts with adapters pass float rows, of `rows_dtype`, instead.
@@ -250,10 +240,7 @@ class GroupedMatmul(Case):
 
     op = "grouped_matmul"
     sizes: tuple[int, ...]
-    depth: int
-    columns: int
     rows_dtype: str | None = None
-    out_dtype: str | None = None
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
         x_key, w_key = jax.random.split(key)
@@ -265,13 +252,8 @@ class GroupedMatmul(Case):
         w = self.weight(w_key, device_kind, len(self.sizes), self.depth, self.columns)
         return x, w, jnp.array(self.sizes, jnp.int32)
 
-    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        return mj.grouped_matmul(
-            *operands,
-            activation_group=self.precision.activation_group,
-            out_dtype=self.out_dtype or self.dtype,
-            implementation=implementation,
-        )
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"out_dtype": self.out_dtype or self.dtype}
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
         x, w, sizes = operands
@@ -300,10 +282,6 @@ class MoeFfn(_Routed, _Chained):
             self.weight(keys[3], device_kind, self.experts, self.hidden, self.width),
             self.weight(keys[4], device_kind, self.experts, self.width, self.hidden),
         )
-
-    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        group = self.precision.activation_group
-        return mj.moe_ffn(*operands, activation_group=group, implementation=implementation)
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
         return *jax.tree.map(lambda leaf: leaf[rows], operands[:2]), *operands[2:]
@@ -348,10 +326,6 @@ class PostProjection(_Chained):
             self.normal(keys[1], self.heads, self.latent, self.value, deviation=self.latent**-0.5),
             self.weight(keys[2], device_kind, self.heads * self.value, self.hidden),
         )
-
-    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        group = self.precision.activation_group
-        return mj.post_projection(*operands, activation_group=group, implementation=implementation)
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
         return operands[0][rows], *operands[1:]

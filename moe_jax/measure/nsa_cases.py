@@ -47,17 +47,9 @@ class NsaCompressedAttention(PagedAttention):
     def keys_in(self, tokens: ArrayLike) -> np.ndarray:
         return np.maximum((np.asarray(tokens) - BLOCK) // STRIDE + 1, 0)
 
-    def call(self, *operands: Any, implementation: Implementation | None) -> Any:
-        return mj.nsa_compressed_attention(
-            *operands[:-1],
-            scale=self.head_size**-0.5,
-            block=BLOCK,
-            stride=STRIDE,
-            select_block=SELECT_BLOCK,
-            num_selected=NUM_SELECTED,
-            implementation=implementation,
-            **self.options(operands[-1]),
-        )
+    def options(self) -> dict[str, Any]:
+        sizes = {"block": BLOCK, "stride": STRIDE, "num_selected": NUM_SELECTED}
+        return super().options() | sizes | {"select_block": SELECT_BLOCK}
 
     def undecided_rows(self) -> int:
         # Where the last block taken and the first left score almost alike, either is right.
@@ -86,13 +78,9 @@ class NsaSelectedAttention(PagedAttention):
 
     def call(self, *operands: Any, implementation: Implementation | None) -> Any:
         blocks, q, k_cache, v_cache, table, kv_lens, q_lens = operands
+        options: dict[str, Any] = self.options() | {"select_block": SELECT_BLOCK, "q_lens": q_lens}
         return mj.nsa_selected_attention(
-            *(q, k_cache, v_cache, table, kv_lens),
-            blocks,
-            scale=self.head_size**-0.5,
-            select_block=SELECT_BLOCK,
-            q_lens=q_lens,
-            implementation=implementation,
+            q, k_cache, v_cache, table, kv_lens, blocks, implementation=implementation, **options
         )
 
     def sample(self, rows: Array, *operands: Any) -> Operands:
