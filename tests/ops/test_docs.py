@@ -15,6 +15,6 @@ def test_docstring_examples(name):
 
 
 def test_the_examples_in_the_manual(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
-    assert "op='moe_ffn'" in capsys.readouterr().out
+    assert capsys.readouterr().out.startswith("moe_ffn ")

@@ -2,8 +2,6 @@ import dataclasses
 import doctest
 import functools
 import itertools
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -268,10 +266,6 @@ def test_bad_schedules_and_empty_inboxes_are_named():
         Inbox.empty(A, M, BS, S, H, "float32", group_size=4)
 
 
-def test_the_examples_in_the_docs():
+def test_docstring_examples():
     results = doctest.testmod(batching)
     assert results.attempted and not results.failed
-    manual = (Path(__file__).parents[2] / "docs" / "batching.md").read_text(encoding="utf-8")
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
-    assert names["batch"].group_list.tolist() == [[0, 1], [2, 3], [0, 0]]

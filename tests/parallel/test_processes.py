@@ -23,7 +23,7 @@ from tests.parallel import process_worker
 from tests.parallel.skew import skewed_copy
 
 HEARTBEAT_SECONDS = 10
-STATED_SECONDS = HEARTBEAT_SECONDS + 10  # As docs/distributed.md has it.
+STATED_SECONDS = HEARTBEAT_SECONDS + 10  # As docs/devices.md has it.
 RESULTS_SECONDS = 600
 
 
