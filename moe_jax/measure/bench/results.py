@@ -31,7 +31,7 @@ class Machine:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One workload. docs/commands.md explains the fields."""
+    """One workload. docs/performance.md explains the fields."""
 
     workload: str
     implementation: str
