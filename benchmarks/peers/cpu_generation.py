@@ -2,7 +2,7 @@
 
 int8 stands against Q8_0, and int4 against Q4_0 experts with the rest in Q8_0. The long context is
 the prompt's cache repeated, on both sides, because prefilling it would take minutes.
-docs/performance.md says how to build the peer's environment.
+docs/performance.md says what the peer's environment needs.
 """
 
 import argparse

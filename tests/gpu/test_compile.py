@@ -104,7 +104,7 @@ def test_a_step_over_an_int8_cache(spills):
     args = (layer, x.update(dtype=jnp.bfloat16), cache, table, lens)
     with mj.tuning.override(mj.tuning.Entry(DEVICE_KIND, "mla_attention", "int8 *", "pallas")):
         compiled = compile_for_h100(lambda layer, *rest: layer.step(*rest), *args, donate_argnums=2)
-    assert all(size <= 12 for _, size in spills())  # Three addresses, as docs/hardware.md says.
+    assert all(size <= 12 for _, size in spills())  # Three addresses, as pallas-kernels.md says.
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == cache.latent.nbytes + 2 * cache.rope.size
     assert memory.temp_size_in_bytes < 4 * cache.latent.stored_scales.size
