@@ -34,7 +34,7 @@ def name_of(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(blocks, PAGES[1:]), ids=name_of)
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES[1:])], ids=name_of)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     small = add_tokenizer(copy_of("granitemoe", tmp_path / "models"))
     locate = loading.locate

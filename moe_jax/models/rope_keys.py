@@ -18,6 +18,12 @@ def with_plain_rope(config: Fields, lone_mscale_counts: bool) -> Fields:
             raise section.refuse(key, "absent (all layers share one rope)")
     for key in ("rope_theta", "partial_rotary_factor"):
         values[key] = (section if key in section.values else config).number(key)
+        # transformers would lose it without a word, and the model would be ruined.
+        if config.section("rope_parameters").get(key, values[key]) != values[key]:
+            raise config.refuse(
+                "rope_scaling",
+                f"absent, since it hides the {key} of rope_parameters (put its keys there)",
+            )
     defaults = {"type": "default", "truncate": True, _LENGTH: values["max_position_embeddings"]}
     outer = {_LENGTH: values.pop(_LENGTH)} if _LENGTH in values else {}
     rope = Fields(defaults | section.values | outer, section.where)

@@ -35,8 +35,7 @@ class DisaggregatedEngine(Engine):
         page_size: as in `Engine`.
         num_pages: as in `Engine`, for each micro-batch of each attention device.
         quantize_cache: as in `Engine`.
-        **load_options: `quantize`, `group_size`, `dtype`, `num_layers`, `random_weights` and
-            `progress`, as in `load`.
+        **load_options: those of `load`, except `mesh`.
     """
 
     def __init__(

@@ -97,6 +97,12 @@ def test_yarn_that_is_added_to_a_config_lengthens_the_context(tmp_path):
     assert len(completion.tokens) == 12 and longer.config.max_length == 32
 
 
+def test_added_yarn_that_would_hide_the_models_theta_is_refused(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0}
+    with pytest.raises(ValueError, match="hides the rope_theta of rope_parameters"):
+        mj.load(copy_of("qwen3_moe", tmp_path, rope_scaling=yarn))
+
+
 @pytest.mark.parametrize(
     "spellings",
     [
