@@ -99,6 +99,7 @@ def test_check_prints_a_table_and_stores_nothing(table, capsys):
     assert not table.exists()
 
 
+@pytest.mark.slow
 @needs_native
 def test_tune_stores_the_fastest_and_keeps_other_entries(table, tmp_path):
     mine = mj.tuning.Entry("TPU v5", "route", "*", "xla")
@@ -115,6 +116,7 @@ def test_tune_stores_the_fastest_and_keeps_other_entries(table, tmp_path):
     assert mine in mj.tuning.table()
 
 
+@pytest.mark.slow
 def test_a_hang_or_a_crash_costs_only_its_own_result():
     faults = ("compiler error", "compiler crash", "crash", "hang", "none")
     trials = {"route/a": functools.partial(Scripted, "route/a", *faults)}

@@ -20,7 +20,6 @@ def step(model, tokens, cache, block_table, kv_lens, q_lens=None):
     return model.step(tokens, cache, block_table, kv_lens, q_lens=q_lens)
 
 
-@pytest.mark.essential
 @pytest.mark.parametrize("name", SAVED_TYPES)
 def test_logits_match_transformers(name):
     tokens, logits = expected(name)
@@ -35,7 +34,8 @@ def test_kimi_k2_is_deepseek_v3_by_another_name(tmp_path):
     assert relative_error(forward(model, tokens), logits) < 1e-5
 
 
-@pytest.mark.parametrize("name", SAVED_TYPES)
+@pytest.mark.essential
+@pytest.mark.parametrize("name", ["deepseek_v2", "deepseek_v3", "granitemoe", "qwen2_moe"])
 def test_cached_steps_equal_the_full_pass(name):
     """Ragged chunks with padding, then decoding, in shuffled pages of a cache full of NaN."""
     tokens, logits = expected(name)

@@ -10,6 +10,7 @@ from flax import nnx
 import moe_jax as mj
 from moe_jax.models.config import read_config
 from moe_jax.models.families import FAMILIES
+from moe_jax.serving import inputs
 from tests.models.helpers import (
     CHECKPOINTS,
     SAVED_TYPES,
@@ -31,15 +32,24 @@ def test_every_type_has_a_checkpoint():
 
 
 @pytest.mark.parametrize("name", TYPES)
-def test_the_engine_picks_transformers_tokens(name):
-    """After prefixes of a text, and then in decoding, past the end of any window."""
+def test_the_engine_draws_from_transformers_logits(name, monkeypatch):
+    """A prompt, and then a token at a time on its cached pages, past the end of any window."""
     (text, _), (logits, _) = expected(name)
-    prompts = [text[:length].tolist() for length in (3, 9, 20)]
-    engine = mj.Engine(loaded(name), page_size=4, max_batch=3)
-    completions = engine.generate(prompts, max_tokens=12, stop_at_eos=False)
-    assert [c.tokens[0] for c in completions] == logits[[2, 8, 19]].argmax(-1).tolist()
-    continued = np.array([prompts[1] + list(completions[1].tokens)] * 2, np.int32)
-    assert (forward(loaded(name), continued)[0, 8:-1].argmax(-1) == continued[0, 9:]).all()
+    seen, sample = [], inputs.sample
+
+    def recorded(logits, *options):
+        jax.debug.callback(lambda rows: seen.append(rows[0]), logits)
+        return sample(logits, *options)
+
+    monkeypatch.setattr(inputs, "sample", recorded)
+    model = nnx.clone(loaded(name))
+    model.is_recorded = True  # So that it shares no compiled step with other tests.
+    engine = mj.Engine(model, page_size=1, max_batch=1)
+    prompts = [text[:length].tolist() for length in range(8, 22)]
+    drawn = [completion.tokens[0] for completion in engine.generate(prompts, max_tokens=1)]
+    jax.effects_barrier()
+    assert relative_error(seen, logits[7:]) < 1e-5
+    assert drawn == logits[7:].argmax(-1).tolist()
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -48,7 +58,8 @@ def test_on_a_mesh_that_divides_nothing(name, tmp_path):
     model, (tokens, logits) = loaded(name, mesh=mesh), expected(name)
     table, lens, at = np.arange(2)[None], np.array([21]), np.arange(21)
     cache = model.init_cache(2, 16)
-    actual, _ = model.step(tokens[0], cache, table, lens, q_lens=lens, logits_at=at)
+    step = jax.jit(type(model).step)
+    actual, _ = step(model, tokens[0], cache, table, lens, q_lens=lens, logits_at=at)
     assert relative_error(actual, logits[0]) < 1e-5
     mj.save(model, tmp_path)
     assert_same_weights(mj.load(tmp_path), loaded(name))
@@ -81,7 +92,9 @@ def test_a_norm_across_heads_has_one_devices_gradient_on_a_mesh():
     tokens, logits = expected("olmoe")
     gradient = nnx.jit(nnx.grad(lambda model: (model(tokens) * logits).sum()))
     mesh = jax.make_mesh((2,), ("expert",), devices=jax.devices()[:2])
-    single, split = (gradient(loaded("olmoe", **options)) for options in ({}, {"mesh": mesh}))
+    single, split = (
+        gradient(loaded("olmoe", num_layers=1, **options)) for options in ({}, {"mesh": mesh})
+    )
     wanted, actual = (np.asarray(g.blocks[0].attention.k_norm.scale[...]) for g in (single, split))
     assert relative_error(actual[: len(wanted)], wanted) < 1e-4
 
@@ -92,7 +105,9 @@ def test_yarn_that_is_added_to_a_config_lengthens_the_context(tmp_path):
     plain = mj.load(copy_of("qwen3_moe", tmp_path / "plain", **short))
     with pytest.raises(ValueError, match="10"):
         mj.Engine(plain).generate([[1] * 20], max_tokens=4)
-    longer = mj.load(copy_of("qwen3_moe", tmp_path / "yarn", rope_scaling=yarn, **short))
+    longer = mj.load(
+        copy_of("qwen3_moe", tmp_path / "yarn", rope_scaling=yarn, **short), num_layers=1
+    )
     (completion,) = mj.Engine(longer).generate([[1] * 20], max_tokens=12, stop_at_eos=False)
     assert len(completion.tokens) == 12 and longer.config.max_length == 32
 

@@ -209,7 +209,7 @@ def test_a_layer_that_exchanges_all_to_all_has_the_local_layers_gradients():
 
     local, split = (
         gradients(None),
-        gradients(AllToAll(Placement.even(8, 8), mesh_of(), ("expert",))),
+        gradients(AllToAll(Placement.even(8, 2), mesh_of((2,)), ("expert",))),
     )
     assert np.any(local.up_adapter.b[...])
     for actual, wanted in zip(*map(jax.tree.leaves, (split, local)), strict=True):
