@@ -4,7 +4,8 @@
 
 The folder gets state.json, which holds every result so far, and tuning.json, the shipped table with
 the winners added. Both are rewritten after each result. Your own tuning table is left alone.
-The exit status is 1 if anything has failed, else 3 if work remains. See docs/accelerators.md.
+The exit status is 1 if anything has failed, else 3 if work remains.
+See docs/internals/pallas-kernels.md.
 """
 
 import argparse

@@ -36,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
 
     experts = "".join(f"{moe.top_k} of {moe.num_experts} experts, " for moe in config.moes[:1])
     print(f"{name}: {config.model_type}, {len(config.layers)} layers, ", end="")
-    print(f"{experts}{model.dtype} activations")
+    context = f", a context of {config.max_length:,} tokens" if config.max_length else ""
+    print(f"{experts}{model.dtype} activations{context}")
     print(f"\nmemory on the {devices[0].device_kind}")
     rows = [
         (f"weights, {kind}", size, f"{count:,} values")

@@ -41,9 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # Imported here so that the other commands, and --help, do not wait for Flax.
     from moe_jax.checkpoints.saving.writer import convert
+    from moe_jax.models.memory import in_units
 
     started = time.perf_counter()
     size = convert(args.model, args.folder, overwrite=args.overwrite, **load_options(args))
     seconds = time.perf_counter() - started
-    print(f"saved {size / 1e6:,.1f} MB to {args.folder} in {seconds:.1f} s", file=sys.stderr)
+    print(f"saved {in_units(size)} to {args.folder} in {seconds:.1f} s", file=sys.stderr)
     return 0

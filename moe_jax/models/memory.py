@@ -63,7 +63,8 @@ def require_room(model: Decoder, what: object) -> None:
         raise ValueError(
             f"{what} does not fit in memory: it needs {in_units(weights)} for weights{to_run} and "
             f"{in_units(cache)} for a cache of {tokens:,} tokens, but {_free_on(devices, free)}. "
-            "Quantize it further, keep fewer layers, or split it over more devices"
+            "Quantize it further (int4 is the smallest), keep fewer layers, "
+            "or split it over more devices"
         )
 
 

@@ -44,7 +44,11 @@ def _plain_yarn(rope: Fields, lone_mscale_counts: bool) -> dict[str, Any]:
         scales["attention_factor"] = rope.number("attention_factor")
     elif not (rope.values.get("mscale") and rope.values.get("mscale_all_dim")):
         yarn = Yarn(**scales) if lone_mscale_counts else Yarn(scales["factor"])
-        scales["attention_factor"] = yarn.amplitude
+        # Written only where it must be, since it would outlast an edit of the factor.
+        if yarn == Yarn(scales["factor"]) and not scales["mscale_all_dim"]:
+            scales["mscale"] = yarn.mscale
+        else:
+            scales["attention_factor"] = yarn.amplitude
     return scales | {
         "type": "yarn",
         _LENGTH: rope.size(_LENGTH),

@@ -137,7 +137,7 @@ class MoE(nnx.Module):
         num_shared: shared experts, held as one MLP that many times as wide.
         shared_width: that MLP's width, if it is another.
         gated_shared: multiply its result by a learned sigmoid gate, one for each token.
-        exchange: how tokens reach experts that are on other devices.
+        exchange: private. How tokens reach experts that are on other devices.
         dtype: of the computation and the result; by default `param_dtype`. The router stays
             float32. Under float16 all the computation does, so that nothing overflows on the way.
         **router_options: keywords of `Router`.

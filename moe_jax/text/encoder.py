@@ -68,6 +68,8 @@ class TextEncoder:
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(
-                f"{self._source} has no tokenizer.json or tiktoken.model, so it takes only ids"
+                f"{self._source} has no tokenizer.json or tiktoken.model, so it takes only "
+                "lists of token ids: give them to an Engine, or to --input as lines such as "
+                '{"prompt": [5, 6, 7]}'
             )
         return self.tokenizer

@@ -112,6 +112,14 @@ def test_yarn_that_is_added_to_a_config_lengthens_the_context(tmp_path):
     assert len(completion.tokens) == 12 and longer.config.max_length == 32
 
 
+def test_yarns_factor_can_be_changed_in_a_saved_folder(tmp_path):
+    mj.save(loaded("qwen3_moe"), tmp_path)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    config["rope_scaling"]["factor"] = 4.0
+    path.write_text(json.dumps(config))
+    assert read_config(path).layers[0].attention.yarn.amplitude == 1 + 0.1 * np.log(4)
+
+
 def test_added_yarn_that_would_hide_the_models_theta_is_refused(tmp_path):
     yarn = {"rope_type": "yarn", "factor": 4.0}
     with pytest.raises(ValueError, match="hides the rope_theta of rope_parameters"):
