@@ -85,8 +85,9 @@ class Request:
 
     def leave_cache(self) -> None:
         self.pages = array.array("i")  # Copied into a block table without a Python loop.
-        self.cached = 0  # How many of `tokens` the finished steps have put in the cache.
-        self.prefix = 0  # The pool's name for the tokens in its full pages.
+        self.cached = 0  # How many of `tokens` are in the cache, or are another request's to write.
+        self.published = 0  # How many of its pages later requests may find.
+        self.prefix = 0  # The pool's name for the tokens in those.
 
     @property
     def completion(self) -> Completion | None:

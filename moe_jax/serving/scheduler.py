@@ -66,7 +66,7 @@ class Scheduler:
         """The next step's work. Each chunk is then committed, unless its request has left."""
         chunks: list[Chunk] = []
         budget, size = self.max_step_tokens, self.page_size
-        while budget and (len(chunks) < len(self.running) or self._admit()):
+        while budget and (len(chunks) < len(self.running) or self._admit(chunks)):
             request = self.running[len(chunks)]
             start, known = request.cached, len(request.tokens)
             end = min(known, start + budget)
@@ -90,9 +90,10 @@ class Scheduler:
         request.cached = min(start + len(tokens), len(request.tokens) - 1)
         if draft:
             self._keep_pages(request, -(-len(request.tokens) // size))
-        for index in range(start // size, request.cached // size):
+        for index in range(request.published, request.cached // size):
             contents = request.tokens[index * size : (index + 1) * size]
             request.prefix = self.pool.publish(request.pages[index], request.prefix, contents)
+            request.published += 1
 
     def remove(self, request: Request) -> None:
         if request.pages:
@@ -116,14 +117,18 @@ class Scheduler:
             del request.pages[count:]
             self._is_blocked = False
 
-    def _admit(self) -> bool:
+    def _admit(self, chunks: list[Chunk]) -> bool:
         if not self.waiting or len(self.running) == self.max_batch or self._is_blocked:
             return False
         request, size = next(iter(self.waiting)), self.page_size
         # The last token is always computed, since its logits are needed.
         shared, prefix = self.pool.find(request.tokens, len(request.tokens) - 1)
-        if self._is_being_computed(request.tokens, (len(shared) + 1) * size):
-            return False  # It waits a step, and then shares that page too.
+        published = len(shared)
+        # A step writes all its tokens before any attends, so its requests can share new pages too.
+        alike = (chunk for chunk in chunks if chunk.request.prefix == prefix)
+        filled = [self._pages_filled(chunk, request.tokens) for chunk in alike]
+        longest = max(filled, key=len, default=None)
+        shared += longest or []
         fresh = -(-len(request.tokens) // size) - len(shared)
         # Without a page to spare for each that grows, a new prompt would soon be thrown out again.
         spare = sum(len(other.pages) < other.pages_needed(size) for other in self.running)
@@ -132,16 +137,18 @@ class Scheduler:
             return False
         self.pool.share(shared)
         request.pages.extend(shared + [self.pool.take() for _ in range(fresh)])
-        request.cached, request.prefix = len(shared) * size, prefix
+        request.cached, request.published, request.prefix = len(shared) * size, published, prefix
         del self.waiting[request]
         self.running.append(request)
         return True
 
-    def _is_being_computed(self, tokens: list[int], end: int) -> bool:
-        return end < len(tokens) and any(
-            other.cached < end <= len(other.tokens) and other.tokens[:end] == tokens[:end]
-            for other in self.running
-        )
+    def _pages_filled(self, chunk: Chunk, tokens: list[int]) -> list[int]:
+        """The unpublished pages that will hold the start of `tokens` once this chunk has run."""
+        other, size = chunk.request, self.page_size
+        end = min(chunk.start + len(chunk.tokens), len(other.tokens), len(tokens) - 1)
+        spans = (slice(i * size, (i + 1) * size) for i in range(other.published, end // size))
+        equal = itertools.takewhile(lambda span: other.tokens[span] == tokens[span], spans)
+        return [other.pages[span.start // size] for span in equal]
 
     def _prompt_pages(self, request: Request) -> frozenset[int]:
         if request.prompt_pages is None:

@@ -103,10 +103,11 @@ def test_nothing_is_drawn_inside_a_prompt(step_tokens):
     assert engine._loop.runner.drawn == 2
 
 
-def test_a_page_is_shared_only_once_its_step_has_finished():
+def test_a_page_is_published_only_once_its_step_has_finished():
     engine = toy_engine()
-    runner, first = engine._loop.runner, engine.add(STEM, max_tokens=2, **FREE)
-    engine.add(STEM, max_tokens=2, **FREE)
+    runner = engine._loop.runner
+    for _ in range(2):
+        engine.add(STEM, max_tokens=2, **FREE)
 
     def launch(*step):
         del runner.launch
@@ -114,10 +115,36 @@ def test_a_page_is_shared_only_once_its_step_has_finished():
         return runner.launch(*step)
 
     runner.launch = launch
-    assert [update.request for update in engine.step()] == [first]
     assert len(engine.step()) == 2
     finish(engine)
     assert runner.computed == 6 + 2
+
+
+def test_prompts_that_come_in_pairs_share_pages_within_one_step():
+    engine = toy_engine(max_batch=8, step_tokens=64, num_pages=32)
+    prompts = [[token] * 9 for token in (1, 1, 2, 2, 3, 3, 4, 4)]
+    for prompt in prompts:
+        engine.add(prompt, max_tokens=1, **FREE)
+    assert [[update.token] for update in engine.step()] == [toy_completion(p, 1) for p in prompts]
+    assert engine._loop.runner.computed == 4 * (9 + 1)
+
+
+def test_shared_pages_outlive_a_request_that_is_cancelled_while_it_writes_them():
+    engine = toy_engine()
+    runner, first = engine._loop.runner, engine.add(STEM, max_tokens=3, **FREE)
+    engine.add(STEM, max_tokens=3, **FREE)
+
+    def launch(*step):
+        del runner.launch
+        result = runner.launch(*step)
+        engine._loop._remove(engine._open.pop(first))
+        return result
+
+    runner.launch = launch
+    tokens = [update.token for _ in range(3) for update in engine.step()]
+    assert tokens == toy_completion(STEM, 3)
+    assert engine._loop.lanes[0].pool.find(STEM, 4)[0]
+    assert_every_page_is_back(engine)
 
 
 def test_a_short_step_is_padded_little_and_shapes_are_few():
