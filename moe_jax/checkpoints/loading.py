@@ -27,6 +27,7 @@ from moe_jax.models.decoder import Decoder
 from moe_jax.models.distributed.sharding import Partition, Sharding
 from moe_jax.models.memory import require_room
 from moe_jax.nn.basic import Frozen, check_sizes
+from moe_jax.ops import checks
 from moe_jax.parallel import Placement
 from moe_jax.parallel.exchange import AllReduce
 from moe_jax.quant import QArray
@@ -296,9 +297,7 @@ def checked_placements(
     if not isinstance(placements, Sequence) or len(placements) != len(counts):
         raise ValueError(f"placements must list one for each of {len(counts)} layers with experts")
     for index, (placement, experts) in enumerate(zip(placements, counts, strict=True)):
-        if not isinstance(placement, Placement):
-            kind = type(placement).__name__
-            raise ValueError(f"placements[{index}] must be a Placement, got {kind}")
+        checks.instance(f"placements[{index}]", placement, Placement)
         if (placement.num_experts, placement.num_workers) != (experts, devices):
             raise ValueError(
                 f"placements[{index}] has {placement.num_experts} experts on "

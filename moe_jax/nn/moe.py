@@ -26,7 +26,7 @@ from moe_jax.nn.basic import (
     operand,
     stacked_param,
 )
-from moe_jax.ops import Routing
+from moe_jax.ops import Routing, checks
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.parallel.exchange import Exchange, Experts
 from moe_jax.quant import Weight, is_integer
@@ -105,8 +105,7 @@ class Router(nnx.Module):
                 "this router has no bias to update: it was made with use_bias=False, or loaded "
                 "from a model that has none; balance it with a loss on Routing.scores"
             )
-        if not isinstance(routing, Routing):
-            raise ValueError(f"routing must be a Routing, got {type(routing).__name__}")
+        checks.instance("routing", routing, Routing)
         if jnp.ndim(rate) or (isinstance(rate, numbers.Real) and not 0 <= float(rate) < math.inf):
             raise ValueError(f"rate must be one finite number, at least 0, got {rate!r}")
         bias = self.bias[...].astype(jnp.float32)

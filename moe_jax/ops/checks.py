@@ -101,6 +101,12 @@ def one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {allowed}, got {value!r}")
 
 
+def instance(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        article = "an" if kind.__name__[0] in "AEIOU" else "a"
+        raise ValueError(f"{name} must be {article} {kind.__name__}, got {type(value).__name__}")
+
+
 def same_dtype(**arrays: Array) -> None:
     if len({x.dtype for x in arrays.values()}) > 1:
         found = " and ".join(str(x.dtype) for x in arrays.values())

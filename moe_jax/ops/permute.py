@@ -90,8 +90,7 @@ def combine(
         weights: each slot's weight.
         implementation: "reference", "xla", "native" or "pallas"; None takes the fastest.
     """
-    if not isinstance(dispatch, Dispatch):
-        raise ValueError(f"dispatch must be a Dispatch, got {type(dispatch).__name__}")
+    checks.instance("dispatch", dispatch, Dispatch)
     y, weights = checks.floats("y", y), checks.floats("weights", weights).astype(jnp.float32)
     positions = checks.integers("dispatch.positions", dispatch.positions)
     checks.shapes(y=(y, "M H"), dispatch=(positions, "T K"), weights=(weights, "T K"))

@@ -104,8 +104,7 @@ def ffn_operands(
     x: Array, routing: Routing, gate: Weight, up: Weight, down: Weight
 ) -> tuple[Array, Array, Array, Weight, Weight, Weight]:
     """Checks `moe_ffn`'s arrays, and returns them with the routing as its ids and its weights."""
-    if not isinstance(routing, Routing):
-        raise ValueError(f"routing must be a Routing, got {type(routing).__name__}")
+    checks.instance("routing", routing, Routing)
     x, experts = checks.floats("x", x), checks.integers("routing.experts", routing.experts)
     weights = checks.floats("routing.weights", routing.weights).astype(jnp.float32)
     gate, up = checks.weight("gate", gate), checks.weight("up", up)

@@ -91,8 +91,7 @@ def _checked_placement(placement: Placement | None, held: int, devices: int) -> 
                 f"placement=Placement.even({held}, {devices}) and weights that it has arranged"
             )
         return Placement.even(held, devices)
-    if not isinstance(placement, Placement):
-        raise ValueError(f"placement must be a Placement, got {type(placement).__name__}")
+    checks.instance("placement", placement, Placement)
     if placement.num_workers != devices:
         raise ValueError(f"placement has {placement.num_workers} workers for {devices} devices")
     if placement.table.size != held:

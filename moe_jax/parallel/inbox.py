@@ -106,8 +106,7 @@ class Schedule:
 
 def checked_inbox(inbox: Any) -> Inbox:
     """The inbox with JAX arrays that agree in shape. Flags may be integers, and stay so."""
-    if not isinstance(inbox, Inbox):
-        raise ValueError(f"inbox must be an Inbox, got {type(inbox).__name__}")
+    checks.instance("inbox", inbox, Inbox)
     tokens = checks.rows("inbox.tokens", inbox.tokens)
     if isinstance(tokens, QArray) and (tokens.kind, tokens.layout) != ("int8", "plain"):
         raise ValueError(
@@ -134,8 +133,7 @@ def checked_inbox(inbox: Any) -> Inbox:
 
 def checked_schedule(schedule: Any, inbox: Inbox) -> Schedule:
     """The schedule with int32 arrays that fit a checked inbox."""
-    if not isinstance(schedule, Schedule):
-        raise ValueError(f"schedule must be a Schedule, got {type(schedule).__name__}")
+    checks.instance("schedule", schedule, Schedule)
     schedule = Schedule(
         **{name: checks.integers(f"schedule.{name}", ids) for name, ids in vars(schedule).items()}
     )

@@ -66,7 +66,7 @@ def send(
             int8 and int4 experts lose nothing by it, since they would do the same.
         group_size: how many columns then share a scale; None for a whole row.
     """
-    _check_type("placement", placement, Placement)
+    checks.instance("placement", placement, Placement)
     x, experts = checks.floats("x", x), checks.integers("experts", experts)
     session = checks.integers("session", session)
     mask = None if mask is None else checks.array("mask", mask).astype(bool)
@@ -102,7 +102,7 @@ def deliver(
     at trace time is an error, and a traced one delivers nothing.
     """
     inbox = checked_inbox(inbox)
-    _check_type("message", message, Message)
+    checks.instance("message", message, Message)
     checks.shapes(
         inbox=(inbox.tokens, "A M BS S H"),
         **{
@@ -146,7 +146,7 @@ def run_experts(
     The weights are this worker's, by local id, and otherwise as in `moe_ffn`. For a batch of
     several layers, they are those layers' end to end. Int8 rows keep the groups they were sent in.
     """
-    _check_type("batch", batch, Batch)
+    checks.instance("batch", batch, Batch)
     gate, up = checks.weight("gate", gate), checks.weight("up", up)
     down = checks.weight("down", down)
     checks.shapes(
@@ -183,7 +183,7 @@ def return_rows(
 
     Other places keep their values, so several workers' rows can go into one array in any order.
     """
-    _check_type("batch", batch, Batch)
+    checks.instance("batch", batch, Batch)
     slots, y = checks.floats("slots", slots), checks.floats("y", y)
     checks.shapes(slots=(slots, "A M BS S H"), y=(y, "Y H"), batch=(batch.token_ids, "Y"))
     if (room := slots[:, 0, :, :, 0].size) != len(y):
@@ -203,7 +203,7 @@ def combine_slots(
 
     A slot that `message` sent nowhere adds nothing, even if it or its weight is NaN.
     """
-    _check_type("message", message, Message)
+    checks.instance("message", message, Message)
     slots, weights = checks.floats("slots", slots), checks.floats("weights", weights)
     sizes = checks.shapes(
         message=(message.workers, "BS S"), slots=(slots, "BS S H"), weights=(weights, "BS K")
@@ -217,11 +217,6 @@ def combine_slots(
     was_sent = message.workers >= 0
     slots = jnp.where(was_sent[..., None], slots.astype(jnp.float32), 0)
     return jnp.sum(jnp.where(was_sent, weights, 0)[..., None] * slots, axis=1)
-
-
-def _check_type(name: str, value: Any, kind: type) -> None:
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
 
 
 def _describe(tokens: Array | QArray) -> str:

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from platformdirs.unix import Unix
 
+from moe_jax.ops import checks
 from moe_jax.ops.core import tuning_v1
 
 __all__ = ["Entry", "override", "path", "store", "table"]
@@ -53,10 +54,7 @@ class Entry:
         for name in ("device", "op", "regime", "form"):
             if not isinstance(getattr(self, name), str):
                 raise ValueError(f"{name} must be a string, got {getattr(self, name)!r}")
-        if self.implementation not in _IMPLEMENTATIONS:
-            raise ValueError(
-                f"implementation must be one of {_IMPLEMENTATIONS}, got {self.implementation!r}"
-            )
+        checks.one_of("implementation", self.implementation, _IMPLEMENTATIONS)
         if not isinstance(self.tiles, Mapping) or not all(
             isinstance(name, str) and isinstance(size, int) and size >= 0
             for name, size in self.tiles.items()
