@@ -14,8 +14,8 @@ from moe_jax.measure.cases import Case, Operands, total_bytes
 from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.core.target import Target
 from moe_jax.quant import to_layout
-
-_TPU_LANES = 128
+from moe_jax.quant.layouts import round_up
+from moe_jax.quant.layouts.tpu import LANES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -163,4 +163,4 @@ def _is_tpu(device_kind: str | None) -> bool:
 
 def _in_whole_lanes(x: Array) -> Array:
     """As the layers pad their caches on a TPU. The edge cases leave it to the kernels."""
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % _TPU_LANES)])
+    return round_up(x, LANES)

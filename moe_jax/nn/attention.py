@@ -15,13 +15,12 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax import ops
 from moe_jax.nn.basic import DEFAULT_INIT, Linear, RMSNorm, check_input, check_sizes
 from moe_jax.nn.causal import causal_attention, per_token
-from moe_jax.nn.paging import StepPlan, plan_step
+from moe_jax.nn.paging import PagedLayer, StepPlan, widened
 from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops import checks
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
-
-_TPU_LANES = 128
+from moe_jax.quant.layouts.tpu import LANES
 
 
 @jax.tree_util.register_dataclass
@@ -59,12 +58,12 @@ class _CacheRows:
         return self.heads // self.count
 
     def of_keys(self, x: Float[Array, "T G D"]) -> Float[Array, "T count width"]:
-        return self._padded(x.reshape(len(x), self.count, -1))
+        return widened(x.reshape(len(x), self.count, -1), self.width)
 
     def of_queries(self, q: Float[Array, "T N D"]) -> Float[Array, "T N width"]:
         if self.abreast > 1:
             q = jnp.where(self._is_own(q.shape[1]), q[:, :, None], 0).reshape(*q.shape[:2], -1)
-        return self._padded(q)
+        return widened(q, self.width)
 
     def own_heads(self, x: Float[Array, "T N width"]) -> Float[Array, "T N D"]:
         x = x[..., : self.abreast * self.head_dim]
@@ -77,11 +76,8 @@ class _CacheRows:
         key_heads = np.arange(query_heads) // (query_heads // self.heads)
         return np.eye(self.abreast, dtype=bool)[key_heads % self.abreast, :, None]
 
-    def _padded(self, x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (0, 0), (0, self.width - x.shape[2])])
 
-
-class Attention(nnx.Module):
+class Attention(PagedLayer[KeyValueCache]):
     """Causal grouped-query attention with rotary positions.
 
     >>> layer = Attention(32, 4, num_kv_heads=2, rngs=nnx.Rngs(0))
@@ -195,30 +191,12 @@ class Attention(nnx.Module):
             # XLA would transpose a narrower array, copying all of it, in every step. It does the
             # same to most counts of rows but powers of two.
             if rows.bit_count() == 1:
-                abreast = math.gcd(rows, max(_TPU_LANES // width, 1))
+                abreast = math.gcd(rows, max(LANES // width, 1))
                 rows, width = rows // abreast, width * abreast
-            width += -width % _TPU_LANES
+            width += -width % LANES
         shape = (num_pages, page_size, rows, width)
         dtype = self.dtype if dtype is None else dtype
         return KeyValueCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
-
-    def step(
-        self,
-        x: Float[Array, "T H"],
-        cache: KeyValueCache,
-        block_table: Int[Array, "B _"],
-        kv_lens: Int[Array, " B"],
-        *,
-        q_lens: Int[Array, " B"] | None = None,
-        max_q_len: int | None = None,
-    ) -> tuple[Float[Array, "T H"], KeyValueCache]:
-        """Appends packed tokens to their sequences and attends. `kv_lens` counts them too."""
-        check_input(x, self.hidden, ("T",))
-        plan = plan_step(len(x), cache.pages, block_table, kv_lens, q_lens, max_q_len)
-        if len(x) == 0:
-            return x.astype(self.dtype), cache
-        y, cache = self.planned_step(x, cache, plan)
-        return plan.nan_where_invalid(y), cache
 
     def planned_step(
         self, x: Float[Array, "T H"], cache: KeyValueCache, plan: StepPlan

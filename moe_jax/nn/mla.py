@@ -22,15 +22,15 @@ from moe_jax.nn.basic import (
     stacked_param,
 )
 from moe_jax.nn.causal import causal_attention, per_token
-from moe_jax.nn.paging import StepPlan, plan_step
+from moe_jax.nn.paging import PagedLayer, StepPlan
 from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.quant import QArray, to_layout
+from moe_jax.quant.layouts.tpu import LANES
 
 # The published models use this in both latent norms, whatever their config says.
 _LATENT_EPS = 1e-6
-_TPU_LANES = 128
 _TPU_PAGE_MULTIPLE = 16
 
 
@@ -48,7 +48,7 @@ class LatentCache:
         return jax.P()  # The latent serves every head.
 
 
-class MLA(nnx.Module):
+class MLA(PagedLayer[LatentCache]):
     """Causal attention whose keys and values are expanded from one small latent per token.
 
     >>> layer = MLA(32, 4, kv_rank=16, nope_dim=8, rope_dim=4, v_dim=8, rngs=nnx.Rngs(0))
@@ -161,7 +161,7 @@ class MLA(nnx.Module):
         rope_width, is_tpu = self.rotary.width, Target.expected_for(()).platform == "tpu"
         if is_tpu:
             # XLA would transpose a narrower array, copying all of it, in every step.
-            rope_width += -rope_width % _TPU_LANES
+            rope_width += -rope_width % LANES
 
         def zeros(width: int, dtype: DTypeLike) -> Array:
             return jnp.zeros((num_pages, page_size, width), dtype)
@@ -173,24 +173,6 @@ class MLA(nnx.Module):
         latent = QArray.from_codes(codes, scales, quantize, axis=-1)
         is_for_kernel = is_tpu and page_size % _TPU_PAGE_MULTIPLE == 0
         return LatentCache(to_layout(latent, "tpu_pages" if is_for_kernel else "plain"), rope)
-
-    def step(
-        self,
-        x: Float[Array, "T H"],
-        cache: LatentCache,
-        block_table: Int[Array, "B _"],
-        kv_lens: Int[Array, " B"],
-        *,
-        q_lens: Int[Array, " B"] | None = None,
-        max_q_len: int | None = None,
-    ) -> tuple[Float[Array, "T H"], LatentCache]:
-        """Appends packed tokens to their sequences and attends. `kv_lens` counts them too."""
-        check_input(x, self.hidden, ("T",))
-        plan = plan_step(len(x), cache.pages, block_table, kv_lens, q_lens, max_q_len)
-        if len(x) == 0:
-            return x.astype(self.dtype), cache
-        y, cache = self.planned_step(x, cache, plan)
-        return plan.nan_where_invalid(y), cache
 
     def planned_step(
         self, x: Float[Array, "T H"], cache: LatentCache, plan: StepPlan

@@ -17,14 +17,14 @@ from moe_jax.nn.attention import KeyValueCache
 from moe_jax.nn.basic import DEFAULT_INIT, Linear, check_input, check_sizes
 from moe_jax.nn.causal import per_token
 from moe_jax.nn.nsa_segments import Pages, check_segment_count, on_own_rows, segment_lens
-from moe_jax.nn.paging import plan_step
+from moe_jax.nn.paging import plan_step, widened
 from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.ops.sparse_attention import checked_blocks
+from moe_jax.quant.layouts.tpu import LANES
 
 _BRANCHES = ("compressed", "selected", "window")
-_TPU_LANES = 128
 
 
 @jax.tree_util.register_dataclass
@@ -191,7 +191,7 @@ class NSA(nnx.Module):
         widths = [self.head_dim, self.v_dim]
         if Target.expected_for(()).platform == "tpu":
             # XLA would transpose an array of another width, copying all of it, in every step.
-            widths = [width + -width % _TPU_LANES for width in widths]
+            widths = [width + -width % LANES for width in widths]
 
         def pages(size: int) -> KeyValueCache:
             shape = (num_pages, size, self.num_kv_heads)
@@ -219,8 +219,8 @@ class NSA(nnx.Module):
         plan = plan_step(len(x), cache.window.pages, block_table, kv_lens, q_lens, max_q_len)
         block_table, kv_lens, q_lens = plan.block_table, plan.kv_lens, plan.q_lens
         q, keys, values, gates = self._project(x, plan.positions)
-        q, *keys = (_as_wide_as(cache.window.keys, heads) for heads in (q, *keys))
-        values = [_as_wide_as(cache.window.values, heads) for heads in values]
+        q, *keys = (widened(heads, cache.window.keys.shape[-1]) for heads in (q, *keys))
+        values = [widened(heads, cache.window.values.shape[-1]) for heads in values]
         uncompressed, selected, window = (
             KeyValueCache(
                 ops.write_cache(old.keys, k, plan.slots), ops.write_cache(old.values, v, plan.slots)
@@ -251,10 +251,8 @@ class NSA(nnx.Module):
         y, blocks = self._attend(
             q, gates, *paged, kv_lens=kv_lens, q_lens=q_lens, max_q_len=max_q_len
         )
-        y, cache = (
-            plan.nan_where_invalid(y),
-            SparseCache(uncompressed, compressed, selected, window),
-        )
+        y = plan.nan_where_invalid(y)
+        cache = SparseCache(uncompressed, compressed, selected, window)
         return (y, cache, blocks) if return_blocks else (y, cache)
 
     def _project(
@@ -313,7 +311,3 @@ class NSA(nnx.Module):
         )
         y = self.out(jax.lax.collapse(jnp.asarray(mixed, q.dtype), 1))
         return y.astype(self.dtype), blocks
-
-
-def _as_wide_as(cache: Array, heads: Float[Array, "T G D"]) -> Array:
-    return jnp.pad(heads, [(0, 0), (0, 0), (0, cache.shape[-1] - heads.shape[-1])])

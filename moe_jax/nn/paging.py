@@ -1,13 +1,16 @@
 """The bookkeeping of one step over a paged cache, which all layers share."""
 
 import dataclasses
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax.nn.basic import check_input
 from moe_jax.ops import checks
 from moe_jax.ops.indexing import on_any_sharding
 from moe_jax.ops.xla.tiles import query_positions
@@ -22,6 +25,9 @@ class LayerCache(Protocol):
 
     def partition_spec(self, axes: tuple[str, ...]) -> jax.P:
         """How its arrays lie on a mesh whose `axes` split the heads."""
+
+
+Cache = TypeVar("Cache", bound=LayerCache)
 
 
 @jax.tree_util.register_dataclass
@@ -66,6 +72,32 @@ class StepPlan:
         return jnp.where(self.is_invalid_token[:, None], jnp.nan, y)
 
 
+class PagedLayer(nnx.Module, Generic[Cache]):
+    """An attention layer that steps alone, or by a plan that a model made for all its layers."""
+
+    hidden: int
+    dtype: np.dtype
+    planned_step: Callable[[Array, Cache, StepPlan], tuple[Array, Cache]]
+
+    def step(
+        self,
+        x: Float[Array, "T H"],
+        cache: Cache,
+        block_table: Int[Array, "B _"],
+        kv_lens: Int[Array, " B"],
+        *,
+        q_lens: Int[Array, " B"] | None = None,
+        max_q_len: int | None = None,
+    ) -> tuple[Float[Array, "T H"], Cache]:
+        """Appends packed tokens to their sequences and attends. `kv_lens` counts them too."""
+        check_input(x, self.hidden, ("T",))
+        plan = plan_step(len(x), cache.pages, block_table, kv_lens, q_lens, max_q_len)
+        if len(x) == 0:
+            return x.astype(self.dtype), cache
+        y, cache = self.planned_step(x, cache, plan)
+        return plan.nan_where_invalid(y), cache
+
+
 def plan_step(
     num_tokens: int,
     pages: tuple[int, ...],
@@ -93,6 +125,11 @@ def plan_step(
     max_q_len = checks.optional_positive("max_q_len", max_q_len)
     arrays = (block_table, kv_lens, q_lens, logits_at)
     return _plan(*arrays, num_tokens=num_tokens, pages=pages, max_q_len=max_q_len)
+
+
+def widened(heads: Float[Array, "T N D"], width: int) -> Float[Array, "T N width"]:
+    """Filled up with zeros, to meet a cache whose rows are padded."""
+    return jnp.pad(heads, [(0, 0), (0, 0), (0, width - heads.shape[-1])])
 
 
 def integers(name: str, given: Any, axes: tuple[str, ...]) -> Array:
