@@ -23,7 +23,7 @@ _DTYPES = {
     "I32": jnp.int32,
 }
 DTYPES = {name: np.dtype(dtype) for name, dtype in _DTYPES.items()}
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
@@ -56,13 +56,13 @@ class Checkpoint:
         self._entries: dict[str, Entry] = {}
         self._opened: set[str] = set()
         self._shard_of: dict[str, str] = {}
-        self._fetch([_SINGLE, _INDEX])
-        if is_present(folder / _SINGLE):
-            self._entries = self._renamed(_entries(folder / _SINGLE))
-        elif is_present(folder / _INDEX):
-            self._shard_of = self._renamed(_read_index(folder / _INDEX))
+        self._fetch([SINGLE, INDEX])
+        if is_present(folder / SINGLE):
+            self._entries = self._renamed(_entries(folder / SINGLE))
+        elif is_present(folder / INDEX):
+            self._shard_of = self._renamed(_read_index(folder / INDEX))
         else:
-            raise ValueError(f"{folder} has neither {_SINGLE} nor {_INDEX}")
+            raise ValueError(f"{folder} has neither {SINGLE} nor {INDEX}")
 
     def open(self, names: Iterable[str]) -> None:
         """Fetches, all at once, and checks the shards that hold these tensors."""

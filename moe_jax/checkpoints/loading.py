@@ -307,7 +307,6 @@ def checked_placements(
 
 
 def assign(weight: StoredWeight, value: Any, sharding: Sharding | None) -> None:
-    previous = getattr(weight.owner, weight.attribute)
-    kind = Frozen if isinstance(value, QArray) or isinstance(previous, Frozen) else nnx.Param
+    kind = Frozen if isinstance(value, QArray) or isinstance(weight.variable, Frozen) else nnx.Param
     metadata: dict[str, Any] = {"partition": weight.partition} if sharding else {}
     setattr(weight.owner, weight.attribute, kind(value, **metadata))

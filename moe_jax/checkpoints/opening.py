@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
 from moe_jax.checkpoints import surplus
 from moe_jax.checkpoints.checkpoint import Checkpoint
-from moe_jax.checkpoints.companions import TOKENIZER_FILES, read_companions
 from moe_jax.checkpoints.locate import Location
 from moe_jax.checkpoints.schemes import Schemes
 from moe_jax.checkpoints.sources import StoredTensors
@@ -16,7 +16,22 @@ from moe_jax.checkpoints.weights import HEAD, TABLE, StoredWeight, has_quantized
 from moe_jax.models.config import Config, read_config
 from moe_jax.models.fields import is_present, read_fields
 
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "tiktoken.model",
+)
 _GENERATION_CONFIG = "generation_config.json"
+_COMPANIONS = (_GENERATION_CONFIG, *TOKENIZER_FILES)  # The small files that travel with weights.
 _NEVER_READ = {"tokenizer.model"}  # It is only passed on, and clones often leave it a pointer.
 _ROWS_AT_ONCE = 4096
 
@@ -27,16 +42,19 @@ def config_with_files(location: Location, *, config_only: bool) -> Config:
     folder = None if config_only else location.folder
     if folder:
         if location.snapshot:
-            location.snapshot.fetch([_GENERATION_CONFIG, *TOKENIZER_FILES])
-        present = [
-            n
-            for n in (_GENERATION_CONFIG, *TOKENIZER_FILES)
-            if n not in _NEVER_READ and is_present(folder / n)
-        ]
+            location.snapshot.fetch(_COMPANIONS)
+        present = [n for n in _COMPANIONS if n not in _NEVER_READ and is_present(folder / n)]
         if _GENERATION_CONFIG in present:
             eos_tokens = read_fields(folder / _GENERATION_CONFIG).integers("eos_token_id")
             config = dataclasses.replace(config, eos_tokens=eos_tokens or config.eos_tokens)
     return dataclasses.replace(config, files=read_companions(location.config_path, folder))
+
+
+def read_companions(config_path: Path, folder: Path | None) -> dict[str, bytes]:
+    """A model keeps these, so that it can be saved whatever becomes of its folder."""
+    paths = {n: folder / n for n in _COMPANIONS} if folder else {}
+    files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    return files | {"config.json": config_path.read_bytes()}
 
 
 class LocatedTensors(StoredTensors):

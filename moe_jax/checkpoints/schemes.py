@@ -130,7 +130,7 @@ def _version_1(config: Fields) -> Schemes:
     sizes, named = config.section("group_sizes"), {}
     kinds: tuple[Kind, ...] = ("int4", "int8", "fp8")
     for name in sizes.values:
-        size = sizes.size(name) if sizes.has(name) else None
+        size = sizes.optional_size(name)
         named[name] = tuple(Scheme(kind, 1, size, size, kind == "int4") for kind in kinds)
     return Schemes(named=named)
 
@@ -157,7 +157,7 @@ def _saved_matrices(matrices: Fields, declared: dict[str, list[Scheme]]) -> Sche
     named = {}
     for name in matrices.values:
         matrix = matrices.section(name)
-        size = matrix.size("group_size") if matrix.has("group_size") else None
+        size = matrix.optional_size("group_size")
         schemes = declared[matrix.choice("config_group", tuple(declared))]
         named[name] = tuple(dataclasses.replace(scheme, group_size=size) for scheme in schemes)
     return Schemes(named=named)

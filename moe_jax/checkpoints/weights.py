@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
+from flax import nnx
 
 from moe_jax.checkpoints.sources import Source, StoredTensors
 from moe_jax.models.config import Config
@@ -77,6 +78,10 @@ class StoredWeight:
     role: Role
     parts: list[Part]
     stored: Format | None = None  # Of a product whose parts are all quantized, and alike.
+
+    @property
+    def variable(self) -> nnx.Variable:
+        return getattr(self.owner, self.attribute)
 
     @property
     def placement(self) -> Placement:

@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-from moe_jax.checkpoints.companions import TOKENIZER_FILES
+from moe_jax.checkpoints.opening import TOKENIZER_FILES
 from moe_jax.checkpoints.saving.earlier import INDEX, SINGLE, earlier_files
 from moe_jax.checkpoints.saving.folder import replacing_checkpoint
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from moe_jax.checkpoints.companions import read_companions
+from moe_jax.checkpoints.opening import read_companions
 from moe_jax.text import Tokenizer
 from tests.text.helpers import ADDED, TEMPLATE, as_files, description_of, token
 

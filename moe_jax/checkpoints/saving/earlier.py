@@ -8,8 +8,8 @@ from pathlib import Path
 
 import safetensors
 
-from moe_jax.checkpoints.checkpoint import Checkpoint
-from moe_jax.checkpoints.companions import TOKENIZER_FILES
+from moe_jax.checkpoints.checkpoint import INDEX, SINGLE, Checkpoint
+from moe_jax.checkpoints.opening import TOKENIZER_FILES
 from moe_jax.checkpoints.saving.config import FILES_KEY, saved_settings
 from moe_jax.checkpoints.saving.folder import CONFIG
 from moe_jax.checkpoints.saving.tensors import Outline
@@ -18,7 +18,6 @@ from moe_jax.checkpoints.sources import StoredTensors
 from moe_jax.models.config import Config, read_config
 from moe_jax.models.fields import Fields, read_json
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _SUFFIX = re.compile(r"_(packed|scale|shape)$")
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -109,12 +110,8 @@ def _pieces(
     ends = list(itertools.accumulate(part.share_shape[0] for part in weight.parts))
     _check_shape(name, held[0].values.shape, (ends[-1], *weight.parts[0].share_shape[1:]))
     for part, start, end in zip(weight.parts, [0, *ends], ends, strict=False):
-        rows = functools.partial(_rows, start=start, end=end)
+        rows = operator.itemgetter(slice(start, end))
         yield part, _joined(part, [tensor.map(rows) for tensor in held])
-
-
-def _rows(array: np.ndarray, start: int, end: int) -> np.ndarray:
-    return array[start:end]
 
 
 def _experts(

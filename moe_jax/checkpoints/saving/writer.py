@@ -15,10 +15,11 @@ from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from moe_jax.checkpoints import conversion
+from moe_jax.checkpoints.checkpoint import INDEX, SINGLE
 from moe_jax.checkpoints.loading import LoadPlan
 from moe_jax.checkpoints.saving.compressed import choose_schemes, stored
 from moe_jax.checkpoints.saving.config import as_json, companion_files, config_json
-from moe_jax.checkpoints.saving.earlier import INDEX, SINGLE, earlier_files, weight_files
+from moe_jax.checkpoints.saving.earlier import earlier_files, weight_files
 from moe_jax.checkpoints.saving.folder import CONFIG, replacing_checkpoint
 from moe_jax.checkpoints.saving.tensors import outlines, tensors
 from moe_jax.checkpoints.weights import StoredWeight, weights_of
@@ -58,7 +59,7 @@ def save(
     def values() -> Iterator[Array | QArray]:
         quiet = not (sys.stderr.isatty() if progress is None else progress)
         with tqdm(weights, desc="saving", unit=" weights", disable=quiet) as bar:
-            yield from map(_value, bar)
+            yield from (weight.variable.get_value() for weight in bar)
 
     _write(model, weights, values(), _resolved(folder), overwrite)
 
@@ -93,21 +94,13 @@ def _saved_weights(model: Decoder) -> list[StoredWeight]:
     return list(weights_of(model, (), quantized=False))
 
 
-def _value(weight: StoredWeight) -> Array | QArray:
-    return _variable(weight).get_value()
-
-
-def _variable(weight: StoredWeight) -> nnx.Variable:
-    return getattr(weight.owner, weight.attribute)
-
-
 def _check_variables(model: Decoder, weights: list[StoredWeight]) -> None:
     if jax.tree.leaves(nnx.state(model, nnx.LoRAParam)):
         raise ValueError(
             "the model has adapters, which a checkpoint cannot hold; save them with "
             "moe_jax.nn.save_adapters, and the model before adding them"
         )
-    saved = {id(_variable(weight)) for weight in weights}
+    saved = {id(weight.variable) for weight in weights}
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Variable) and id(node) not in saved and path[-1] != "exchange":
             raise ValueError(
@@ -130,7 +123,7 @@ def _write(
     folder: Path,
     overwrite: bool,
 ) -> int:
-    planned = outlines((weight, _value(weight)) for weight in weights)
+    planned = outlines((weight, weight.variable.get_value()) for weight in weights)
     schemes, companions = choose_schemes(planned), companion_files(model.config)
     files = companions | {CONFIG: config_json(model, planned, schemes, companions)}
 
