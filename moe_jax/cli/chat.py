@@ -22,12 +22,10 @@ if TYPE_CHECKING:
     from moe_jax.serving.engine import Engine
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_generation_arguments(parser)
+add_arguments = add_generation_arguments
 
 
 def run(args: argparse.Namespace) -> int:
-
     chosen, prompter = chosen_options(args), Prompter(args)
 
     def request(messages: list[dict[str, str]]) -> tuple[list[int], dict[str, Any]]:

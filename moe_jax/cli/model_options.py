@@ -26,6 +26,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="int4 is for the routed experts, with the rest in int8; none keeps the weights as "
         "they are stored (default: %(default)s, which also keeps stored int4)",
     )
+    add_conversion_arguments(group)
+    group.add_argument(
+        "--random-weights",
+        action="store_true",
+        help="read only the config; a prompt's bytes are its tokens, and ids are printed",
+    )
+
+
+def add_conversion_arguments(group: argparse._ActionsContainer) -> None:
     group.add_argument("--group-size", type=int, metavar="N", help="weights that share a scale")
     group.add_argument(
         "--dtype",
@@ -33,11 +42,6 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="of activations and unquantized weights (default: the checkpoint's)",
     )
     group.add_argument("--layers", type=int, metavar="N", help="keep only the first N layers")
-    group.add_argument(
-        "--random-weights",
-        action="store_true",
-        help="read only the config; a prompt's bytes are its tokens, and ids are printed",
-    )
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:

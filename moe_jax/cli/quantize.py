@@ -8,7 +8,7 @@ import argparse
 import sys
 import time
 
-from moe_jax.cli.model_options import load_options
+from moe_jax.cli.model_options import add_conversion_arguments, load_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="int8",
         help="int4 is for the routed experts, with the rest in int8 (default: %(default)s)",
     )
-    parser.add_argument("--group-size", type=int, metavar="N", help="weights that share a scale")
-    parser.add_argument(
-        "--dtype",
-        choices=["bfloat16", "float16", "float32"],
-        help="of activations and unquantized weights (default: the checkpoint's)",
-    )
-    parser.add_argument("--layers", type=int, metavar="N", help="keep only the first N layers")
+    add_conversion_arguments(parser)
     parser.add_argument(
         "--random-weights",
         action="store_true",
