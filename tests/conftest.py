@@ -24,7 +24,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 OPTIMIZE = os.environ.get("MOE_JAX_TEST_OPTIMIZE") == "1"
-ALWAYS_OPTIMIZED = {"optimized", "compile_gpu", "compile_tpu", "granite", "slow"}
+ALWAYS_OPTIMIZED = {"optimized", "compile_gpu", "compile_tpu", "granite"}
 NEVER_SAMPLED = ("every", "run", "quick", "make")  # The parameters for implementations and ops.
 
 if not OPTIMIZE and jax.__version_info__ < (0, 12):

@@ -51,6 +51,7 @@ def test_the_training_example_learns_and_the_bias_update_evens_the_load(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_retrieval_example_finds_what_the_window_cannot(tmp_path):
     main = runpy.run_path(ROOT / "examples/nsa_retrieval.py")["main"]
     right, window_right, found = main(path=tmp_path / "plot.png")

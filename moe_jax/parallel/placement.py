@@ -1,7 +1,7 @@
 """Which worker holds which expert."""
 
 import dataclasses
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -101,10 +101,8 @@ class Placement:
         They may be quantized and packed. The gradients of an expert's replicas add up. Sharded
         weights move between devices, so arrange them once unless they are being trained.
         """
-        if np.shape(weights)[:1] != (self.num_experts,):
-            raise ValueError(
-                f"weights must have shape [{self.num_experts}, ...], got {np.shape(weights)}"
-            )
+        if (shape := np.shape(cast(Any, weights)))[:1] != (self.num_experts,):
+            raise ValueError(f"weights must have shape [{self.num_experts}, ...], got {shape}")
         held = jnp.maximum(self.table.ravel(), 0)  # Nothing is routed to a spare place.
         return jax.tree.map(lambda leaf: _take(jnp.asarray(leaf), held), weights)
 

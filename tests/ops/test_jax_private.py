@@ -17,7 +17,7 @@ from moe_jax.ops import backends, core
 from pallas_kernels import jax_private
 from tests.ops.harness import Runner, assert_close, needs_pallas, normal, random_routing, weight
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(mj.__file__).parents[1]
 H100 = "NVIDIA H100"
 LOGITS = normal(0, 4, 8)
 
