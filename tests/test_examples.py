@@ -42,6 +42,7 @@ def test_the_readmes_serving_example_as_written():
     assert "Jupiter" in second.text
 
 
+@pytest.mark.slow
 def test_the_training_example_learns_and_the_bias_update_evens_the_load(tmp_path):
     main = runpy.run_path(ROOT / "examples/train.py")["main"]
     (accuracy, busiest), (balanced_accuracy, balanced_busiest) = main(path=tmp_path / "plot.png")

@@ -91,6 +91,7 @@ def table(tmp_path, monkeypatch):
     return tmp_path / "tuning.json"
 
 
+@pytest.mark.slow
 def test_check_prints_a_table_and_stores_nothing(table, capsys):
     assert main(["check", "route"]) == 0
     rows = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
@@ -133,6 +134,7 @@ def test_a_hang_or_a_crash_costs_only_its_own_result():
     ]
 
 
+@pytest.mark.slow
 def test_a_deadline_ends_a_hang_and_blames_nothing(monkeypatch):
     trials = {"route/a": functools.partial(Scripted, "route/a", "hang")}
     progress = runner.attempt(

@@ -53,6 +53,7 @@ def test_the_engine_draws_from_transformers_logits(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", TYPES)
+@pytest.mark.slow
 def test_on_a_mesh_that_divides_nothing(name, tmp_path):
     mesh = jax.make_mesh((2,), ("expert",), devices=jax.devices()[:2])
     model, (tokens, logits) = loaded(name, mesh=mesh), expected(name)
@@ -66,6 +67,7 @@ def test_on_a_mesh_that_divides_nothing(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", TYPES)
+@pytest.mark.slow
 def test_quantized_with_adapters_on_the_native_kernels(name, tmp_path):
     model, (tokens, logits) = nnx.clone(loaded(name, quantize="int8", group_size=8)), expected(name)
     choices = mj.explain(lambda model: model(tokens), model)
@@ -88,6 +90,7 @@ def test_quantized_with_adapters_on_the_native_kernels(name, tmp_path):
     assert relative_error(after, before) > 0.01
 
 
+@pytest.mark.slow
 def test_a_norm_across_heads_has_one_devices_gradient_on_a_mesh():
     tokens, logits = expected("olmoe")
     gradient = nnx.jit(nnx.grad(lambda model: (model(tokens) * logits).sum()))
@@ -99,6 +102,7 @@ def test_a_norm_across_heads_has_one_devices_gradient_on_a_mesh():
     assert relative_error(actual[: len(wanted)], wanted) < 1e-4
 
 
+@pytest.mark.slow
 def test_yarn_that_is_added_to_a_config_lengthens_the_context(tmp_path):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
     short = {"max_position_embeddings": 10, "rope_parameters": ...}

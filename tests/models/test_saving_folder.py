@@ -76,6 +76,7 @@ def save_until(step, interrupt, folder, files):
 
 @pytest.mark.parametrize(("before", "after"), [(2, 2), (1, 2), (3, 1), (0, 2)])
 @pytest.mark.parametrize("failure", ["killed", KeyboardInterrupt])
+@pytest.mark.slow
 def test_an_interruption_at_any_step_leaves_one_whole_checkpoint(before, after, failure, tmp_path):
     old = checkpoint("old", before, **{"chat_template.jinja": "old"}) if before else {}
     new, last, outcomes = checkpoint("new", after), checkpoint("last", 1), []

@@ -52,6 +52,7 @@ def assert_logits_equal(engine, model, micro_batches=2):
     assert relative_error(last_logits(engine, tokens).reshape(wanted.shape), wanted) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_example_gives_the_tokens_of_one_device(capsys):
     runpy.run_path(Path(__file__).parents[2] / "examples/disaggregated.py")["main"]([])
     assert "3 attention and 5 FFN devices give the tokens" in capsys.readouterr().out

@@ -120,6 +120,7 @@ def test_int8_tokens_meet_float_weights():
     assert re.search(rf"s8\[[\d,]*,{H + 4}\].* all-to-all\(", compiled.as_text())
 
 
+@pytest.mark.slow
 def test_replicas_give_the_same_result_and_gradients():
     mesh = mesh_of()
     placement = Placement.balanced(np.bincount(SPREAD.ravel()) ** 2, 8, num_redundant=8)
@@ -200,6 +201,7 @@ def test_the_ragged_collective_gets_the_right_offsets(monkeypatch):
         assert_close(y, plain(X, experts, MIX))
 
 
+@pytest.mark.slow
 def test_a_layer_that_exchanges_all_to_all_has_the_local_layers_gradients():
     def gradients(exchange):
         layer = mj.nn.MoE(16, 8, 8, 2, num_shared=1, exchange=exchange, rngs=nnx.Rngs(0))

@@ -22,6 +22,8 @@ from tests.models.helpers import CHECKPOINTS
 from tests.parallel import process_worker
 from tests.parallel.skew import skewed_copy
 
+pytestmark = pytest.mark.slow
+
 HEARTBEAT_SECONDS = 10
 STATED_SECONDS = HEARTBEAT_SECONDS + 10  # As docs/devices.md has it.
 RESULTS_SECONDS = 600

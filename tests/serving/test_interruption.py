@@ -51,6 +51,7 @@ def stepped(engine, strike):
 
 
 @pytest.mark.parametrize(("make", "file"), [(toy_engine, ".py"), (small_engine, "runner.py")])
+@pytest.mark.slow
 def test_no_token_is_lost_wherever_a_step_is_interrupted(model, make, file):
     def run(strike):
         return stepped(make(model, max_batch=2, num_pages=3), strike)
