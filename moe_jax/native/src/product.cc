@@ -72,7 +72,9 @@ Product::Product(Call& call, std::string_view name) : values_(call.operand()) {
     weight_groups_ = ceil_div(inputs_, weight_group_);
     const int64_t columns = experts_ * (is_packed_ ? round_up(outputs_, kPanel) : outputs_);
     values_.as<int8_t>(columns * (is_packed_ ? 4 * lines_ : ceil_div(inputs_ * bits_, 8)));
-    scales_ = call.operand().as<float>(columns * weight_groups_);
+    scales_ = call.operand();
+    scales_.require_floats(columns * weight_groups_);
+    require(scales_.dtype != DType::kFloat16, "scales are float32 or bfloat16");
     plan_segments();
   }
   // An odd number of cache lines keeps the rows of a tile in different cache sets.
@@ -187,10 +189,10 @@ void Product::pack_panels(int64_t expert, int64_t column, int64_t width, byte* c
   }
   std::fill_n(scales, weight_groups_ * padded, 0.0f);
   for (int64_t group = 0; group < weight_groups_; ++group) {
-    const float* row = scales_ + (expert * weight_groups_ + group) * outputs_ + column;
+    const int64_t row = (expert * weight_groups_ + group) * outputs_ + column;
     for (int64_t c = 0; c < width; c += kPanel) {
-      std::copy_n(row + c, std::min(kPanel, width - c),
-                  scales + c * weight_groups_ + group * kPanel);
+      simd_.to_float(scales_.at(row + c), scales_.dtype, std::min(kPanel, width - c),
+                     scales + c * weight_groups_ + group * kPanel);
     }
   }
 }
@@ -203,19 +205,20 @@ void Product::multiply(int64_t expert, const byte* const* rows, int64_t column, 
   }
   const int64_t panel_bytes = lines_ * kLineBytes, panel_scales = weight_groups_ * kPanel;
   const int64_t count = ceil_div(width, kPanel);
-  const auto run = [&](const byte* codes, const float* scales) {
-    integer_kernels().multiply({codes, scales, count, lines_, weight_groups_, segments_.data(),
-                                int64_t(segments_.size()), longest_segment_},
+  const auto run = [&](const byte* codes, const byte* scales, int64_t scale_bytes) {
+    integer_kernels().multiply({codes, scales, kPanel * scale_bytes, count, lines_, weight_groups_,
+                                segments_.data(), int64_t(segments_.size()), longest_segment_},
                                rows, out);
   };
   if (is_packed_) {
     const int64_t first = expert * ceil_div(outputs_, kPanel) + column / kPanel;
-    return run(values_.at(first * panel_bytes), scales_ + first * panel_scales);
+    return run(values_.at(first * panel_bytes), scales_.at(first * panel_scales),
+               scales_.item_bytes);
   }
   const Scratch<byte> codes(count * panel_bytes);
   const Scratch<float> scales(count * panel_scales);
   pack_panels(expert, column, width, codes.get(), scales.get());
-  run(codes.get(), scales.get());
+  run(codes.get(), reinterpret_cast<const byte*>(scales.get()), sizeof(float));
 }
 
 }  // namespace moe

@@ -64,7 +64,7 @@ class Product {
 
   const Kernels& simd_ = kernels();
   Array values_;
-  const float* scales_ = nullptr;
+  Array scales_{};
   int64_t bits_, experts_, inputs_, outputs_, weight_group_, activation_group_;
   bool is_packed_;
   int64_t lines_ = 0, weight_groups_ = 0, longest_segment_ = 0, prepared_bytes_;

@@ -40,13 +40,14 @@ struct Remainder {
 
 struct IntegerPanels {
   const byte* codes;    // [count][lines][kLineBytes]
-  const float* scales;  // [count][groups][kPanel]
+  const byte* scales;   // [count][groups][kPanel], in float32 or bfloat16
+  int64_t group_bytes;  // of one group's scales in a panel
   int64_t count, lines, groups;
   const Segment* segments;
   int64_t segment_count, longest_segment;  // the latter in lines
 
   const byte* panel_codes(int64_t panel) const { return codes + panel * lines * kLineBytes; }
-  const float* panel_scales(int64_t panel) const { return scales + panel * groups * kPanel; }
+  const byte* panel_scales(int64_t panel) const { return scales + panel * groups * group_bytes; }
   // The end of the segments from `begin` on that lie within kPassLines lines.
   int64_t end_of_pass(int64_t begin) const {
     const int64_t limit = segments[begin].first_line + kPassLines;

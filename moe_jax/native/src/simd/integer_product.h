@@ -104,17 +104,23 @@ template <int kPanels>
 struct Pass {
   PanelChoice<kPanels> panels;
   int64_t begin, end;
-  int64_t scales_ahead;  // in values, from a scale to the one to prefetch
+  int64_t scales_ahead;  // in bytes, from a scale to the one to prefetch
   Prefetch ahead{};
   const byte* expanded = nullptr;  // starts at the first line of segment `begin`
 };
 
+// One vector of the scales of a panel's group.
+MOE_INLINE Floats read_scales(const byte* group, int64_t group_bytes, int vector) {
+  return group_bytes == kPanel * Float32::kBytes
+             ? Float32::read(group + vector * kLanes * Float32::kBytes)
+             : BFloat16::read(group + vector * kLanes * BFloat16::kBytes);
+}
+
 MOE_INLINE Floats add_segment(Floats total, Ints sum, int32_t offset, float row_scale,
-                              const float* scales) {
+                              Floats scales) {
   // With the offset in it, a sum may have wrapped around.
   const Ints exact = Ints(Words(sum) - uint32_t(offset));
-  return multiply_add(__builtin_convertvector(exact, Floats) * row_scale, load<Floats>(scales),
-                      total);
+  return multiply_add(__builtin_convertvector(exact, Floats) * row_scale, scales, total);
 }
 
 // Adds one row's sums over a part of a long segment to those of its earlier parts, which `unscaled`
@@ -130,8 +136,9 @@ __attribute__((noinline)) void add_part(const IntegerPanels& weights, const Segm
   }
   for (int v = 0; v < kVectors; ++v) store(unscaled + panels.column(v), sums[v]);
   for (int v = 0; v < kVectors && !part.suspends; ++v) {
-    const float* scales = weights.panel_scales(panels[v / kPanelVectors]) +
-                          part.weight_group * kPanel + v % kPanelVectors * kLanes;
+    const byte* group =
+        weights.panel_scales(panels[v / kPanelVectors]) + part.weight_group * weights.group_bytes;
+    const Floats scales = read_scales(group, weights.group_bytes, v % kPanelVectors);
     totals[v] = add_segment(totals[v], sums[v], header.offset, header.scale, scales);
   }
 }
@@ -144,7 +151,7 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
   constexpr int kVectors = kPanels * kPanelVectors;
   const Segment* segment = weights.segments + pass.begin;
   Tile<Dot, kRows, kPanels, kSource, kShort> tile;
-  const float* scales[kPanels];
+  const byte* scales[kPanels];
   MOE_UNROLL for (int row = 0; row < kRows; ++row) tile.rows[row] = rows[row];
   MOE_UNROLL for (int i = 0; i < kPanels; ++i) {
     tile.panels[i] = tile.kIsExpanded ? pass.expanded : weights.panel_codes(pass.panels[i]);
@@ -180,15 +187,18 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
       }
       continue;
     }
-    const int64_t group = segment->weight_group * kPanel;
-    MOE_UNROLL for (const float* panel : scales) {
-      prefetch(uintptr_t(panel + group) + pass.scales_ahead * sizeof(float));
+    const int64_t group = segment->weight_group * weights.group_bytes;
+    MOE_UNROLL for (const byte* panel : scales) {
+      prefetch(uintptr_t(panel + group) + pass.scales_ahead);
     }
-    MOE_FOR_GRID(kRows, kVectors) {
-      const SegmentHeader& header = tile.header(row, index);
-      const float* scale = scales[v / kPanelVectors] + group + v % kPanelVectors * kLanes;
-      totals[row][v] = add_segment(totals[row][v], sums[row][v],
-                                   Dot::kNeedsOffset ? header.offset : 0, header.scale, scale);
+    MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats scale =
+          read_scales(scales[v / kPanelVectors] + group, weights.group_bytes, v % kPanelVectors);
+      MOE_UNROLL for (int row = 0; row < kRows; ++row) {
+        const SegmentHeader& header = tile.header(row, index);
+        totals[row][v] = add_segment(totals[row][v], sums[row][v],
+                                     Dot::kNeedsOffset ? header.offset : 0, header.scale, scale);
+      }
     }
   }
   asm("" : "+m"(totals));
@@ -213,7 +223,7 @@ void stream_panels(const IntegerPanels& weights, const byte* const* rows, Rows o
   constexpr int kStreams = std::clamp(kRegisters / 2 / kPanelVectors / kRows, kTilePanels, 4);
   const int64_t length = ceil_div(weights.count, kStreams);
   for (int64_t panel = 0; panel < length; ++panel) {
-    Pass<kStreams> pass{{panel, length, weights.count}, 0, 0, /*scales_ahead=*/4 * kPanel};
+    Pass<kStreams> pass{{panel, length, weights.count}, 0, 0, /*scales_ahead=*/4 * kCacheLine};
     for (; pass.begin < weights.segment_count; pass.begin = pass.end) {
       pass.end = weights.end_of_pass(pass.begin);
       integer_tile<Dot, kRows, Source::kStreamed>(weights, pass, rows, 0, out, unscaled);
@@ -264,7 +274,7 @@ void tile_panels(const IntegerPanels& weights, const byte* const* rows, Rows out
       Pass<kTilePanels> pass{{panel, 1, weights.count},
                              begin,
                              end,
-                             groups_ahead * kPanel,
+                             groups_ahead * weights.group_bytes,
                              {codes, pace, weights.lines * kLineBytes},
                              expanded.get()};
       if (kExpands) expand_panels<Dot>(weights, pass, expanded.get());
