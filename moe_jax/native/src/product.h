@@ -3,17 +3,10 @@
 
 #include <vector>
 
+#include "arithmetic.h"
 #include "call.h"
-#include "kernels.h"
 
 namespace moe {
-
-// Float rows, or int8 rows with a scale per activation group.
-struct Activations {
-  const byte* data;
-  DType dtype;
-  const float* scales = nullptr;
-};
 
 // Consecutive rows that meet the same expert.
 struct Block {
@@ -38,38 +31,31 @@ class Product {
   // Takes the weights from the call's next operands, as its attribute `name` describes them.
   Product(Call& call, std::string_view name);
 
-  int64_t experts() const { return experts_; }
-  int64_t inputs() const { return inputs_; }
-  int64_t outputs() const { return outputs_; }
-  int64_t activation_groups() const { return ceil_div(inputs_, activation_group_); }
-  bool is_integer() const { return bits_ != 0; }
+  int64_t experts() const { return w_.experts; }
+  int64_t inputs() const { return w_.inputs; }
+  int64_t outputs() const { return w_.outputs; }
+  int64_t activation_groups() const { return w_.activation_groups(); }
+  bool is_integer() const { return w_.is_integer; }
 
   // Activations are prepared once per row, into the form that the inner loop reads.
-  int64_t prepared_bytes() const { return prepared_bytes_; }
+  int64_t prepared_bytes() const { return arithmetic_->prepared_bytes(); }
   bool prepares_like(const Product& other) const;
   // Prepares rows row_of(begin) .. row_of(end - 1) of x at `prepared` + begin * prepared_bytes().
   void prepare(const Activations& x, int64_t begin, int64_t end, byte* prepared,
-               const std::function<int64_t(int64_t)>& row_of = nullptr) const;
+               const RowOf& row_of = nullptr) const {
+    arithmetic_->prepare(x, begin, end, prepared, row_of);
+  }
 
   // out = prepared rows x columns [column, column + width) of an expert. `column` starts a panel.
   void multiply(int64_t expert, const byte* const* rows, int64_t column, int64_t width,
-                Rows out) const;
+                Rows out) const {
+    arithmetic_->multiply(expert, rows, column, width, out);
+  }
 
  private:
-  int64_t line_codes() const { return 32 / bits_; }
-  const IntegerKernels& integer_kernels() const { return bits_ == 8 ? simd_.int8 : simd_.int4; }
-  void plan_segments();
-  void encode(const int8_t* codes, const float* scales, byte* prepared) const;
-  void pack_panels(int64_t expert, int64_t column, int64_t width, byte* codes, float* scales) const;
-
   const Kernels& simd_ = kernels();
-  Array values_;
-  Array scales_{};
-  int64_t bits_, experts_, inputs_, outputs_, weight_group_, activation_group_;
-  bool is_packed_;
-  int64_t lines_ = 0, weight_groups_ = 0, longest_segment_ = 0, prepared_bytes_;
-  int64_t remainders_offset_ = 0;
-  std::vector<Segment> segments_;
+  const Weights w_;
+  const std::unique_ptr<const Arithmetic> arithmetic_;
 };
 
 }  // namespace moe
