@@ -19,6 +19,20 @@ struct Weights {
   int64_t activation_groups() const { return ceil_div(inputs, activation_group); }
 };
 
+// Columns [column, column + width) of an expert, in panels. Row-major codes are packed on the spot.
+class Strip {
+ public:
+  Strip(const Weights& weights, const Kernels& simd, int64_t expert, int64_t column, int64_t width);
+
+  const byte* codes;    // [panels][lines][kLineBytes]
+  const byte* scales;   // [panels][groups][kPanel], in float32 or bfloat16
+  int64_t group_bytes;  // of one group's scales in a panel
+
+ private:
+  Scratch<byte> own_codes_;
+  Scratch<float> own_scales_;
+};
+
 // Float rows, or int8 rows with a scale per activation group.
 struct Activations {
   const byte* data;

@@ -6,27 +6,6 @@
 namespace moe {
 namespace {
 
-// Interleaves four rows of row-major bytes. In those, int4 codes 2k and 2k + 1 share a byte.
-void pack_line(const uint8_t* rows, int64_t stride, int64_t bits, byte* __restrict line) {
-  using Row = uint8_t __attribute__((vector_size(kPanel)));
-  Row in[4];
-  for (int i = 0; i < 4; ++i) std::memcpy(&in[i], rows + i * stride, kPanel);
-  if (bits == 4) {
-    const Row k01 = in[0] ^ 0x88, k23 = in[1] ^ 0x88, k45 = in[2] ^ 0x88, k67 = in[3] ^ 0x88;
-    in[0] = (k01 & 15) | k45 << 4;
-    in[1] = k01 >> 4 | (k45 & 0xf0);
-    in[2] = (k23 & 15) | k67 << 4;
-    in[3] = k23 >> 4 | (k67 & 0xf0);
-  }
-  uint8_t bytes[4][kPanel];
-  std::memcpy(bytes, in, sizeof bytes);
-  // Left rolled, this loop is vectorized into a few shuffles.
-#pragma GCC unroll 1
-  for (int c = 0; c < kPanel; ++c) {
-    for (int i = 0; i < 4; ++i) line[4 * c + i] = byte{bytes[i][c]};
-  }
-}
-
 class IntegerArithmetic final : public Arithmetic {
  public:
   IntegerArithmetic(const Weights& weights, const Kernels& simd);
@@ -39,7 +18,6 @@ class IntegerArithmetic final : public Arithmetic {
   int64_t line_codes() const { return 32 / w_.bits; }
   void plan_segments();
   void encode(const int8_t* codes, const float* scales, byte* prepared) const;
-  void pack_panels(int64_t expert, int64_t column, int64_t width, byte* codes, float* scales) const;
 
   const IntegerKernels& integer_ = w_.bits == 8 ? simd_.int8 : simd_.int4;
   const int64_t lines_ = w_.lines(), groups_ = w_.groups();
@@ -130,53 +108,12 @@ void IntegerArithmetic::encode(const int8_t* codes, const float* scales, byte* p
   }
 }
 
-// Packs columns of row-major weights into panels, reading whole runs of each row.
-void IntegerArithmetic::pack_panels(int64_t expert, int64_t column, int64_t width, byte* codes,
-                                    float* scales) const {
-  constexpr int64_t kRowsAhead = 16;
-  const int64_t rows = ceil_div(w_.inputs * w_.bits, 8), padded = round_up(width, kPanel);
-  const byte* source = w_.values.at(expert * rows * w_.outputs + column);
-  std::vector<uint8_t> staged(4 * padded);
-  for (int64_t line = 0; line < lines_; ++line) {
-    for (int64_t i = 0, row = 4 * line; i < 4; ++i, ++row) {
-      for (int64_t c = 0; c < width && row + kRowsAhead < rows; c += kCacheLine) {
-        __builtin_prefetch(source + (row + kRowsAhead) * w_.outputs + c);
-      }
-      // Past the last row, any codes will do: they meet activations of zero.
-      if (row < rows) std::memcpy(&staged[i * padded], source + row * w_.outputs, width);
-    }
-    for (int64_t c = 0; c < padded; c += kPanel) {
-      pack_line(&staged[c], padded, w_.bits, codes + (c / kPanel * lines_ + line) * kLineBytes);
-    }
-  }
-  std::fill_n(scales, groups_ * padded, 0.0f);
-  for (int64_t group = 0; group < groups_; ++group) {
-    const int64_t row = (expert * groups_ + group) * w_.outputs + column;
-    for (int64_t c = 0; c < width; c += kPanel) {
-      simd_.to_float(w_.scales.at(row + c), w_.scales.dtype, std::min(kPanel, width - c),
-                     scales + c * groups_ + group * kPanel);
-    }
-  }
-}
-
 void IntegerArithmetic::multiply(int64_t expert, const byte* const* rows, int64_t column,
                                  int64_t width, Rows out) const {
-  const int64_t panel_bytes = lines_ * kLineBytes, panel_scales = groups_ * kPanel;
-  const int64_t count = ceil_div(width, kPanel);
-  const auto run = [&](const byte* codes, const byte* scales, int64_t scale_bytes) {
-    integer_.multiply({codes, scales, kPanel * scale_bytes, count, lines_, groups_,
-                       segments_.data(), int64_t(segments_.size()), longest_segment_},
-                      rows, out);
-  };
-  if (w_.is_packed) {
-    const int64_t first = expert * ceil_div(w_.outputs, kPanel) + column / kPanel;
-    return run(w_.values.at(first * panel_bytes), w_.scales.at(first * panel_scales),
-               w_.scales.item_bytes);
-  }
-  const Scratch<byte> codes(count * panel_bytes);
-  const Scratch<float> scales(count * panel_scales);
-  pack_panels(expert, column, width, codes.get(), scales.get());
-  run(codes.get(), reinterpret_cast<const byte*>(scales.get()), sizeof(float));
+  const Strip strip(w_, simd_, expert, column, width);
+  integer_.multiply({strip.codes, strip.scales, strip.group_bytes, ceil_div(width, kPanel), lines_,
+                     groups_, segments_.data(), int64_t(segments_.size()), longest_segment_},
+                    rows, out);
 }
 
 }  // namespace
