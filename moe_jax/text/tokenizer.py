@@ -46,11 +46,19 @@ class Tokenizer:
 
         Raises ValueError as soon as there are more than `limit`.
         """
-        return _at_most(limit, self._prompt_tokens(text))
+        return _at_most(limit, self.encode_lazily(text))
 
     def encode_start(self, text: str, count: int) -> list[int]:
         """`encode(text)[:count]`, without encoding the rest."""
-        return list(itertools.islice(self._prompt_tokens(text), count))
+        return list(itertools.islice(self.encode_lazily(text), count))
+
+    def encode_lazily(self, text: str) -> Iterator[int]:
+        """`encode(text)`, which encodes more of the text only as more tokens are taken."""
+        vocabulary = self._vocabulary
+        body = encode_in_windows(vocabulary, check_text(text))
+        tokens = itertools.chain(vocabulary.before, body, vocabulary.after)
+        first = tuple(itertools.islice(tokens, 1))
+        return itertools.chain(self._bos_tokens if first != self._bos_tokens else (), first, tokens)
 
     def encode_chat(
         self,
@@ -86,13 +94,6 @@ class Tokenizer:
     def _named_ids(self, *names: str) -> tuple[int, ...]:
         texts = dict.fromkeys(self._named.get(name, "") for name in names)
         return tuple(self._ids[text] for text in texts if text in self._ids)
-
-    def _prompt_tokens(self, text: str) -> Iterator[int]:
-        vocabulary = self._vocabulary
-        body = encode_in_windows(vocabulary, check_text(text))
-        tokens = itertools.chain(vocabulary.before, body, vocabulary.after)
-        first = tuple(itertools.islice(tokens, 1))
-        return itertools.chain(self._bos_tokens if first != self._bos_tokens else (), first, tokens)
 
     def _chat(self, name: str) -> Chat:
         if not self._templates:
