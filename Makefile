@@ -19,10 +19,11 @@ native: $(HEADERS)
 # Runs the kernel tests under AddressSanitizer, with GCC's runtime. Python itself is not
 # instrumented, so the runtime is preloaded, and the C++ library with it for its exceptions.
 # Checks are calls: inline, in the unrolled tiles, they take GCC ten times as long to compile.
+# The x86 sets beyond AVX2 run on the software models in tests/native/models, whatever the processor.
 ASAN := -fsanitize=address -fno-sanitize-address-use-after-scope \
 	--param asan-instrumentation-with-call-threshold=0
 asan: $(HEADERS)
-	$(CONFIGURE) -B build/asan -DCMAKE_CXX_FLAGS="-O1 -g1 $(ASAN)"
+	$(CONFIGURE) -B build/asan -DMOE_MODELS=ON -DCMAKE_CXX_FLAGS="-O1 -g1 $(ASAN)"
 	cmake --build build/asan --parallel $(JOBS)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import logging
 import os
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def unavailable() -> str | None:
         return f"the native library does not load: {error}"
     except AttributeError as error:
         return f"the native library is from an older moe-jax ({error}); run `make native`"
-    use_instruction_set(requested_instruction_set())
+    _choose_instruction_set()
     limit_threads(limits.cpu_count())
     for name in library.moe_jax_handlers().decode().split():
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
@@ -57,15 +58,32 @@ def instruction_sets() -> list[str]:
 def use_instruction_set(name: str) -> str:
     """Switches every kernel, compiled programs included, and returns the set now in use.
 
-    An empty name means the best that this processor has.
+    An empty name means the best that works on this processor.
     """
     chosen = _load().moe_jax_select_instruction_set(name.encode())
+    if chosen is None and fault(name):
+        raise ValueError(f"MOE_JAX_INSTRUCTION_SET: {name} cannot be used here: {fault(name)}")
     if chosen is None:
         raise ValueError(
             f"MOE_JAX_INSTRUCTION_SET: this processor has no instruction set {name!r}; "
             f"it has {', '.join(instruction_sets())}"
         )
     return chosen.decode()
+
+
+def fault(name: str) -> str:
+    """What an instruction set gets wrong on this processor in a quick test, if anything."""
+    return _load().moe_jax_instruction_set_fault(name.encode()).decode()
+
+
+def _choose_instruction_set() -> None:
+    chosen = use_instruction_set(requested_instruction_set())
+    if not requested_instruction_set() and (best := instruction_sets()[0]) != chosen:
+        logging.getLogger("moe_jax").warning(
+            "moe-jax is using the instruction set %s, because %s failed its test here: %s. "
+            "Please report this, with the names of your processor and compiler.",
+            *(chosen, best, fault(best)),
+        )
 
 
 def limit_threads(count: int) -> None:
@@ -79,4 +97,5 @@ def _load() -> ctypes.CDLL:
     library.moe_jax_handlers.restype = ctypes.c_char_p
     library.moe_jax_select_instruction_set.restype = ctypes.c_char_p
     library.moe_jax_instruction_set.restype = ctypes.c_char_p
+    library.moe_jax_instruction_set_fault.restype = ctypes.c_char_p
     return library

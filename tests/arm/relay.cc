@@ -101,6 +101,8 @@ const Kernels* supported_kernels(int index) {
   return size_t(index) < std::size(processors) ? &processors[index] : nullptr;
 }
 
+const char* kernels_fault(const char*) { return ""; }
+
 const Kernels* select_kernels(const char* name) {
   for (Processor& processor : processors) {
     if (*name == '\0' || std::strcmp(name, processor.name) == 0) return selected = &processor;

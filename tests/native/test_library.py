@@ -1,5 +1,7 @@
 import concurrent.futures
+import ctypes
 import os
+import shutil
 import subprocess
 import sys
 
@@ -45,6 +47,27 @@ def test_the_environment_chooses_the_instruction_set(monkeypatch):
     monkeypatch.setenv("MOE_JAX_INSTRUCTION_SET", "mmx")
     with pytest.raises(ValueError, match="no instruction set 'mmx'"):
         library.unavailable.__wrapped__()
+
+
+def test_every_instruction_set_gives_the_known_answers():
+    assert not any(map(library.fault, library.instruction_sets()))
+
+
+@pytest.mark.parametrize(("instruction", "fallback"), [("vpdpbusd", "avx512")])
+def test_a_wrong_kernel_is_passed_over(instruction, fallback, tmp_path, monkeypatch, caplog):
+    if not hasattr(ctypes.CDLL(str(library.path())), "moe_jax_break_model"):
+        pytest.skip("needs the software models, which `make asan` builds")
+    # A copy has made no choice yet.
+    monkeypatch.setenv("MOE_JAX_NATIVE_LIBRARY", str(shutil.copy(library.path(), tmp_path)))
+    monkeypatch.delenv("MOE_JAX_INSTRUCTION_SET", raising=False)
+    copy = library._load.__wrapped__()
+    monkeypatch.setattr(library, "_load", lambda: copy)
+    copy.moe_jax_break_model(instruction.encode())
+    library._choose_instruction_set()
+    (warning,) = caplog.messages
+    assert f"set {fallback}, because amx failed its test here: its int8 products" in warning
+    with pytest.raises(ValueError, match="amx cannot be used here"):
+        library.use_instruction_set("amx")
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

@@ -61,7 +61,7 @@ def describe_machine() -> Machine:
     device, threads, instruction_set = jax.devices()[0], None, None
     if limits.is_native():
         threads = int(probes.multiply(0, int8=False)[1])
-        instruction_set = library.requested_instruction_set() or library.instruction_sets()[0]
+        instruction_set = library.use_instruction_set(library.requested_instruction_set())
     return Machine(
         device.platform, device.device_kind, _processor(), threads, instruction_set, jax.__version__
     )

@@ -104,6 +104,10 @@ extern "C" const char* moe_jax_instruction_set(int index) {
   return kernels ? kernels->name : nullptr;
 }
 
+extern "C" const char* moe_jax_instruction_set_fault(const char* name) {
+  return moe::kernels_fault(name);
+}
+
 extern "C" void moe_jax_limit_threads(int count) { moe::most_threads = count; }
 
 #pragma GCC visibility pop

@@ -34,14 +34,12 @@ struct Kernels : ProductKernels, AttentionKernels, RoutingKernels, ProbeKernels 
   void (*sum_window)(const Window& window, byte* out);  // one token's worth, in the same dtype
 };
 
-// A file in isa/ announces itself by defining one of these. The highest supported rank wins.
-struct InstructionSet {
-  InstructionSet(const Kernels& kernels, int rank, bool supported);
-};
-
 // The sets that can run here, the best first; null past the last.
 const Kernels* supported_kernels(int index);
-// Switches to the named set, or to the best for an empty name. Returns null if it cannot run here.
+// What the named set gets wrong on this processor in a quick test, or an empty string.
+const char* kernels_fault(const char* name);
+// Switches to the named set, or to the best for an empty name. Returns null if it cannot run here,
+// or if it has never run on hardware and has a fault.
 const Kernels* select_kernels(const char* name);
 const Kernels& kernels();
 

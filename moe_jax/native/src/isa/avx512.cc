@@ -1,127 +1,22 @@
 // x86-64 with AVX-512 F, BW, DQ and VL.
 #if defined(__x86_64__)
 
-// GCC 12 warns about the deliberately undefined vectors inside its own intrinsics.
-#if !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#endif
-#include <immintrin.h>
-
-#include "../kernels.h"
-
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma"))), \
-                             apply_to = function)
-#else
-#pragma GCC push_options
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma")
-#endif
+#include "x86.h"
 
 namespace moe::avx512 {
 namespace {
 
-constexpr int kLanes = 16;
-constexpr int kRegisters = 32;
-constexpr int kTileRows = 6;
+MOE_BEGIN_TARGET(MOE_AVX512)
 
-#include "../simd/vectors.h"
-
-MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-
-MOE_INLINE Words widen_halves(const void* from) {
-  return Words(_mm512_cvtepu16_epi32(load<__m256i>(from)));
-}
-MOE_INLINE Floats load_codes(const void* from) {
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
-}
-MOE_INLINE void store_halves(void* to, Words x) { store(to, _mm512_cvtepi32_epi16(__m512i(x))); }
-MOE_INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
-
-MOE_INLINE Floats load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-MOE_INLINE void store_float16(void* to, Floats x) {
-  store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-}
-
-// Stops the compiler from loading a vector again for each use.
-template <class Vector>
-MOE_INLINE void keep_in_register(Vector& x) {
-  asm("" : "+v"(x));
-}
-
-MOE_INLINE void add_pair_products(Ints& sum, Shorts a, Shorts b) {
-  const Ints products = Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-  asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(products));
-}
-
-MOE_INLINE void transpose(Floats (&x)[kLanes]) {
-  Floats y[kLanes];
-  MOE_UNROLL for (int i = 0; i < kLanes; i += 2) {
-    y[i] = _mm512_unpacklo_ps(x[i], x[i + 1]);
-    y[i + 1] = _mm512_unpackhi_ps(x[i], x[i + 1]);
-  }
-  MOE_UNROLL for (int i = 0; i < kLanes; i += 2) {
-    const int source = i / 4 * 4 + i % 4 / 2;
-    x[i] = _mm512_shuffle_ps(y[source], y[source + 2], 0x44);
-    x[i + 1] = _mm512_shuffle_ps(y[source], y[source + 2], 0xee);
-  }
-  MOE_UNROLL for (int i = 0; i < 8; ++i) {
-    const int first = i / 4 * 8 + i % 4;
-    y[first] = _mm512_shuffle_f32x4(x[first], x[first + 4], 0x88);
-    y[first + 4] = _mm512_shuffle_f32x4(x[first], x[first + 4], 0xdd);
-  }
-  MOE_UNROLL for (int i = 0; i < 8; ++i) {
-    x[i] = _mm512_shuffle_f32x4(y[i], y[i + 8], 0x88);
-    x[i + 8] = _mm512_shuffle_f32x4(y[i], y[i + 8], 0xdd);
-  }
-}
-
-template <class Vector, class Combine>
-MOE_INLINE auto reduce(Vector x, Combine combine) {
-  x = combine(x, Vector(_mm512_shuffle_f32x4(__m512(x), __m512(x), 0x4e)));
-  x = combine(x, Vector(_mm512_shuffle_f32x4(__m512(x), __m512(x), 0xb1)));
-  x = combine(x, Vector(_mm512_permute_ps(__m512(x), 0x4e)));
-  return combine(x, Vector(_mm512_permute_ps(__m512(x), 0xb1)))[0];
-}
-
+#include "avx512_vectors.h"
 #include "../simd/all.h"
 
-struct ByteMultiply {
-  MOE_INLINE static Shorts multiply(Shorts weights, Shorts codes) {
-    return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(codes)));
-  }
-  MOE_INLINE static void add(Shorts& sum, Shorts products) {
-    asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(products));
-  }
-  MOE_INLINE static unsigned nonzero_lanes(Shorts x) {
-    return _mm512_test_epi32_mask(__m512i(x), __m512i(x));
-  }
-  MOE_INLINE static Ints sum_pairs(Shorts x) {
-    return Ints(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1)));
-  }
-};
+void fill(Kernels& kernels) { fill_all<PairDot<ByteMultiply>, NibbleDot<ByteMultiply>>(kernels); }
 
-constexpr Kernels kKernels = make_kernels<PairDot<ByteMultiply>, NibbleDot<ByteMultiply>>("avx512");
+MOE_END_TARGET
 
-}  // namespace
-}  // namespace moe::avx512
-
-#if defined(__clang__)
-#pragma clang attribute pop
-#else
-#pragma GCC pop_options
-#endif
-
-namespace moe::avx512 {
-namespace {
-
-bool supported() {
-  __builtin_cpu_init();
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-}
-
-const InstructionSet registration(kKernels, /*rank=*/20, supported());
+const Registration registration({"avx512", /*rank=*/20, /*base=*/nullptr, x86::has_avx512, fill,
+                                 /*has_run_on_hardware=*/true});
 
 }  // namespace
 }  // namespace moe::avx512

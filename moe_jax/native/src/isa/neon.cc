@@ -8,19 +8,18 @@
 #include <sys/sysctl.h>
 #endif
 
-#include "../kernels.h"
-
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
-#else
-#pragma GCC push_options
-#if !defined(__ARM_FEATURE_DOTPROD)
-#pragma GCC target("arch=armv8.2-a+dotprod")  // The assembler refuses sdot on earlier versions.
-#endif
-#endif
+#include "target.h"
 
 namespace moe::neon {
 namespace {
+
+#if defined(__clang__)
+MOE_BEGIN_TARGET("dotprod")
+#elif !defined(__ARM_FEATURE_DOTPROD)
+MOE_BEGIN_TARGET("arch=armv8.2-a+dotprod")  // The assembler refuses sdot on earlier versions.
+#else
+#pragma GCC push_options
+#endif
 
 constexpr int kLanes = 4;
 constexpr int kRegisters = 32;
@@ -73,61 +72,23 @@ void add_pair_products(Ints& sum, Vector a, Vector b);
 
 #include "../simd/all.h"
 
-// sdot multiplies four columns' four codes by the same four activations, and sums exactly in int32.
-// Int4 codes stay offset by 8, as they are stored.
-template <int kBits>
-struct ByteDot {
-  static constexpr int kSteps = 8 / kBits;
-  static constexpr int kEncodedLineBytes = 4 * kSteps;
-  static constexpr bool kNeedsOffset = kBits == 4;
-  static constexpr int kShortSegment = 0;
-
-  static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
-    std::memcpy(encoded, codes, lines * kEncodedLineBytes);
-    int32_t sum = 0;
-    for (int64_t i = 0; kNeedsOffset && i < lines * kEncodedLineBytes; ++i) sum += codes[i];
-    return 8 * sum;
-  }
-
-  MOE_INLINE static Shorts expand(const byte* line, int step, int vector) {
-    const auto bytes = load<uint8x16_t>(line + vector * sizeof(Shorts));
-    return Shorts(kBits == 8 ? bytes : step ? bytes >> 4 : bytes & 15);
-  }
-
-  // Taking one lane turns the broadcast of the activations into a plain load. This is assembly
-  // because Clang before 16 hides the intrinsic unless the whole build has the extension, and
-  // volatile because GCC would otherwise move so many loads ahead that sums spill.
-  struct AddProducts {
-    MOE_INLINE void operator()(Ints& sum, Shorts weights, Shorts codes) const {
-      asm volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(weights), "w"(Ints(codes)[0]));
-    }
-  };
-
-  template <class Tile>
-  MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
-                                    typename Tile::template Grid<Ints>& sums) {
-    const int64_t end = tile.offset + lines * kEncodedLineBytes;
-    do {
-      tile.template add_line<Ints>(sums, AddProducts{});
-    } while (tile.offset != end);
+// Taking one lane turns the broadcast of the activations into a plain load. This is assembly
+// because Clang before 16 hides the intrinsic unless the whole build has the extension, and
+// volatile because GCC would otherwise move so many loads ahead that sums spill.
+struct AddByteProducts {
+  static constexpr bool kIsUnsigned = false;
+  MOE_INLINE void operator()(Ints& sum, Shorts weights, Shorts codes) const {
+    asm volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(weights), "w"(Ints(codes)[0]));
   }
 };
 
-constexpr Kernels kKernels = make_kernels<ByteDot<8>, ByteDot<4>>("neon");
+void fill(Kernels& kernels) {
+  fill_all<ByteDot<8, AddByteProducts>, ByteDot<4, AddByteProducts>>(kernels);
+}
 
-}  // namespace
-}  // namespace moe::neon
+MOE_END_TARGET
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#else
-#pragma GCC pop_options
-#endif
-
-namespace moe::neon {
-namespace {
-
-bool supported() {
+bool is_supported() {
 #if defined(__linux__)
   constexpr unsigned long kDotProduct = 1 << 20;  // HWCAP_ASIMDDP, which old headers lack
   return getauxval(AT_HWCAP) & kDotProduct;
@@ -140,7 +101,8 @@ bool supported() {
 #endif
 }
 
-const InstructionSet registration(kKernels, /*rank=*/10, supported());
+const Registration registration({"neon", /*rank=*/10, /*base=*/nullptr, is_supported, fill,
+                                 /*has_run_on_hardware=*/false});
 
 }  // namespace
 }  // namespace moe::neon

@@ -1,5 +1,5 @@
 // Any little-endian processor: 128-bit compiler vectors, which become SSE2, NEON or plain code.
-#include "../kernels.h"
+#include "../instruction_sets.h"
 
 namespace moe::portable {
 namespace {
@@ -68,8 +68,10 @@ MOE_INLINE auto reduce(Vector x, Combine combine) {
 
 #include "../simd/all.h"
 
-constexpr Kernels kKernels = make_kernels<WideningDot<8>, WideningDot<4>>("portable");
-const InstructionSet registration(kKernels, /*rank=*/0, /*supported=*/true);
+void fill(Kernels& kernels) { fill_all<WideningDot<8>, WideningDot<4>>(kernels); }
+
+const Registration registration({"portable", /*rank=*/0, /*base=*/nullptr, [] { return true; },
+                                 fill, /*has_run_on_hardware=*/true});
 
 }  // namespace
 }  // namespace moe::portable

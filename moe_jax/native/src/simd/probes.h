@@ -3,7 +3,7 @@
 // The compiler must assume that `x` is read and changed here, so it cannot hoist or drop its uses.
 template <class Vector>
 MOE_INLINE void disguise(Vector& x) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(MOE_MODELS)
   asm volatile("" : "+v"(x));
 #elif defined(__aarch64__)
   asm volatile("" : "+w"(x));

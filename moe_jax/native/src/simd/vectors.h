@@ -3,8 +3,13 @@
 // primitives, and then includes all.h.
 
 #define MOE_INLINE inline __attribute__((always_inline))
+#if defined(MOE_MODELS)  // These need to compile quickly, not to run quickly.
+#define MOE_UNROLL
+#define MOE_UNROLL_TWICE
+#else
 #define MOE_UNROLL _Pragma("GCC unroll 16")
 #define MOE_UNROLL_TWICE _Pragma("GCC unroll 2")
+#endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

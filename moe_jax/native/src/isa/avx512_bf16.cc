@@ -1,0 +1,25 @@
+// AVX-512 with VNNI and BF16: Cooper Lake, and AMD from Zen 4 on.
+#if defined(__x86_64__)
+
+#include "x86.h"
+
+namespace moe::avx512_bf16 {
+namespace {
+
+MOE_BEGIN_TARGET(MOE_AVX512)
+
+#include "avx512_vectors.h"
+#include "../simd/all.h"
+
+void fill(Kernels&) {}
+
+MOE_END_TARGET
+
+const Registration registration({"avx512_bf16", /*rank=*/22, /*base=*/"avx512_vnni",
+                                 x86::has_avx512_bf16, fill,
+                                 /*has_run_on_hardware=*/false});
+
+}  // namespace
+}  // namespace moe::avx512_bf16
+
+#endif

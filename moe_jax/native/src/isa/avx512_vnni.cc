@@ -1,0 +1,27 @@
+// AVX-512 with VNNI: Cascade Lake and Ice Lake.
+#if defined(__x86_64__)
+
+#include "x86.h"
+
+namespace moe::avx512_vnni {
+namespace {
+
+MOE_BEGIN_TARGET(MOE_AVX512)
+
+#include "avx512_vectors.h"
+#include "../simd/all.h"
+
+void fill(Kernels& kernels) {
+  fill_integers<ByteDot<8, AddByteProducts>, ByteDot<4, AddByteProducts>>(kernels);
+}
+
+MOE_END_TARGET
+
+const Registration registration({"avx512_vnni", /*rank=*/21, /*base=*/"avx512",
+                                 x86::has_avx512_vnni, fill,
+                                 /*has_run_on_hardware=*/false});
+
+}  // namespace
+}  // namespace moe::avx512_vnni
+
+#endif
