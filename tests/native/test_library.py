@@ -53,7 +53,9 @@ def test_every_instruction_set_gives_the_known_answers():
     assert not any(map(library.fault, library.instruction_sets()))
 
 
-@pytest.mark.parametrize(("instruction", "fallback"), [("vpdpbusd", "avx512")])
+@pytest.mark.parametrize(
+    ("instruction", "fallback"), [("vpdpbusd", "avx512"), ("tdpbssd", "avx512_bf16")]
+)
 def test_a_wrong_kernel_is_passed_over(instruction, fallback, tmp_path, monkeypatch, caplog):
     if not hasattr(ctypes.CDLL(str(library.path())), "moe_jax_break_model"):
         pytest.skip("needs the software models, which `make asan` builds")

@@ -37,7 +37,7 @@ bool multiplies_integers(const Kernels& kernels, const Kernels& trusted) {
       // Groups long enough for AMX, with one tile of rows and with two.
       {{1, 47}, 192, 48, 128, DType::kFloat32},
       // A group that takes two passes.
-      {{19}, kPassLines * 32 / kBits + 64, 16, 4096, DType::kBFloat16},
+      {{1, 19}, kPassLines * 32 / kBits + 64, 16, 4096, DType::kBFloat16},
   };
   return std::all_of(std::begin(problems), std::end(problems), [&](const IntegerProblem& problem) {
     return multiplies({kernels, trusted}, kBits, problem);

@@ -11,8 +11,12 @@ MOE_BEGIN_TARGET(MOE_AVX512)
 #include "avx512_vectors.h"
 #include "amx_tiles.h"
 #include "../simd/all.h"
+#include "../simd/amx_integer_product.h"
 
-void fill(Kernels&) {}
+void fill(Kernels& kernels) {
+  AmxProduct<ByteDot<8, AddByteProducts>>::replace(kernels.int8);
+  AmxProduct<ByteDot<4, AddByteProducts>>::replace(kernels.int4);
+}
 
 MOE_END_TARGET
 
