@@ -22,7 +22,7 @@ _ROWS_PER_TILE = 192
 # Decode wants long runs of memory, the more so from row-major floats; prefill wants small tasks.
 _INTEGER_COLUMNS = {"decode": 256, "prefill": 64}
 _FLOAT_COLUMNS = {"decode": 1024, "prefill": 256}
-_ATTENTION_TILES = {"rows": 96, "keys": 96}
+_ATTENTION_ROWS = 96
 
 
 def phase(rows: int, w: Weight | None = None) -> str:
@@ -242,7 +242,7 @@ def _attention(
         kv_heads=math.prod(values.shape[2:-1]),  # A latent cache has no axis for its one head.
         scale=np.float32(scale),
         **mask,
-        **{tile: _tile(tiles, tile, default) for tile, default in _ATTENTION_TILES.items()},
+        rows=_tile(tiles, "rows", _ATTENTION_ROWS),
     )
 
 

@@ -1,6 +1,6 @@
 #include "attention_core.h"
 
-#include <atomic>
+#include <deque>
 
 #include "attention_state.h"
 
@@ -10,10 +10,13 @@ namespace {
 constexpr int64_t kTasksPerThread = 4;
 // A split packs the queries again and starts with nothing prefetched. Short ones are worth that
 // to occupy every thread, but only long ones to even out the threads' loads.
-constexpr int64_t kFewestKeysPerSplit = 64;
 constexpr int64_t kKeysPerSpareSplit = 256;
 // More tasks than this are handed out in runs, each of which allocates once.
 constexpr int64_t kRunsPerThread = 64;
+// Stretches double in length with the position, so that a long sequence has few to keep and merge.
+constexpr int64_t kFewestBlocksPerStretch = 2;
+constexpr int64_t kStretchesPerDoubling = 8;
+
 }  // namespace
 
 Attention::Attention(Call& call, Mask mask)
@@ -28,12 +31,13 @@ Attention::Attention(Call& call, Mask mask)
       page_size_(values_.dim(1)),
       kv_heads_(call.integer("kv_heads")),
       tile_rows_(call.integer("rows")),
-      tile_keys_(round_up(call.integer("keys"), kPanel)),
+      // In decode a block of every head, and the next, must fit in L2.
+      block_keys_(kv_heads_ > 1 ? kKeyTile : 2 * kKeyTile),
       scale_(call.real("scale")) {
   require(pages_ > 0 && page_size_ > 0 && kv_heads_ > 0 && query_heads_ > 0 &&
               query_heads_ % kv_heads_ == 0,
           "the cache or the heads have impossible sizes");
-  require(tile_rows_ > 0 && tile_keys_ > 0, "tile sizes must be positive");
+  require(tile_rows_ > 0, "tile sizes must be positive");
   require(mask.stride > 0 && mask.block > 0, "the block and the stride must be positive");
   sharing_ = query_heads_ / kv_heads_;
   const int64_t vectors = pages_ * page_size_ * kv_heads_;
@@ -89,15 +93,53 @@ std::vector<QueryTile> Attention::tile_sequences(Call& call) const {
   return tiles;
 }
 
-void Attention::run(const std::vector<QueryTile>& tiles, Splitting splitting,
-                    const Observer& observe) const {
-  const auto whole = [&](const QueryTile& tile) -> Task {
-    return {&tile, mask_.begin(tile, 0), mask_.end(tile, tile.tokens - 1)};
+int64_t Attention::end_of_stretch(int64_t key) const {
+  int64_t length = kFewestBlocksPerStretch * block_keys_;
+  while (key >= 2 * kStretchesPerDoubling * length) length *= 2;
+  return round_up(key + 1, length);
+}
+
+Attention::Task Attention::whole(const QueryTile& tile) const {
+  const int64_t begin = mask_.begin(tile, 0) / block_keys_ * block_keys_;
+  return {&tile, begin, mask_.end(tile, tile.tokens - 1), 0};
+}
+
+// Appends about `wanted` tasks of equal length. Returns how many partials they need.
+int64_t Attention::split(const QueryTile& tile, int64_t wanted, std::vector<Task>& tasks) const {
+  const auto [_, begin, end, none] = tasks.emplace_back(whole(tile));
+  int64_t partials = 1, made = 1;
+  for (int64_t key = end_of_stretch(begin), next; key < end && wanted > 1; key = next) {
+    next = std::min(end_of_stretch(key), end);
+    if (((key + next) / 2 - begin) * wanted >= (end - begin) * made) {
+      tasks.back().key_end = key;
+      tasks.push_back({&tile, key, end, partials});
+      ++made;
+    }
+    partials += made > 1;
+  }
+  return partials;
+}
+
+void Attention::reserve(const QueryTile& tile, int64_t partials, bool keeps_logits,
+                        Progress& progress) const {
+  const int64_t rows = tile.tokens * sharing_;
+  progress.rows = tile.heads * padded_rows(rows);
+  // The extra panel keeps the rows of a tile in different sets of the processor's cache.
+  progress.stride = round_up(value_width_, kValuePadding) + kPanel;
+  progress.partials = partials;
+  progress.memory.resize(partials * progress.partial_floats());
+  if (keeps_logits) {
+    progress.logits.resize(tile.heads * rows * round_up(whole(tile).key_end, block_keys_));
+  }
+}
+
+void Attention::run(const std::vector<QueryTile>& tiles, const Observer& observe) const {
+  const auto keys = [&](const QueryTile& tile) {
+    const Task task = whole(tile);
+    return task.key_end - task.key_begin;
   };
   const auto work = [&](const QueryTile& tile) {
-    const Task task = whole(tile);
-    const double keys = splitting == Splitting::kEvenly ? 1 : task.key_end - task.key_begin;
-    return keys * tile.tokens * tile.heads;
+    return double(keys(tile)) * tile.tokens * tile.heads;
   };
   const int64_t threads = pool_.threads();
   double total = 0;
@@ -108,46 +150,33 @@ void Attention::run(const std::vector<QueryTile>& tiles, Splitting splitting,
   }
 
   // Any tile that is too large a share of the work is split along the keys. Whichever thread ends
-  // the last of its splits merges them.
-  struct Job {
-    Task task;
-    int64_t splits, first_partial, partial;
-  };
-  std::vector<Job> jobs;
-  int64_t split_count = 0;
-  jobs.reserve(tiles.size());
+  // the last of its tasks finishes it.
+  std::vector<Task> tasks;
+  std::deque<Progress> of_split_tiles;
+  std::vector<Progress*> shared;  // for each task; null unless its tile is split
   for (const QueryTile& tile : tiles) {
-    const auto [_, begin, end] = whole(tile);
     const int64_t shares = std::ceil(work(tile) * kTasksPerThread * threads / std::max(total, 1.0));
-    const int64_t each = std::max<int64_t>((end - begin) / kKeysPerSpareSplit / threads, 1);
-    const int64_t splits = std::min({shares, each * threads, (end - begin) / kFewestKeysPerSplit});
-    if (splits <= 1) {
-      jobs.push_back({{&tile, begin, end}, 1, 0, 0});
-      continue;
+    const int64_t each = std::max<int64_t>(keys(tile) / kKeysPerSpareSplit / threads, 1);
+    const int64_t partials = split(tile, threads > 1 ? std::min(shares, each * threads) : 1, tasks);
+    Progress* progress = partials > 1 ? &of_split_tiles.emplace_back() : nullptr;
+    if (progress) {
+      reserve(tile, partials, bool(observe), *progress);
+      progress->unfinished_tasks = tasks.size() - shared.size();
     }
-    const int64_t panels = ceil_div(end - begin, kPanel), first_partial = split_count;
-    for (int64_t split = 0; split < splits; ++split) {
-      const Task task{&tile, begin + panels * split / splits * kPanel,
-                      std::min(end, begin + panels * (split + 1) / splits * kPanel)};
-      jobs.push_back({task, splits, first_partial, split_count++});
-    }
+    shared.resize(tasks.size(), progress);
   }
 
-  std::vector<Partial> partials(split_count);
-  std::vector<std::atomic<int64_t>> ended(split_count);
-  const int64_t count = jobs.size(), runs = std::min(count, kRunsPerThread * threads);
+  const int64_t count = tasks.size(), runs = std::min(count, kRunsPerThread * threads);
   pool_.for_each(runs, [&](int64_t run) {
     Workspace space;
-    Partial unsplit;
+    Progress own;
     for (int64_t index = count * run / runs; index < count * (run + 1) / runs; ++index) {
-      const Job& job = jobs[index];
-      const bool is_split = job.splits > 1;
-      attend(job.task, bool(observe), space, is_split ? partials[job.partial] : unsplit);
-      if (is_split && ++ended[job.first_partial] < job.splits) continue;
-      for (int64_t head = 0; head < job.task.tile->heads; ++head) {
-        finish(head, is_split ? &partials[job.first_partial] : &unsplit, job.splits, observe,
-               space);
-      }
+      const Task& task = tasks[index];
+      Progress& progress = shared[index] ? *shared[index] : own;
+      if (!shared[index]) reserve(*task.tile, 1, bool(observe), own);
+      attend(task, progress, space);
+      if (shared[index] && --progress.unfinished_tasks > 0) continue;
+      finish(*task.tile, progress, observe, space);
     }
   });
   const int64_t used = used_tokens * query_heads_;
@@ -160,71 +189,49 @@ int64_t Attention::global_row(const QueryTile& tile, int64_t head, int64_t token
   return (tile.first_token + token) * query_heads_ + (tile.first_head + head) * sharing_;
 }
 
-// Merges one row of a tile's splits by log-sum-exp, into the sums of the first.
-Softmax Attention::merge(const Partial* partials, int64_t splits, int64_t row) const {
-  if (splits == 1) return {partials->softmax.max[row], partials->softmax.sum[row]};
-  Softmax total;
-  for (int64_t s = 0; s < splits; ++s)
-    total.max = std::max(total.max, partials[s].softmax.max[row]);
-  const int64_t width = round_up(value_width_, kValuePadding);
-  float* merged = partials->sums[row];
-  for (int64_t s = 0; s < splits; ++s) {
-    const float own = partials[s].softmax.max[row];
-    const float share = own == total.max ? 1 : std::exp(own - total.max);
-    total.sum += share * partials[s].softmax.sum[row];
-    if (s > 0) {
-      simd_.add_scaled(partials[s].sums[row], share, width, merged);
-    } else if (share != 1) {
-      for (int64_t i = 0; i < width; ++i) merged[i] *= share;
-    }
+// Merges a tile's partials, and writes its results.
+void Attention::finish(const QueryTile& tile, const Progress& progress, const Observer& observe,
+                       Workspace& space) const {
+  const Partial merged = progress.partial(0);
+  for (int64_t index = 1; index < progress.partials; ++index) {
+    simd_.merge_partials(progress.partial(index), value_width_, merged);
   }
-  return total;
-}
-
-// Writes the results of one head of a tile.
-void Attention::finish(int64_t head, const Partial* partials, int64_t splits,
-                       const Observer& observe, Workspace& space) const {
-  const QueryTile& tile = *partials->task.tile;
   space.totals.resize(sharing_);
-  int64_t row = head * padded_rows(tile.tokens * sharing_);
-  for (int64_t token = 0; token < tile.tokens; ++token) {
-    int64_t target = global_row(tile, head, token);
-    const bool has_keys = mask_.end(tile, token) > mask_.begin(tile, token);
-    for (Softmax& total : space.totals) {
-      total = merge(partials, splits, row);
-      // A sum of zero is right only without keys. Otherwise every logit was -inf.
-      if (has_keys && total.sum == 0) total.sum = std::numeric_limits<float>::quiet_NaN();
-      byte* out = out_.at(target * value_width_);
-      if (total.sum == 0) {
-        std::fill_n(out, value_width_ * out_.item_bytes, byte{0});
-      } else {
-        simd_.write_sums(partials->sums[row], 1 / total.sum, values_.dtype, value_width_,
-                         out_.dtype, out);
+  for (int64_t head = 0; head < tile.heads; ++head) {
+    int64_t row = head * padded_rows(tile.tokens * sharing_);
+    for (int64_t token = 0; token < tile.tokens; ++token) {
+      int64_t target = global_row(tile, head, token);
+      const bool has_keys = mask_.end(tile, token) > mask_.begin(tile, token);
+      for (Softmax& total : space.totals) {
+        total = {merged.softmax.max[row], merged.softmax.sum[row]};
+        // A sum of zero is right only without keys. Otherwise every logit was -inf.
+        if (has_keys && total.sum == 0) total.sum = std::numeric_limits<float>::quiet_NaN();
+        simd_.write_sums(merged.sums[row], has_keys ? 1 / total.sum : 0, values_.dtype,
+                         value_width_, out_.dtype, out_.at(target * value_width_));
+        lse_[target] = total.max + std::log(total.sum);
+        ++row, ++target;
       }
-      lse_[target] = total.max + std::log(total.sum);
-      ++row, ++target;
+      if (!observe) continue;
+      observe({tile.first_token + token, tile.first_head + head, tile.first_position + token,
+               key_weights(tile, head, token, progress.logits.get(), space),
+               mask_.end(tile, token)});
     }
-    if (!observe) continue;
-    const int64_t keys = round_up(partials[splits - 1].task.key_end, kPanel);
-    std::fill_n(space.weights.resize(keys), keys, 0.0f);
-    for (int64_t s = 0; s < splits; ++s) add_weights(partials[s], head, token, space);
-    observe({tile.first_token + token, tile.first_head + head, tile.first_position + token,
-             space.weights.get(), mask_.end(tile, token)});
   }
 }
 
-// Turns the logits that a task kept for one query into probabilities, summed over its heads.
-void Attention::add_weights(const Partial& partial, int64_t head, int64_t token,
-                            Workspace& space) const {
-  const Task& task = partial.task;
-  const int64_t block = keys_per_block(*task.tile);
-  const int64_t step = task.tile->heads * task.tile->tokens * sharing_ * block;
-  int64_t offset = (head * task.tile->tokens + token) * sharing_ * block;
-  for (int64_t first = task.key_begin; first < task.key_end; first += block, offset += step) {
-    simd_.sum_probabilities({partial.logits.get() + offset, sharing_, block}, step,
-                            space.totals.data(), std::min(block, task.key_end - first),
-                            space.weights.get() + first);
+// Turns the logits that were kept for one query into probabilities, summed over its heads.
+const float* Attention::key_weights(const QueryTile& tile, int64_t head, int64_t token,
+                                    float* logits, Workspace& space) const {
+  const int64_t keys = mask_.end(tile, token), padded = round_up(keys, kPanel);
+  const int64_t step = tile.heads * tile.tokens * sharing_ * block_keys_;
+  float* weights = space.weights.resize(padded);
+  std::fill_n(weights, padded, 0.0f);
+  for (int64_t first = 0, offset = (head * tile.tokens + token) * sharing_ * block_keys_;
+       first < keys; first += block_keys_, offset += step) {
+    simd_.sum_probabilities({logits + offset, sharing_, block_keys_}, step, space.totals.data(),
+                            std::min(block_keys_, keys - first), weights + first);
   }
+  return weights;
 }
 
 }  // namespace moe

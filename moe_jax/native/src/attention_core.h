@@ -1,6 +1,10 @@
 // Attention over a paged cache with an online softmax, for every op that attends. An op says which
 // queries see which keys. A key may come in several parts, whose scores add up: MLA is one
 // key/value head with keys (latent, rope) and the latent as its value.
+//
+// A query's result has the same bits however the work is cut up, because its keys are grouped by
+// their positions alone: into blocks, which one online softmax takes in turn, and the blocks into
+// stretches, which each start afresh and are merged in order. Threads share out whole stretches.
 #pragma once
 
 #include <functional>
@@ -47,10 +51,6 @@ struct KeyWeights {
 class Attention {
  public:
   using Observer = std::function<void(const KeyWeights&)>;
-  enum class Splitting {
-    kByLength,
-    kEvenly,  // so that no tile's rounding depends on another's length
-  };
 
   // Takes the results out and lse, and the operands values, then queries and keys for each part.
   // Int8 values are also the first part's keys, and are followed by a scale for each vector.
@@ -65,8 +65,7 @@ class Attention {
 
   // The tiles cover the first tokens; the rest are padding. `observe` is called from any thread,
   // and needs a mask without a window.
-  void run(const std::vector<QueryTile>& tiles, Splitting splitting,
-           const Observer& observe = nullptr) const;
+  void run(const std::vector<QueryTile>& tiles, const Observer& observe = nullptr) const;
 
  private:
   struct Cache {
@@ -79,32 +78,38 @@ class Attention {
   };
   struct Task {
     const QueryTile* tile;
-    int64_t key_begin, key_end;
+    int64_t key_begin, key_end;  // `key_begin` starts a block
+    int64_t first_partial;       // 0 for a tile's first task, which merges its stretches as it goes
   };
-  struct Partial;
+  struct Progress;
   struct Workspace;
 
-  int64_t keys_per_block(const QueryTile& tile) const;
+  int64_t end_of_stretch(int64_t key) const;
+  Task whole(const QueryTile& tile) const;
+  int64_t split(const QueryTile& tile, int64_t wanted, std::vector<Task>& tasks) const;
+  void reserve(const QueryTile& tile, int64_t partials, bool keeps_logits,
+               Progress& progress) const;
   int64_t global_row(const QueryTile& tile, int64_t head, int64_t token) const;
   void find_slots(const QueryTile& tile, int64_t first, int64_t count, int64_t* slots) const;
   CacheRows cache_rows(const Cache& cache, int64_t head, const int64_t* slots) const;
   Upcoming find_spans(const QueryTile& tile, const int64_t* slots, int64_t count,
                       Workspace& space) const;
   void load_queries(const QueryTile& tile, Workspace& space) const;
-  void start(const Task& task, Partial& partial) const;
   Scores mask_block(const QueryTile& tile, int64_t first, int64_t count, Workspace& space) const;
-  void attend(const Task& task, bool keeps_logits, Workspace& space, Partial& partial) const;
-  Softmax merge(const Partial* partials, int64_t splits, int64_t row) const;
-  void finish(int64_t head, const Partial* partials, int64_t splits, const Observer& observe,
+  void attend_block(const Task& task, int64_t first, const Partial& partial, float* logits,
+                    Workspace& space) const;
+  void attend(const Task& task, const Progress& progress, Workspace& space) const;
+  void finish(const QueryTile& tile, const Progress& progress, const Observer& observe,
               Workspace& space) const;
-  void add_weights(const Partial& partial, int64_t head, int64_t token, Workspace& space) const;
+  const float* key_weights(const QueryTile& tile, int64_t head, int64_t token, float* logits,
+                           Workspace& space) const;
 
   const Kernels& simd_ = kernels();
   const Pool& pool_;
   const Mask mask_;
   const Array out_, values_;
   const int64_t tokens_, query_heads_, value_width_, pages_, page_size_, kv_heads_;
-  const int64_t tile_rows_, tile_keys_;
+  const int64_t tile_rows_, block_keys_;
   const float scale_;
   int64_t sharing_;        // query heads per key/value head
   int64_t key_width_ = 0;  // of all parts, each rounded up to kKeyPadding

@@ -1,6 +1,8 @@
 // The memory that attention's tasks work in.
 #pragma once
 
+#include <atomic>
+
 #include "attention_core.h"
 
 namespace moe {
@@ -21,19 +23,29 @@ class Reused {
   int64_t capacity_ = 0;
 };
 
-// A task's running state: for each key/value head, a padded row per token and query head.
-struct Attention::Partial {
-  Task task;
+// What a tile's tasks have worked out. A partial has a padded row for each key/value head, token
+// and query head. The first holds the first task's stretches, and each other one later stretch.
+struct Attention::Progress {
+  int64_t rows, stride, partials;
   Reused<float> memory;
-  RunningSoftmax softmax;
-  Rows sums;
   // For an observer, [block][row][key], so that the keys are multiplied only once. Probabilities
   // would save an exponential, but each block's have their own scale, which breaks ties.
   Reused<float> logits;
+  std::atomic<int64_t> unfinished_tasks;
+
+  int64_t partial_floats() const { return round_up(rows * (stride + 3), kPanel); }
+  Partial partial_at(float* sums) const {
+    float* softmax = sums + rows * stride;
+    return {{/*max=*/softmax + rows, /*sum=*/softmax, /*decay=*/softmax + 2 * rows},
+            {sums, rows, stride}};
+  }
+  Partial partial(int64_t index) const {
+    return partial_at(memory.get() + index * partial_floats());
+  }
 };
 
 struct Attention::Workspace {
-  Reused<float> queries, scores, scales, panel, weights;
+  Reused<float> queries, scores, scales, panel, weights, stretch;
   Reused<int64_t> slots;
   Reused<int32_t> bounds;
   Reused<Span> spans;

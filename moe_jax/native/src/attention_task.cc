@@ -6,10 +6,10 @@
 namespace moe {
 namespace {
 
-// Few query rows are limited by memory: short blocks keep every head's share of them in L1.
-constexpr int64_t kStreamedKeys = 32;
-// One token's many rows also wait for memory: a block of every head, and the next, must fit in L2.
-constexpr int64_t kDecodedKeys = 48;
+void clear(const Partial& partial) {
+  std::fill(partial.sums.data, partial.softmax.max, 0.0f);
+  std::fill_n(partial.softmax.max, partial.sums.count, -kInfinity);
+}
 
 // The kernels would fetch a first block out of order, a little of each row at a time.
 void prefetch_all(const Upcoming& upcoming) {
@@ -22,11 +22,6 @@ void prefetch_all(const Upcoming& upcoming) {
 }
 
 }  // namespace
-
-int64_t Attention::keys_per_block(const QueryTile& tile) const {
-  if (tile.tokens * sharing_ < kManyRows) return kStreamedKeys;
-  return tile.tokens == 1 && kv_heads_ > 1 ? std::min(tile_keys_, kDecodedKeys) : tile_keys_;
-}
 
 // The slots of keys [first, first + count). Those past the tile's last key repeat it.
 void Attention::find_slots(const QueryTile& tile, int64_t first, int64_t count,
@@ -88,19 +83,6 @@ void Attention::load_queries(const QueryTile& tile, Workspace& space) const {
   }
 }
 
-void Attention::start(const Task& task, Partial& partial) const {
-  const int64_t rows = task.tile->heads * padded_rows(task.tile->tokens * sharing_);
-  // The extra panel keeps the rows of a tile in different sets of the processor's cache.
-  const int64_t stride = round_up(value_width_, kValuePadding) + kPanel;
-  float* sums = partial.memory.resize(rows * (stride + 3));
-  float* softmax = sums + rows * stride;
-  partial.task = task;
-  partial.sums = {sums, rows, stride};
-  partial.softmax = {/*max=*/softmax + rows, /*sum=*/softmax, /*decay=*/softmax + 2 * rows};
-  std::fill(sums, partial.softmax.max, 0.0f);
-  std::fill_n(partial.softmax.max, rows, -kInfinity);
-}
-
 // Room for the scores of keys [first, first + count), with the range that each row sees.
 Scores Attention::mask_block(const QueryTile& tile, int64_t first, int64_t count,
                              Workspace& space) const {
@@ -116,65 +98,72 @@ Scores Attention::mask_block(const QueryTile& tile, int64_t first, int64_t count
               std::clamp<int64_t>(mask_.end(tile, token) - first, 0, count));
     row = next;
   }
-  const int64_t capacity = round_up(count, kPanel) + kPanel;
-  return {space.scores.resize(padded * capacity), rows, count, capacity, begins, ends};
+  return {space.scores.resize(padded * block_keys_), rows, count, block_keys_, begins, ends};
 }
 
-void Attention::attend(const Task& task, bool keeps_logits, Workspace& space,
-                       Partial& partial) const {
+// Takes the block from key `first` on, and prefetches the next. `logits` may be null.
+void Attention::attend_block(const Task& task, int64_t first, const Partial& partial, float* logits,
+                             Workspace& space) const {
   const QueryTile& tile = *task.tile;
   const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
-  const int64_t block = std::min(keys_per_block(tile), task.key_end - task.key_begin);
-  start(task, partial);
-  if (block <= 0) return;
-  load_queries(tile, space);
-  const int64_t kept_stride = keys_per_block(tile);
-  const int64_t blocks = ceil_div(task.key_end - task.key_begin, block);
-  float* kept =
-      keeps_logits ? partial.logits.resize(blocks * tile.heads * rows * kept_stride) : nullptr;
-  float* panel = rows < kManyRows ? nullptr : space.panel.resize(block * kValuePadding);
-  float* scales = scales_ ? space.scales.resize(block + kPanel) : nullptr;
-  int64_t* slots = space.slots.resize(2 * block + kPanel);
-
-  for (int64_t first = task.key_begin; first < task.key_end; first += block) {
-    const int64_t count = std::min(block, task.key_end - first);
-    const int64_t next_count = std::min(block, task.key_end - first - count);
-    find_slots(tile, first, count + next_count + kPanel, slots);
-    if (first == task.key_begin) prefetch_all(find_spans(tile, slots, count, space));
-    for (int64_t i = 0; scales && i < round_up(count, kPanel); ++i) {
-      scales[i] = scales_[slots[i]];
-      if (i < next_count) __builtin_prefetch(scales_ + slots[count + i]);
-    }
-    // Each product prefetches a share of the next block that matches its share of the work.
-    Upcoming upcoming = find_spans(tile, slots + count, next_count, space);
-    int64_t pieces = upcoming.pieces;
-    const float rate =
-        float(pieces) / std::max<int64_t>(tile.heads * (key_width_ + value_width_), 1);
-    const auto share = [&](int64_t width) -> Upcoming& {
-      upcoming.pieces = std::min<int64_t>(width * rate + 0.999f, pieces);
-      pieces -= upcoming.pieces;
-      return upcoming;
-    };
-    const Scores scores = mask_block(tile, first, count, space);
-    const float* queries = space.queries.get();
-    for (int64_t head = 0, top = 0; head < tile.heads; ++head, top += padded) {
-      for (const Part& part : parts_) {
-        const bool is_first = &part == &parts_.front();
-        const int64_t width = round_up(part.keys.width, kKeyPadding);
-        simd_.score_keys(queries, cache_rows(part.keys, tile.first_head + head, slots), !is_first,
-                         share(width), scores);
-        if (scales && is_first) simd_.scale_scores(scales, scores);
-        queries += padded * width;
-      }
-      if (kept) simd_.copy_scores(scores, {kept, rows, kept_stride}), kept += rows * kept_stride;
-      const auto [max, sum, decay] = partial.softmax;
-      simd_.fold_scores(scores, {max + top, sum + top, decay + top});
-      if (scales) simd_.scale_scores(scales, scores);
-      simd_.sum_values(scores, decay + top,
-                       cache_rows(caches_.back(), tile.first_head + head, slots),
-                       share(value_width_), panel, {partial.sums[top], rows, partial.sums.stride});
-    }
+  const int64_t count = std::min(block_keys_, task.key_end - first);
+  const int64_t next_count = std::min(block_keys_, task.key_end - first - count);
+  float* panel = rows < kManyRows ? nullptr : space.panel.resize(block_keys_ * kValuePadding);
+  float* scales = scales_ ? space.scales.resize(block_keys_) : nullptr;
+  int64_t* slots = space.slots.resize(2 * block_keys_);
+  find_slots(tile, first, block_keys_ + next_count, slots);
+  if (first == task.key_begin) prefetch_all(find_spans(tile, slots, count, space));
+  for (int64_t i = 0; scales && i < round_up(count, kPanel); ++i) {
+    scales[i] = scales_[slots[i]];
+    if (i < next_count) __builtin_prefetch(scales_ + slots[count + i]);
   }
+  // Each product prefetches a share of the next block that matches its share of the work.
+  Upcoming upcoming = find_spans(tile, slots + count, next_count, space);
+  int64_t pieces = upcoming.pieces;
+  const float rate = float(pieces) / std::max<int64_t>(tile.heads * (key_width_ + value_width_), 1);
+  const auto share = [&](int64_t width) -> Upcoming& {
+    upcoming.pieces = std::min<int64_t>(width * rate + 0.999f, pieces);
+    pieces -= upcoming.pieces;
+    return upcoming;
+  };
+  const Scores scores = mask_block(tile, first, count, space);
+  const float* queries = space.queries.get();
+  for (int64_t head = 0, top = 0; head < tile.heads; ++head, top += padded) {
+    for (const Part& part : parts_) {
+      const bool is_first = &part == &parts_.front();
+      const int64_t width = round_up(part.keys.width, kKeyPadding);
+      simd_.score_keys(queries, cache_rows(part.keys, tile.first_head + head, slots), !is_first,
+                       share(width), scores);
+      if (scales && is_first) simd_.scale_scores(scales, scores);
+      queries += padded * width;
+    }
+    if (logits) {
+      const int64_t offset = (first * tile.heads + head * block_keys_) * rows;
+      simd_.copy_scores(scores, {logits + offset, rows, block_keys_});
+    }
+    const auto [max, sum, decay] = partial.softmax;
+    simd_.fold_scores(scores, {max + top, sum + top, decay + top});
+    if (scales) simd_.scale_scores(scales, scores);
+    simd_.sum_values(scores, decay + top, cache_rows(caches_.back(), tile.first_head + head, slots),
+                     share(value_width_), panel, {partial.sums[top], rows, partial.sums.stride});
+  }
+}
+
+void Attention::attend(const Task& task, const Progress& progress, Workspace& space) const {
+  load_queries(*task.tile, space);
+  int64_t key = task.key_begin, index = task.first_partial;
+  do {
+    const bool merges = task.first_partial == 0 && key > task.key_begin;
+    const Partial partial =
+        merges ? progress.partial_at(space.stretch.resize(progress.partial_floats()))
+               : progress.partial(index++);
+    clear(partial);
+    for (const int64_t end = std::min(end_of_stretch(key), task.key_end); key < end;
+         key += block_keys_) {
+      attend_block(task, key, partial, progress.logits.get(), space);
+    }
+    if (merges) simd_.merge_partials(partial, value_width_, progress.partial(0));
+  } while (key < task.key_end);
 }
 
 }  // namespace moe

@@ -75,7 +75,7 @@ def _ffn_candidates(*operands: Any, **options: Any) -> list[Tiles]:
 
 
 def _attention_candidates(*operands: Any, **options: Any) -> list[Tiles]:
-    return tile_grid(rows=(48, 192), keys=(48, 192))
+    return tile_grid(rows=(48, 192))
 
 
 _KERNELS = {

@@ -8,13 +8,15 @@ namespace moe {
 // Scratch rows are padded to whole multiples of these, which suit every instruction set.
 constexpr int64_t kKeyPadding = 2 * kPanel;
 constexpr int64_t kValuePadding = 4 * kPanel;
+// A block has room for a multiple of this many keys, which is whole tiles in every instruction set.
+constexpr int64_t kKeyTile = 3 * kPanel;
 
 constexpr int64_t padded_rows(int64_t rows) {
   return rows < kManyRows ? rows : round_up(rows, kPanel);
 }
 
-// Vectors of `width` values, of which number i starts at data + slots[i] * stride. After the last
-// of the slots come kPanel more that can be read, so tiles need no edge case.
+// Vectors of `width` values, of which number i starts at data + slots[i] * stride. The slots go on
+// to the end of a block, or for queries of a panel, so tiles need no edge case.
 struct CacheRows {
   const byte* data;
   DType dtype;
@@ -38,7 +40,7 @@ struct Upcoming {
 struct Scores {
   float* data;  // padded_rows(rows) * capacity
   int64_t rows, keys;
-  int64_t capacity;  // whole panels, and at least one more than the keys need
+  int64_t capacity;  // the block's, in keys
   // Each padded row sees keys [begin, end). Neither bound falls from one row to the next.
   const int32_t *begins, *ends;
 };
@@ -47,6 +49,12 @@ struct Scores {
 // latest block shrank all earlier probabilities.
 struct RunningSoftmax {
   float *max, *sum, *decay;
+};
+
+// The rows' softmax and sums over some of the keys.
+struct Partial {
+  RunningSoftmax softmax;
+  Rows sums;
 };
 
 struct Softmax {
@@ -74,6 +82,8 @@ struct AttentionKernels {
   // of the values.
   void (*sum_values)(const Scores& probabilities, const float* decay, const CacheRows& values,
                      Upcoming& upcoming, float* panel, Rows sums);
+  // Adds the keys of `part` to those of `total`. Only `width` columns of the sums count.
+  void (*merge_partials)(const Partial& part, int64_t width, const Partial& total);
   // Writes one row of sums times `factor`, in the natural order.
   void (*write_sums)(const float* sums, float factor, DType values, int64_t width, DType dtype,
                      byte* out);

@@ -5,7 +5,7 @@ namespace moe {
 
 void attention(Call& call) {
   const Attention attention(call, {bool(call.integer("causal")), call.integer("window")});
-  attention.run(attention.tile_sequences(call), Attention::Splitting::kByLength);
+  attention.run(attention.tile_sequences(call));
 }
 
 }  // namespace moe

@@ -56,7 +56,7 @@ void compressed_attention(Call& call) {
     const int64_t row = entries.token * attention.kv_heads() + entries.head;
     selection.choose(entries, entries.position / select_block, blocks + row * selection.count);
   };
-  attention.run(attention.tile_sequences(call), Attention::Splitting::kByLength, select);
+  attention.run(attention.tile_sequences(call), select);
 }
 
 // Each key/value head of each token is a sequence with pages of its own.
@@ -77,7 +77,7 @@ void selected_attention(Call& call) {
       tiles.push_back({pages + row * width, token, 1, head, 1, length, length - 1});
     }
   }
-  attention.run(tiles, Attention::Splitting::kEvenly);
+  attention.run(tiles);
 }
 
 }  // namespace moe

@@ -1,13 +1,14 @@
-// One block of keys of online-softmax attention. Few query rows are limited by memory: they use the
-// block where it lies in the cache, and their scores are [row][key]. Many rows lie across the
-// lanes, with scores [row / kLanes][key][kLanes], so that keys are widened but never transposed and
-// the softmax never sums across a vector.
+// One block of keys of online-softmax attention. With few query rows the keys lie across the lanes,
+// and scores are [row][key]. Many rows lie across the lanes themselves, with scores
+// [row / kLanes][key][kLanes], so that keys are widened but never transposed. Either way each sum
+// takes the same terms in the same order, so a row's bits do not depend on how many others there
+// are.
 
 #include "attention/cache.h"
 #include "attention/scores.h"
 #include "attention/softmax.h"
 #include "attention/values.h"
 
-constexpr AttentionKernels kAttentionKernels{pack_queries, score_keys,       scale_scores,
-                                             copy_scores,  fold_scores,      sum_values,
-                                             write_sums,   sum_probabilities};
+constexpr AttentionKernels kAttentionKernels{pack_queries,   score_keys,  scale_scores,
+                                             copy_scores,    fold_scores, sum_values,
+                                             merge_partials, write_sums,  sum_probabilities};

@@ -7,10 +7,13 @@ constexpr int kTilePanels = std::max(kRegisters * 3 / 4 / (kTileRows * kPanelVec
 #define MOE_FOR_GRID(rows, vectors) \
   MOE_UNROLL for (int row = 0; row < rows; ++row) MOE_UNROLL for (int v = 0; v < vectors; ++v)
 
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
 // Calls body(first row, height as a constant) over tiles of nearly equal height.
 template <int kMaxRows, class Body>
 MOE_INLINE void with_height(int64_t first, int64_t height, Body& body) {
-  if (height == kMaxRows) return body(first, std::integral_constant<int, kMaxRows>{});
+  if (height == kMaxRows) return body(first, Constant<kMaxRows>{});
   if constexpr (kMaxRows > 1) with_height<kMaxRows - 1>(first, height, body);
 }
 

@@ -7,7 +7,10 @@ constexpr int kMostScoreVectors = kRegisters / 8;
 // Keys are widened this many values at a time, so that they and the queries' share stay in L1.
 constexpr int64_t kTileDepth = 128;
 constexpr int kUnrolledDepth = 4;
-static_assert(kTileKeys <= kPanel && kKeyPadding % kPair == 0 && kTileDepth % kKeyPadding == 0);
+// For few rows, a tile is up to four of them by this many vectors of keys.
+constexpr int kKeyVectors = 3;
+static_assert(kKeyTile % kTileKeys == 0 && kKeyTile % (kKeyVectors * kLanes) == 0);
+static_assert(kKeyPadding % kPair == 0 && kTileDepth % kKeyPadding == 0);
 
 // pairs[count][2] = scaled queries from row `first` and value `d` on, in the order of the keys.
 void read_queries(const CacheRows queries, int64_t first, int64_t count, int64_t d, float scale,
@@ -69,40 +72,47 @@ void widen_keys(const CacheRows& keys, int64_t first, int64_t d, int64_t depth, 
   }
 }
 
-// The scores of kVectors vectors of rows and kKeys keys, over a padded depth.
-template <int kVectors, int kKeys = kTileKeys>
-MOE_INLINE void score_tile(const float* queries, int64_t query_stride, const float* keys,
-                           int64_t depth, bool adds, float* out, int64_t out_stride,
-                           Prefetcher& prefetcher) {
-  Floats sums[kVectors][kKeys];
+// Floats that lie a fixed distance apart.
+template <class Float>
+struct Strided {
+  Float* data;
+  int64_t stride;
+  MOE_INLINE Float* operator[](int64_t index) const { return data + index * stride; }
+};
+
+// Multiplies kVectors of `across`, each [depth][kLanes], by kRows of `along`, each [depth]. One
+// side is the queries and the other the keys. out(v, row) is where a vector of scores lies.
+template <int kVectors, int kRows, class Out>
+MOE_INLINE void score_tile(Strided<const float> across, Strided<const float> along, int64_t depth,
+                           bool adds, Out out, Prefetcher& prefetcher) {
+  Floats sums[kVectors][kRows];
   MOE_UNROLL for (int v = 0; v < kVectors; ++v) clear(sums[v]);
-  for (const float* end = keys + depth; keys != end;) {
+  for (const float* end = along.data + depth; along.data != end;) {
     prefetcher.step();
-    const float* stop = keys + kKeyPadding;
-    for (; keys != stop; keys += kUnrolledDepth, queries += kUnrolledDepth * kLanes) {
+    const float* stop = along.data + kKeyPadding;
+    for (; along.data != stop; along.data += kUnrolledDepth) {
       MOE_UNROLL for (int d = 0; d < kUnrolledDepth; ++d) {
-        Floats rows[kVectors];
+        Floats lanes[kVectors];
         MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-          rows[v] = load<Floats>(queries + v * query_stride + d * kLanes);
+          lanes[v] = load<Floats>(across[v] + d * kLanes);
           // So many queries come from L2, but a prefetch is only worth a whole line.
           if (kVectors == 2 && sizeof(Floats) == kCacheLine) {
-            prefetch(uintptr_t(queries + v * query_stride + d * kLanes) + 8 * kCacheLine);
+            prefetch(uintptr_t(across[v] + d * kLanes) + 8 * kCacheLine);
           }
         }
-        MOE_UNROLL for (int key = 0; key < kKeys; ++key) {
-          const Floats x = splat(keys[key * kTileDepth + d]);
+        MOE_UNROLL for (int row = 0; row < kRows; ++row) {
+          const Floats x = splat(along[row][d]);
           MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-            sums[v][key] = multiply_add(x, rows[v], sums[v][key]);
+            sums[v][row] = multiply_add(x, lanes[v], sums[v][row]);
           }
         }
       }
+      across.data += kUnrolledDepth * kLanes;
     }
   }
-  MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-    MOE_UNROLL for (int key = 0; key < kKeys; ++key) {
-      float* to = out + v * out_stride + key * kLanes;
-      store(to, adds ? sums[v][key] + load<Floats>(to) : sums[v][key]);
-    }
+  MOE_FOR_GRID(kRows, kVectors) {
+    float* to = out(v, row);
+    store(to, adds ? sums[v][row] + load<Floats>(to) : sums[v][row]);
   }
 }
 
@@ -123,19 +133,23 @@ void score_many(const float* packed, const CacheRows& keys, bool adds, Upcoming&
         height = rows - row >= kHighest ? kHighest : std::min<int64_t>(rows - row, kPair);
         if (first >= scores.ends[row + height - 1] || first + kTileKeys <= scores.begins[row])
           continue;
-        const float* queries = packed + row * width + d * kLanes;
-        float* out = scores.data + row * scores.capacity + first * kLanes;
-        const int64_t stride = scores.capacity * kLanes;
+        const auto score = [&](auto vectors, auto count, int key) __attribute__((always_inline)) {
+          float* corner = scores.data + row * scores.capacity + (first + key) * kLanes;
+          const auto out = [=, stride = scores.capacity](int v, int i) {
+            return corner + (v * stride + i) * kLanes;
+          };
+          score_tile<vectors, count>({packed + row * width + d * kLanes, width * kLanes},
+                                     {widened + key * kTileDepth, kTileDepth}, depth, adds, out,
+                                     prefetcher);
+        };
         if (kHighest > kPair && height == kHighest) {
           for (int key = 0; key < kTileKeys; key += kTileKeys / 2) {
-            score_tile<kMostScoreVectors, kTileKeys / 2>(queries, width * kLanes,
-                                                         widened + key * kTileDepth, depth, adds,
-                                                         out + key * kLanes, stride, prefetcher);
+            score(Constant<kMostScoreVectors>{}, Constant<kTileKeys / 2>{}, key);
           }
         } else if (height > kLanes) {
-          score_tile<2>(queries, width * kLanes, widened, depth, adds, out, stride, prefetcher);
+          score(Constant<2>{}, Constant<kTileKeys>{}, 0);
         } else {
-          score_tile<1>(queries, width * kLanes, widened, depth, adds, out, stride, prefetcher);
+          score(Constant<1>{}, Constant<kTileKeys>{}, 0);
         }
       }
     }
@@ -143,62 +157,65 @@ void score_many(const float* packed, const CacheRows& keys, bool adds, Upcoming&
   prefetcher.finish();
 }
 
-// Within each run of 2 * kRun lanes, brings together the first halves of a pair's two vectors, and
-// then their second halves.
-template <int kRun>
-struct Halving {
-  static constexpr int of(int i) {
-    return i % kLanes / (2 * kRun) * (2 * kRun) + i % kRun + i / kLanes * kRun +
-           (i & kRun ? kLanes : 0);
+// across[depth][kLanes] = `depth` values of kLanes keys from `first` on, from value `d` on.
+template <class Format>
+MOE_INLINE void transpose_keys(const CacheRows& keys, int64_t first, int64_t d, int64_t depth,
+                               float* across, Prefetcher& prefetcher) {
+  const byte* rows[kLanes];
+  MOE_UNROLL for (int key = 0; key < kLanes; ++key) rows[key] = keys[first + key];
+  for (const int64_t end = d + depth; d < end; d += kPair, across += kPair * kLanes) {
+    prefetcher.step();
+    const int64_t offset = d * Format::kBytes, left = keys.width - d;
+    Floats square[kLanes];
+    if (left < kPair) {
+      for (int key = 0; key < kLanes; ++key) {
+        float values[kPair];
+        read_pair<Format>(rows[key] + offset, left, square);
+        std::memcpy(values, square, sizeof values);
+        for (int i = 0; i < kPair; ++i) across[i * kLanes + key] = values[i];
+      }
+    } else if constexpr (std::is_same_v<Format, BFloat16>) {
+      // Two values move as one word, which halves the shuffles.
+      MOE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load<Floats>(rows[i] + offset);
+      transpose(square);
+      MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
+        store(across + i * kLanes, Words(square[i]) << 16);
+        store(across + (kLanes + i) * kLanes, Words(square[i]) & 0xffff0000);
+      }
+    } else {
+      for (int half = 0; half < kPair; half += kLanes) {
+        MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
+          square[i] = Format::read(rows[i] + offset + half * Format::kBytes);
+        }
+        transpose(square);
+        MOE_UNROLL for (int i = 0; i < kLanes; ++i) store(across + (half + i) * kLanes, square[i]);
+      }
+    }
   }
-};
-
-// Lane i is the sum of the lanes of x[i].
-template <int kRun = kLanes / 2>
-MOE_INLINE Floats sum_each(Floats* x) {
-  MOE_UNROLL for (int i = 0; i < kRun; ++i) {
-    Floats pair[] = {x[i], x[i + kRun]};
-    shuffle_pair<Halving<kRun>>(pair);
-    x[i] = pair[0] + pair[1];
-  }
-  if constexpr (kRun > 1) return sum_each<kRun / 2>(x);
-  return x[0];
 }
 
-// kRows queries against kLanes / kRows keys at a time, which fill a vector of scores.
-template <class Format, int kRows>
-void dot_keys(const float* queries, const CacheRows keys, int64_t count, bool adds,
-              Upcoming& upcoming, Rows scores) {
-  constexpr int kKeys = kLanes / kRows;
-  const int64_t whole = keys.width / kPair * kPair, stride = round_up(keys.width, kKeyPadding);
-  Prefetcher prefetcher(upcoming, ceil_div(count, kKeys) * (whole / kPair));
-  for (int64_t first = 0; first < count; first += kKeys) {
-    const byte* rows[kKeys];
-    MOE_UNROLL for (int i = 0; i < kKeys; ++i) rows[i] = keys[first + i];
-    Floats sums[kLanes];
-    clear(sums);
-    const auto add = [&](int64_t d, int64_t left) __attribute__((always_inline)) {
-      MOE_UNROLL for (int i = 0; i < kKeys; ++i) {
-        Floats key[2];
-        read_pair<Format>(rows[i] + d * Format::kBytes, left, key);
-        MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-          const float* query = queries + row * stride + d;
-          Floats& sum = sums[row * kKeys + i];
-          sum = multiply_add(load<Floats>(query), key[0], sum);
-          sum = multiply_add(load<Floats>(query + kLanes), key[1], sum);
+void score_few(const float* packed, const CacheRows& keys, bool adds, Upcoming& upcoming,
+               const Scores& scores) {
+  constexpr int64_t kKeys = kKeyVectors * kLanes;
+  const int64_t width = round_up(keys.width, kKeyPadding);
+  const int64_t steps = kKeyVectors * width / kPair + width / kKeyPadding;
+  Prefetcher prefetcher(upcoming, ceil_div(scores.keys, kKeys) * steps);
+  alignas(kCacheLine) float across[kKeys * kTileDepth];
+  for (int64_t first = scores.begins[0] / kKeys * kKeys; first < scores.keys; first += kKeys) {
+    for (int64_t d = 0; d < width; d += kTileDepth) {
+      const int64_t depth = std::min(kTileDepth, width - d);
+      with_cache_format(keys.dtype, [&](auto format) __attribute__((always_inline)) {
+        for (int64_t key = 0; key < kKeys; key += kLanes) {
+          transpose_keys<decltype(format)>(keys, first + key, d, depth, across + key * depth,
+                                           prefetcher);
         }
-      }
-    };
-    if (whole < keys.width) add(whole, keys.width - whole);
-    for (int64_t d = 0; d < whole; d += kPair) prefetcher.step(), add(d, kPair);
-    float totals[kRows][kKeys];
-    store(totals, sum_each(sums));
-    MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-      float* to = scores[row] + first;
-      if (adds) {
-        for (int i = 0; i < kKeys; ++i) totals[row][i] += to[i];
-      }
-      std::memcpy(to, totals[row], sizeof totals[row]);
+      });
+      for_tiles<4>(scores.rows, [&](int64_t top, auto height) __attribute__((always_inline)) {
+        const Strided<float> corner{scores.data + top * scores.capacity + first, scores.capacity};
+        const auto out = [=](int v, int row) { return corner[row] + v * kLanes; };
+        score_tile<kKeyVectors, height>({across, depth * kLanes}, {packed + top * width + d, width},
+                                        depth, adds || d > 0, out, prefetcher);
+      });
     }
   }
   prefetcher.finish();
@@ -206,14 +223,7 @@ void dot_keys(const float* queries, const CacheRows keys, int64_t count, bool ad
 
 void score_keys(const float* packed, const CacheRows& keys, bool adds, Upcoming& upcoming,
                 const Scores& scores) {
-  if (scores.rows >= kManyRows) return score_many(packed, keys, adds, upcoming, scores);
-  with_cache_format(keys.dtype, [&](auto format) {
-    for_tiles<2>(scores.rows, [&](int64_t first, auto height) {
-      dot_keys<decltype(format), height>(
-          packed + first * round_up(keys.width, kKeyPadding), keys, scores.keys, adds, upcoming,
-          {scores.data + first * scores.capacity, height, scores.capacity});
-    });
-  });
+  (scores.rows < kManyRows ? score_few : score_many)(packed, keys, adds, upcoming, scores);
 }
 
 void scale_scores(const float* factors, const Scores& scores) {

@@ -28,18 +28,22 @@ MOE_INLINE Floats largest_of(const float* x, int64_t begin, int64_t end, Floats 
   return Max{}(max, other);
 }
 
-// Turns vectors [begin, end) from logits into probabilities, and returns their sum.
-MOE_INLINE Floats exponentiate(float* x, int64_t begin, int64_t end, Floats shift) {
-  Floats sum{};
-  MOE_UNROLL_TWICE for (int64_t i = begin; i < end; ++i) {
-    const Floats probability = fraction_from_log(load<Floats>(x + i * kLanes) - shift);
-    store(x + i * kLanes, probability);
-    sum += probability;
-  }
-  return sum;
+// Turns a vector of logits into probabilities.
+MOE_INLINE Floats exponentiate(float* x, Floats shift) {
+  const Floats probabilities = fraction_from_log(load<Floats>(x) - shift);
+  store(x, probabilities);
+  return probabilities;
+}
+
+// A row's probabilities are added up in this many interleaved sums, however they lie.
+constexpr int kStrands = 4;
+template <class Strands>
+MOE_INLINE auto join(const Strands& sums) {
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
 MOE_INLINE void fold_row(const Scores& scores, int64_t row, RunningSoftmax softmax) {
+  using Strands = float __attribute__((vector_size(4 * kStrands)));
   float* x = scores.data + row * scores.capacity;
   const int64_t begin = scores.begins[row] / kLanes, end = ceil_div(scores.ends[row], kLanes);
   std::fill(x + begin * kLanes, x + scores.begins[row], -kInfinity);
@@ -47,8 +51,14 @@ MOE_INLINE void fold_row(const Scores& scores, int64_t row, RunningSoftmax softm
   const Floats before = splat(softmax.max[row]);
   softmax.max[row] = reduce(largest_of(x, begin, end, before), Max{});
   const Floats shift = shift_for(splat(softmax.max[row]));
-  const float decay = softmax.decay[row] = fraction_from_log(before - shift)[0];
-  softmax.sum[row] = softmax.sum[row] * decay + reduce(exponentiate(x, begin, end, shift), Add{});
+  const Floats decay = fraction_from_log(before - shift);
+  Strands sums{};
+  for (int64_t i = begin * kLanes; i < end * kLanes; i += kLanes) {
+    exponentiate(x + i, shift);
+    MOE_UNROLL for (int key = 0; key < kLanes; key += kStrands) sums += load<Strands>(x + i + key);
+  }
+  softmax.decay[row] = decay[0];
+  softmax.sum[row] = multiply_add(splat(softmax.sum[row]), decay, splat(join(sums)))[0];
 }
 
 // Rows [row, row + kLanes) at once.
@@ -62,15 +72,22 @@ MOE_INLINE void fold_lanes(const Scores& scores, int64_t row, RunningSoftmax sof
             offsets < counts ? load<Floats>(x + key * kLanes) : splat(-kInfinity));
     }
   };
-  const int32_t begin = scores.begins[row], end = scores.ends[row + kLanes - 1];
+  const int32_t begin = scores.begins[row] / kStrands * kStrands;
+  const int32_t end = round_up(scores.ends[row + kLanes - 1], kStrands);
   mask(begin, scores.begins[row + kLanes - 1]);
   mask(scores.ends[row], end);
   const Floats before = load<Floats>(softmax.max + row), max = largest_of(x, begin, end, before);
   const Floats shift = shift_for(max), decay = fraction_from_log(before - shift);
-  const Floats sum = exponentiate(x, begin, end, shift);
+  Floats sums[kStrands];
+  clear(sums);
+  for (int64_t key = begin; key < end; key += kStrands) {
+    MOE_UNROLL for (int i = 0; i < kStrands; ++i) {
+      sums[i] += exponentiate(x + (key + i) * kLanes, shift);
+    }
+  }
   store(softmax.max + row, max);
   store(softmax.decay + row, decay);
-  store(softmax.sum + row, multiply_add(load<Floats>(softmax.sum + row), decay, sum));
+  store(softmax.sum + row, multiply_add(load<Floats>(softmax.sum + row), decay, join(sums)));
 }
 
 void fold_scores(const Scores& scores, RunningSoftmax softmax) {
@@ -78,6 +95,29 @@ void fold_scores(const Scores& scores, RunningSoftmax softmax) {
     for (int64_t row = 0; row < scores.rows; ++row) fold_row(scores, row, softmax);
   } else {
     for (int64_t row = 0; row < scores.rows; row += kLanes) fold_lanes(scores, row, softmax);
+  }
+}
+
+// A row that saw no key on one side comes out as it was on the other.
+void merge_partials(const Partial& part, int64_t width, const Partial& total) {
+  for (int64_t first = 0; first < total.sums.count; first += kLanes) {
+    const int64_t rows = std::min<int64_t>(total.sums.count - first, kLanes);
+    const Floats old_max = read_some(total.softmax.max + first, rows);
+    const Floats new_max = read_some(part.softmax.max + first, rows), max = Max{}(old_max, new_max);
+    const Floats old_share = fraction_from_log(old_max - shift_for(max));
+    const Floats new_share = fraction_from_log(new_max - shift_for(max));
+    const Floats old_sum = read_some(total.softmax.sum + first, rows) * old_share;
+    const Floats sum = multiply_add(read_some(part.softmax.sum + first, rows), new_share, old_sum);
+    write_some(total.softmax.max + first, max, rows);
+    write_some(total.softmax.sum + first, sum, rows);
+    for (int64_t row = 0; row < rows; ++row) {
+      const Floats keep = splat(old_share[row]), add = splat(new_share[row]);
+      const float* from = part.sums[first + row];
+      float* to = total.sums[first + row];
+      for (int64_t i = 0; i < round_up(width, kPair); i += kLanes) {
+        store(to + i, multiply_add(load<Floats>(from + i), add, load<Floats>(to + i) * keep));
+      }
+    }
   }
 }
 

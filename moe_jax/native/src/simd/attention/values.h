@@ -70,7 +70,7 @@ void sum_many(const Scores& scores, const float* decay, const CacheRows& values,
   const int64_t twos = ceil_div(scores.rows, 2);
   const int64_t tiles = ceil_div(values.width, kSumColumns) * ceil_div(twos, 3);
   Prefetcher prefetcher(upcoming, tiles * ceil_div(scores.keys, kKeysPerPrefetch));
-  const auto read = [panel](int64_t key, Floats * value) __attribute__((always_inline)) {
+  const auto read = [panel](int64_t key, Floats* value) __attribute__((always_inline)) {
     MOE_UNROLL for (int v = 0; v < kSumVectors; ++v) {
       value[v] = load<Floats>(panel + key * kSumColumns + v * kLanes);
     }
@@ -98,29 +98,28 @@ void sum_many(const Scores& scores, const float* decay, const CacheRows& values,
                                        sums[2 * first] + column, sums.stride, prefetcher);
     };
     int64_t done = 0;
-    with_cache_format(
-        values.dtype, [&](auto format) __attribute__((always_inline)) {
-          using Format = decltype(format);
-          if (!sees_all || values.width - column < kSumColumns) {
-            return widen_values<Format>(values, scores.keys, column, panel);
-          }
-          CacheRows rows = values;
-          rows.data += column * Format::kBytes;
-          const auto widen = [=](int64_t key, Floats * value) __attribute__((always_inline)) {
-            const byte* from = rows[key];
-            MOE_UNROLL for (int v = 0; v < kSumVectors; v += 2) {
-              read_pair<Format>(from + v * kLanes * Format::kBytes, kPair, value + v);
-            }
-            MOE_UNROLL for (int v = 0; v < kSumVectors; ++v) {
-              store(panel + key * kSumColumns + v * kLanes, value[v]);
-            }
-          };
-          sum(0, std::integral_constant<int, 2>{}, widen);
-          done = 2;
-        });
-    for_tiles<3>(
-        twos - done, [&](int64_t first, auto height)
-                         __attribute__((always_inline)) { sum(done + first, height, read); });
+    with_cache_format(values.dtype, [&](auto format) __attribute__((always_inline)) {
+      using Format = decltype(format);
+      if (!sees_all || values.width - column < kSumColumns) {
+        return widen_values<Format>(values, scores.keys, column, panel);
+      }
+      CacheRows rows = values;
+      rows.data += column * Format::kBytes;
+      const auto widen = [=](int64_t key, Floats* value) __attribute__((always_inline)) {
+        const byte* from = rows[key];
+        MOE_UNROLL for (int v = 0; v < kSumVectors; v += 2) {
+          read_pair<Format>(from + v * kLanes * Format::kBytes, kPair, value + v);
+        }
+        MOE_UNROLL for (int v = 0; v < kSumVectors; ++v) {
+          store(panel + key * kSumColumns + v * kLanes, value[v]);
+        }
+      };
+      sum(0, Constant<2>{}, widen);
+      done = 2;
+    });
+    for_tiles<3>(twos - done, [&](int64_t first, auto height) __attribute__((always_inline)) {
+      sum(done + first, height, read);
+    });
   }
   prefetcher.finish();
 }
@@ -131,11 +130,10 @@ void sum_few(const Scores& scores, int64_t first, const float* decay, const Cach
   Prefetcher prefetcher(
       upcoming, ceil_div(values.width, 2 * kPair) * ceil_div(scores.keys, kKeysPerPrefetch));
   const Rows weights{scores.data + first * scores.capacity, kRows, scores.capacity};
-  const auto weight = [&](int row, int64_t key) __attribute__((always_inline)) {
-    return weights[row][key];
-  };
+  const auto weight = [&](int row, int64_t key)
+                          __attribute__((always_inline)) { return weights[row][key]; };
   const auto sum = [&](int64_t column, auto pairs, int64_t left) __attribute__((always_inline)) {
-    const auto read = [&](int64_t key, Floats * value) __attribute__((always_inline)) {
+    const auto read = [&](int64_t key, Floats* value) __attribute__((always_inline)) {
       MOE_UNROLL for (int i = 0; i < decltype(pairs)::value; ++i) {
         read_pair<Format>(values[key] + (column + i * kPair) * Format::kBytes, left, value + 2 * i);
       }
@@ -145,10 +143,10 @@ void sum_few(const Scores& scores, int64_t first, const float* decay, const Cach
   };
   int64_t column = 0;
   for (; column + 2 * kPair <= values.width; column += 2 * kPair) {
-    sum(column, std::integral_constant<int, 2>{}, kPair);
+    sum(column, Constant<2>{}, kPair);
   }
   for (; column < values.width; column += kPair) {
-    sum(column, std::integral_constant<int, 1>{}, values.width - column);
+    sum(column, Constant<1>{}, values.width - column);
   }
   prefetcher.finish();
 }
@@ -170,7 +168,9 @@ void write_sums(const float* sums, float factor, DType values, int64_t width, DT
   with_format(dtype, [=](auto format) {
     using Format = decltype(format);
     for (int64_t d = 0; d < width; d += kPair) {
-      Floats pair[] = {load<Floats>(sums + d) * factor, load<Floats>(sums + d + kLanes) * factor};
+      // Adding zero clears a zero's sign, the only trace of keys that just other rows saw.
+      Floats pair[] = {load<Floats>(sums + d) * factor + 0.0f,
+                       load<Floats>(sums + d + kLanes) * factor + 0.0f};
       if (is_dealt(values)) shuffle_pair<Undeal>(pair);
       write_some<Format>(out + d * Format::kBytes, pair[0], width - d);
       if (d + kLanes >= width) break;
