@@ -87,7 +87,6 @@ void IntegerArithmetic::prepare(const Activations& x, int64_t begin, int64_t end
 void IntegerArithmetic::encode(const int8_t* codes, const float* scales, byte* prepared) const {
   const int64_t per_line = line_codes();
   auto* header = reinterpret_cast<SegmentHeader*>(prepared);
-  int32_t offset = 0;
   auto* remainders = reinterpret_cast<Remainder*>(prepared + remainders_offset_);
   const auto place = [&] { return uint32_t(reinterpret_cast<byte*>(remainders) - prepared); };
   std::vector<int8_t> padded;
@@ -98,13 +97,12 @@ void IntegerArithmetic::encode(const int8_t* codes, const float* scales, byte* p
       std::copy(lines, codes + segment.end, padded.begin() + segment.begin % per_line);
       lines = padded.data();
     }
-    offset += integer_.encode(lines, segment.lines, prepared + segment.offset);
+    const int32_t offset = integer_.encode(lines, segment.lines, prepared + segment.offset);
     const uint32_t begin = place();
     if (integer_.split) {
       remainders = integer_.split(prepared + segment.offset, segment.lines, remainders);
     }
-    *header++ = {scales[segment.activation_group], offset, begin, place()};
-    if (!segment.suspends) offset = 0;
+    *header++ = {scales[segment.activation_group], -offset, begin, place()};
   }
 }
 

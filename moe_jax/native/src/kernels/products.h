@@ -28,7 +28,7 @@ struct Segment {
 // any remainders.
 struct SegmentHeader {
   float scale;
-  int32_t offset;  // what weights that are multiplied as unsigned add to every sum
+  int32_t correction;  // cancels what weights that are multiplied as unsigned add to every sum
   uint32_t remainders_begin, remainders_end;  // in bytes, into the row
 };
 

@@ -68,7 +68,7 @@ struct AmxSums {
     MOE_UNROLL_TWICE for (int64_t row = 0; row < count; ++row) {
       const float row_scale = reinterpret_cast<const SegmentHeader*>(rows[row])[segment].scale;
       MOE_UNROLL for (int i = 0; i < kAmxPanels; ++i) {
-        totals[row][i] = add_segment(totals[row][i], unscaled[row][i], 0, row_scale, scales[i]);
+        totals[row][i] = add_segment(totals[row][i], unscaled[row][i], row_scale, scales[i]);
       }
     }
   }

@@ -81,6 +81,10 @@ struct Tile {
     return reinterpret_cast<const SegmentHeader*>(rows[row])[segment];
   }
 
+  MOE_INLINE void add_corrections(Grid<Ints>& sums, int64_t segment) const {
+    MOE_FOR_GRID(kRows, kPanels * kPanelVectors) sums[row][v] += header(row, segment).correction;
+  }
+
   // `first_line` is what `line` was at the start of the segment.
   MOE_INLINE void add_remainders(Grid<Ints>& sums, int64_t segment, int64_t first_line) {
     MOE_UNROLL for (int row = 0; row < kRows; ++row) {
@@ -116,11 +120,8 @@ MOE_INLINE Floats read_scales(const byte* group, int64_t group_bytes, int vector
              : BFloat16::read(group + vector * kLanes * BFloat16::kBytes);
 }
 
-MOE_INLINE Floats add_segment(Floats total, Ints sum, int32_t offset, float row_scale,
-                              Floats scales) {
-  // With the offset in it, a sum may have wrapped around.
-  const Ints exact = Ints(Words(sum) - uint32_t(offset));
-  return multiply_add(__builtin_convertvector(exact, Floats) * row_scale, scales, total);
+MOE_INLINE Floats add_segment(Floats total, Ints sum, float row_scale, Floats scales) {
+  return multiply_add(__builtin_convertvector(sum, Floats) * row_scale, scales, total);
 }
 
 // Adds one row's sums over a part of a long segment to those of its earlier parts, which `unscaled`
@@ -139,7 +140,7 @@ __attribute__((noinline)) void add_part(const IntegerPanels& weights, const Segm
     const byte* group =
         weights.panel_scales(panels[v / kPanelVectors]) + part.weight_group * weights.group_bytes;
     const Floats scales = read_scales(group, weights.group_bytes, v % kPanelVectors);
-    totals[v] = add_segment(totals[v], sums[v], header.offset, header.scale, scales);
+    totals[v] = add_segment(totals[v], sums[v], header.scale, scales);
   }
 }
 
@@ -171,8 +172,11 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
   }
   for (int64_t index = pass.begin; index < pass.end; ++index, ++segment) {
     const int64_t first_line = tile.line = (segment->first_line - origin) * tile.kWeightLineBytes;
+    // Starting from the correction saves adding it. Short segments have no registers for it yet.
     Ints sums[kRows][kVectors] = {};
+    if (Dot::kNeedsOffset && !kShort) tile.add_corrections(sums, index);
     Dot::accumulate(tile, segment->lines, sums);
+    if (Dot::kNeedsOffset && kShort) tile.add_corrections(sums, index);
     // Without this GCC keeps a second copy of each sum inside the loop, for the uses below.
     if (!kShort) MOE_FOR_GRID(kRows, kVectors) keep_in_register(sums[row][v]);
     if constexpr (kHasRemainders<Dot>) tile.add_remainders(sums, index, first_line);
@@ -195,9 +199,8 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
       const Floats scale =
           read_scales(scales[v / kPanelVectors] + group, weights.group_bytes, v % kPanelVectors);
       MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-        const SegmentHeader& header = tile.header(row, index);
-        totals[row][v] = add_segment(totals[row][v], sums[row][v],
-                                     Dot::kNeedsOffset ? header.offset : 0, header.scale, scale);
+        const float row_scale = tile.header(row, index).scale;
+        totals[row][v] = add_segment(totals[row][v], sums[row][v], row_scale, scale);
       }
     }
   }
