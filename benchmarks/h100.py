@@ -51,9 +51,9 @@ Workloads = Mapping[str, Case | ModelStep]
 STAGES = {
     "correctness": ["*/edge*int4g32", "*/edge*page16", "*/edge*"],
     "MLA decode and the expert products": [
-        *("mla*x4096", "moe_ffn/*int8g128", "moe_ffn/*int4g32", "moe_ffn/*bf16", "mla*x4096-int8"),
+        *("mla*x4096", "moe_ffn/*int8g32", "moe_ffn/*int4g32", "moe_ffn/*bf16", "mla*x4096-int8"),
         # Dense int8 weights are packed once the experts' are, so they need their kernels too.
-        *("matmul/*int8g128", "post*int8g128"),
+        *("matmul/*int8g32", "post*int8g32"),
         *("mla*x*", "mla*ragged*", "grouped_matmul/v3*-int8", "moe_ffn/*"),
     ],
     "whole models": ["model/*"],

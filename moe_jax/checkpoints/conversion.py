@@ -12,16 +12,17 @@ from jaxtyping import Array
 
 from moe_jax import ops, quant
 from moe_jax.checkpoints import host_packing
-from moe_jax.checkpoints.schemes import INT8_GROUP
 from moe_jax.checkpoints.sources import Source, host_rows, row_widths
 from moe_jax.checkpoints.weights import Part, Role, StoredWeight
 from moe_jax.models.distributed.sharding import Partition, Sharding
 from moe_jax.ops.core import tuning
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
-from moe_jax.quant.qarray import CODE_DTYPES
+from moe_jax.quant.qarray import CODE_DTYPES, encode
+from moe_jax.quant.weight_quantizer import quantize_weights
 
-_INT4_GROUP = 32
+# Activations share the weights' groups, and larger ones lose more to their outliers.
+_GROUP = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,18 +35,17 @@ class Recipe:
     table: tuning.Snapshot = dataclasses.field(default_factory=tuning.snapshot)
 
     @property
-    def dense_group(self) -> int:
-        """How many inputs share a scale outside the routed experts."""
-        return (self.group_size or INT8_GROUP) if self.quantize else 1
+    def group(self) -> int:
+        """How many inputs share a scale."""
+        return (self.group_size or _GROUP) if self.quantize else 1
 
     def format_of(self, weight: StoredWeight) -> Format | None:
         """What the weight's rows become; None for floats."""
         stored = weight.stored
         if self.quantize is None or not weight.role.is_product:
             return stored
-        wanted = Format("int8", -1, self.group_size or INT8_GROUP)
-        if self.quantize == "int4" and weight.role is Role.EXPERTS:
-            wanted = Format("int4", -1, self.group_size or _INT4_GROUP)
+        is_int4 = self.quantize == "int4" and weight.role is Role.EXPERTS
+        wanted = Format("int4" if is_int4 else "int8", -1, self.group, "bfloat16")
         # Widening int4 would gain nothing.
         if stored is None or stored.kind not in (wanted.kind, "int4"):
             return wanted
@@ -138,7 +138,7 @@ def abstract_from_shares(
 
 def _read(part: Part, weight: StoredWeight, source: Source, recipe: Recipe) -> Any:
     """On the host: a product's codes or floats as they are stored, or any other weight finished."""
-    tensor = part.read(source, as_codes=weight.stored is not None)
+    tensor = part.read(source, weight.stored)
     if weight.role.is_product:
         return tensor
     return tensor.astype(recipe.dtype_of(weight), order="C", copy=False)
@@ -168,7 +168,7 @@ def _zeros(shape: tuple[int, ...], stored: Format | None, dtype: np.dtype) -> np
     rows, inputs = shape
     width, groups = row_widths(stored, inputs)
     codes = np.zeros((rows, width), CODE_DTYPES[stored.kind])
-    return host_rows(codes, np.zeros((rows, groups), np.float32), stored, inputs)
+    return host_rows(codes, np.zeros((rows, groups), stored.scale_dtype), stored, inputs)
 
 
 def _stacked(tensor: Any) -> Any:
@@ -217,8 +217,7 @@ def _convert(rows: Array | QArray, wanted: Format | None, recipe: Recipe) -> Arr
         if wanted is None:
             return rows.swapaxes(-1, -2).astype(recipe.dtype)
         # Quantizing rows as they are stored, then transposing the codes, takes half the time.
-        quantized = quant.quantize(rows, wanted.kind, axis=-1, group_size=wanted.group_size)
-        rows = jax.lax.optimization_barrier(quantized)
+        rows = jax.lax.optimization_barrier(quantize_weights(rows, wanted))
     assert isinstance(rows, QArray)
     codes, scales = rows.codes.swapaxes(-1, -2), rows.scales.swapaxes(-1, -2)
     return _packed(codes, scales, rows.format, recipe.device_kind)
@@ -232,5 +231,5 @@ def _packed_zeros(shape: tuple[int, ...], format: Format, recipe: Recipe) -> QAr
 
 
 def _packed(codes: Array, scales: Array, format: Format, device_kind: str | None) -> QArray:
-    matrix = QArray.from_codes(codes, scales, format.kind, axis=-2, group_size=format.group_size)
+    matrix = encode(codes, scales, dataclasses.replace(format, axis=-2))
     return ops.pack(matrix, device_kind=device_kind)

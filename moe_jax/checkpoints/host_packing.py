@@ -31,7 +31,7 @@ def packed(weight: StoredWeight, source: Source, wanted: Format, shapes: QArray)
 
     def write(rows: tuple[np.ndarray, ...], matrix: int, column: int) -> None:
         packing.pack_rows(rows[0], bits, codes[matrix], column)
-        packing.pack_rows(rows[1], 32, scales[matrix], column)
+        packing.pack_rows(rows[1], 8 * scales.itemsize, scales[matrix], column)
 
     def convert(pieces: list[tuple[Part, int, int]]) -> None:
         for part, matrix, column in pieces:
@@ -50,7 +50,7 @@ def packed(weight: StoredWeight, source: Source, wanted: Format, shapes: QArray)
 
     if spare := -outputs % packing.PANEL:
         width, groups = row_widths(wanted, inputs)
-        zeros = np.zeros((spare, width), np.int8), np.zeros((spare, groups), np.float32)
+        zeros = np.zeros((spare, width), np.int8), np.zeros((spare, groups), scales.dtype)
         for matrix in range(len(codes)):
             write(zeros, matrix, outputs)
     return jax.device_put(result)
@@ -62,11 +62,11 @@ def _plain_rows(
     """Codes and scales in the wanted format and the plain layout."""
     inputs = part.shape[-1]
     if stored == wanted:
-        return tuple(jax.tree.leaves(part.read(source, as_codes=True)))
+        return tuple(jax.tree.leaves(part.read(source, stored)))
     if stored is None or stored.kind == "int4":
         values = part.read(source)
     else:
-        codes, scales = jax.tree.leaves(part.read(source, as_codes=True))
+        codes, scales = jax.tree.leaves(part.read(source, stored))
         values = packing.dequantize_rows(codes, scales, stored.group_size or inputs)
     return packing.quantize_rows(values, _BITS[wanted.kind], wanted.group_size or inputs)
 

@@ -62,9 +62,9 @@ def load(
     Args:
         revision: of a hub repository: a branch, a tag or a commit. By default, "main".
         quantize: "int8" puts the large matrices, and the activations that meet them, in groups of
-            128. "int4" is the same but for the routed experts, which go in groups of 32.
+            32. "int4" is the same, but with 4 bits for the routed experts' weights.
             Matrices stored as integers of no more bits stay as they are. None keeps all as stored.
-        group_size: replaces those group sizes.
+        group_size: replaces that size. Larger groups are faster on long prompts, and less exact.
         dtype: of activations, the cache and unquantized weights; by default the checkpoint's.
         mesh: splits experts, heads, MLPs and vocabulary over its axis "expert", or over all its
             axes if none has that name. Every process must make the same call.
@@ -236,7 +236,7 @@ def _skeleton(
     config: Config, recipe: Recipe, schemes: Schemes, folder: Path | None, mesh: Mesh | None
 ) -> Decoder:
     """The decoder with shapes for float weights. Only one block of each kind is traced."""
-    alignment = math.lcm(recipe.dense_group, schemes.alignment)
+    alignment = math.lcm(recipe.group, schemes.alignment)
     sharding = None if mesh is None else Sharding.of(mesh, alignment)
     kinds = tuple(dict.fromkeys(config.layers))
     short, zeros = dataclasses.replace(config, layers=kinds), jax.nn.initializers.zeros
@@ -250,15 +250,10 @@ def _skeleton(
 
 def _assign_shapes(model: Decoder, tensors: _Tensors, recipe: Recipe) -> list[StoredWeight]:
     """Checks every tensor, and gives the skeleton the shapes and formats that loading will."""
-    planned = list(weights_of(model, tensors, quantized=True))
+    planned = list(weights_of(model, tensors))
     if isinstance(tensors, LocatedTensors):
         tensors.open(planned, model.config)
     planned = [_checked(weight, tensors) for weight in planned]
-    head = next(weight for weight in planned if weight.owner is model.head)
-    if model.config.tied_head and recipe.format_of(head) is None:
-        planned = [weight for weight in planned if weight.owner is not model]
-    else:  # A quantized head is a matrix of its own, and is saved as one.
-        model.config = dataclasses.replace(model.config, tied_head=False)
     for weight in planned:
         assign(weight, conversion.abstract(weight, recipe, model.sharding), model.sharding)
     return planned
@@ -266,7 +261,10 @@ def _assign_shapes(model: Decoder, tensors: _Tensors, recipe: Recipe) -> list[St
 
 def _checked(weight: StoredWeight, tensors: _Tensors) -> StoredWeight:
     schemes = {tensors.check(part.name, part.shape).scheme for part in weight.parts}
-    stored, *others = {scheme.format if scheme else None for scheme in schemes}
+    formats = {scheme.format if scheme else None for scheme in schemes}
+    if len(formats) > 1:  # They may differ only in their scales' dtype.
+        formats = {f and dataclasses.replace(f, scale_dtype="float32") for f in formats}
+    stored, *others = formats
     return dataclasses.replace(
         weight, stored=stored if weight.role.is_product and not others else None
     )

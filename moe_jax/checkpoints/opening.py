@@ -13,7 +13,7 @@ from moe_jax.checkpoints.locate import Location
 from moe_jax.checkpoints.schemes import Schemes
 from moe_jax.checkpoints.sources import StoredTensors
 from moe_jax.checkpoints.weights import HEAD, TABLE, StoredWeight, has_quantized_head
-from moe_jax.models.config import Config, read_config
+from moe_jax.models.config import Config, read_config, table_repeats_head
 from moe_jax.models.fields import is_present, read_fields
 
 TOKENIZER_FILES = (
@@ -68,7 +68,10 @@ class LocatedTensors(StoredTensors):
 
     def with_stored_head(self, config: Config) -> Config:
         """Like transformers, unties a head that is stored with values of its own."""
-        if not (config.tied_head and HEAD in self and TABLE in self) or has_quantized_head(self):
+        if config.tied_head and has_quantized_head(self):
+            is_tied = TABLE not in self or table_repeats_head(config.settings)
+            return dataclasses.replace(config, tied_head=is_tied)
+        if not (config.tied_head and HEAD in self and TABLE in self):
             return config
         self._checkpoint.open([HEAD, TABLE])
         shape, rows = (config.vocab_size, config.hidden), range(config.vocab_size)
@@ -83,8 +86,8 @@ class LocatedTensors(StoredTensors):
     def open(self, weights: Iterable[StoredWeight], config: Config) -> None:
         """Fetches the shards that hold these weights, and refuses tensors that are left over."""
         checkpoint = self._checkpoint
-        # A head that is no weight's has been found equal to the table.
-        names = {part.name for weight in weights for part in weight.parts} | {HEAD}
+        # A head or a table that is no weight's only repeats the other.
+        names = {part.name for weight in weights for part in weight.parts} | {HEAD, TABLE}
         used = surplus.with_companions(checkpoint, names)
         surplus.refuse_unused(checkpoint, used, config)  # Before the download.
         checkpoint.open(used)

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from moe_jax.models.fields import Fields
-from moe_jax.quant.layouts import Format, Kind
+from moe_jax.quant.layouts import Format, Kind, ScaleDType
 
 FORMAT_VERSION = 2  # Of the folders that `save` writes, and the newest that can be read.
 VERSION_KEY, MATRICES_KEY = "moe_jax_format_version", "moe_jax_matrices"
-INT8_GROUP = 128
 
+_ACTIVATION_GROUP = 128
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _COMPRESSED_FORMATS = (
     "int-quantized",
@@ -32,6 +32,7 @@ class Scheme:
 
     Attributes:
         group_size: how many inputs share a scale once the matrix is loaded.
+        scale_dtype: of the loaded scales.
         is_packed: codes are made unsigned by an offset, and fill int32s from the lowest bits up.
     """
 
@@ -41,10 +42,11 @@ class Scheme:
     group_size: int | None
     is_packed: bool = False
     scale_suffix: str = "_scale"
+    scale_dtype: ScaleDType = "float32"
 
     @property
     def format(self) -> Format:
-        return Format(self.kind, -1, self.group_size)
+        return Format(self.kind, -1, self.group_size, self.scale_dtype)
 
     @property
     def bits(self) -> int:
@@ -54,6 +56,11 @@ class Scheme:
     def dtype(self) -> str:
         """Of the codes, as safetensors names it."""
         return "I32" if self.is_packed else "F8_E4M3" if self.kind == "fp8" else "I8"
+
+    def with_scales_in(self, dtype: str) -> "Scheme":
+        """Integer codes keep scales that are stored in BF16. All others are widened."""
+        is_kept = dtype == "BF16" and self.kind != "fp8"
+        return dataclasses.replace(self, scale_dtype="bfloat16" if is_kept else "float32")
 
     def group_of_scale(self, inputs: int) -> np.ndarray:
         """For each stored scale of a row, the loaded group in which its columns start."""
@@ -189,7 +196,7 @@ def _compressed_weights(weights: Fields) -> list[Scheme]:
         return [Scheme("fp8", rows, columns, columns)]
     # Activations take the groups of the weights that they meet, and lose much with one scale a
     # token. So a whole row's scale is repeated for each group, which changes no value.
-    scheme = Scheme("int4" if bits == 4 else "int8", rows, columns, columns or INT8_GROUP)
+    scheme = Scheme("int4" if bits == 4 else "int8", rows, columns, columns or _ACTIVATION_GROUP)
     return [scheme, dataclasses.replace(scheme, is_packed=True)]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from moe_jax.checkpoints.checkpoint import DTYPES, Checkpoint, extent
 from moe_jax.checkpoints.schemes import MATRICES_KEY, Scheme, Schemes
 from moe_jax.quant import QArray
-from moe_jax.quant.layouts import Format
+from moe_jax.quant.layouts import Format, ScaleDType
 
 _FLOATS = ("BF16", "F16", "F32")
 _SCALES = (*_FLOATS, "F8_E8M0")
@@ -55,7 +55,13 @@ class StoredTensors:
             return self._checkpoint.read(name, shape, rows)
         return _dequantized(self.codes(name, shape, rows))
 
-    def codes(self, name: str, shape: tuple[int, ...], rows: range | None) -> QArray:
+    def codes(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: range | None,
+        scale_dtype: ScaleDType = "float32",
+    ) -> QArray:
         scheme, inputs = self.check(name, shape).scheme, shape[-1]
         assert scheme is not None
         codes = self._checkpoint.read(self._codes_name(name), scheme.codes_shape(shape), rows)
@@ -68,13 +74,14 @@ class StoredTensors:
             codes = codes.view(np.int8)
         elif scheme.bits == 4:
             codes = _in_nibbles(codes, name)
-        scales = self._scales(name, shape, rows, scheme)
-        return host_rows(codes, scales.reshape(*codes.shape[:-1], -1), scheme.format, inputs)
+        scales = self._scales(name, shape, rows, scheme).astype(scale_dtype, copy=False)
+        format = dataclasses.replace(scheme.format, scale_dtype=scale_dtype)
+        return host_rows(codes, scales.reshape(*codes.shape[:-1], -1), format, inputs)
 
     def _scales(
         self, name: str, shape: tuple[int, ...], rows: range | None, scheme: Scheme
     ) -> np.ndarray:
-        """`[rows, groups]`, in float32."""
+        """`[rows, groups]`, in their stored dtype."""
         name, grid = name + scheme.scale_suffix, scheme.scales_shape(shape)
         rows = range(math.prod(shape[:-1])) if rows is None else rows
         if scheme.rows == 1:
@@ -84,7 +91,6 @@ class StoredTensors:
             block = matrix * grid[-2] + row // (scheme.rows or shape[-2])
             first, last = int(block[0]), int(block[-1])
             scales = self._checkpoint.read(name, grid, range(first, last + 1))[block - first]
-        scales = scales.astype(np.float32, copy=False)
         if scheme.columns == scheme.group_size:
             return scales
         loaded = scales.take(scheme.scale_of_group(shape[-1]), axis=-1)
@@ -144,7 +150,8 @@ class StoredTensors:
                 f"tensor {name} in {entry.path} fits several of the block sizes in "
                 f"config.json's quantization_config: {sorted(blocks)}"
             )
-        return max(fitting, key=lambda scheme: scheme.bits)  # Unpacked int4 is also int8.
+        scheme = max(fitting, key=lambda scheme: scheme.bits)  # Unpacked int4 is also int8.
+        return scheme.with_scales_in(entry.dtype)
 
     def _require_shape(self, name: str, shapes: set[tuple[int, ...]]) -> None:
         if (entry := self._checkpoint[name]).shape not in shapes:
@@ -196,13 +203,16 @@ class DeclaredTensors:
         self._schemes = schemes
 
     def __contains__(self, name: object) -> bool:
-        return False
+        """Only the scales of a matrix that the config names are known to be there."""
+        matrix, _, suffix = str(name).rpartition(".")
+        return suffix == "weight_scale" and matrix in self._schemes.named
 
     def check(self, name: str, shape: tuple[int, ...]) -> Storage:
         # No maker quantizes the embedding table or the head unless asked to.
         is_end = not name.startswith("model.layers.") and not self._schemes.named
         schemes = () if is_end else self._schemes.open_to(name)
-        return Storage(DTYPES["BF16"], min(schemes, key=lambda s: s.bits, default=None))
+        scheme = min(schemes, key=lambda s: s.bits, default=None)
+        return Storage(DTYPES["BF16"], scheme and scheme.with_scales_in("BF16"))
 
 
 Source = StoredTensors | RandomTensors
@@ -211,7 +221,9 @@ Source = StoredTensors | RandomTensors
 def host_rows(codes: Any, scales: Any, format: Format, inputs: int) -> QArray:
     """Wraps NumPy arrays that are in the plain layout, for rows of `inputs` codes."""
     padding = (1,) if format.kind == "int4" and inputs % 2 else ()
-    return QArray(codes, scales, format.kind, -1, format.group_size, "plain", padding)
+    return QArray(
+        codes, scales, format.kind, -1, format.group_size, "plain", padding, format.scale_dtype
+    )
 
 
 def row_widths(format: Format, inputs: int) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from moe_jax.models.specs import AttentionSpec, MLASpec, MLPSpec, MoESpec
 from moe_jax.nn import MLA, Attention, MoE
 from moe_jax.nn.basic import MLP, Linear, RMSNorm
 from moe_jax.parallel import Placement
+from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -51,11 +52,11 @@ class Part:
     rows: range | None = None
     split: tuple[int, int] | None = None
 
-    def read(self, source: Source, *, as_codes: bool = False) -> Any:
-        """The view of its values, or a QArray of its rows."""
-        if as_codes:
+    def read(self, source: Source, stored: Format | None = None) -> Any:
+        """The view of its values, or a QArray of its rows if they are `stored` in a format."""
+        if stored:
             assert isinstance(source, StoredTensors)
-            return source.codes(self.name, self.shape, self.rows)
+            return source.codes(self.name, self.shape, self.rows, stored.scale_dtype)
         return self.view(source.values(self.name, self.shape, self.rows))
 
     @property
@@ -96,19 +97,16 @@ class StoredWeight:
         return Partition.STACKED if self.role is Role.MATRIX else Partition.SPLIT
 
 
-def weights_of(
-    model: Decoder, stored: Container[str], *, quantized: bool
-) -> Iterator[StoredWeight]:
+def weights_of(model: Decoder, stored: Container[str]) -> Iterator[StoredWeight]:
     """Every weight of `model`. The head comes first, while there is memory to convert it in."""
     config = model.config
     own_vocab = share(model.sharding, config.vocab_size, None)
     shape = (config.vocab_size, config.hidden)
     table = Part(table_name(config, stored), shape, split=(0, own_vocab))
-    has_own_head = has_quantized_head(stored) or not config.tied_head
-    head = dataclasses.replace(table, name=HEAD) if has_own_head else table
+    is_quantized = has_quantized_head(stored) or isinstance(model.head.kernel.get_value(), QArray)
+    head = dataclasses.replace(table, name=HEAD) if is_quantized or not config.tied_head else table
     yield _matrix(model.head, head)
-    # A quantized head is packed for products, so even a tied one cannot serve for lookups.
-    if quantized or not config.tied_head:
+    if not config.tied_head:
         yield StoredWeight(model, "embedding", Role.PLAIN, [table])
     yield _norm(model.norm, "model.norm")
     for index, (block, spec) in enumerate(zip(model.blocks, config.layers, strict=True)):

@@ -11,8 +11,9 @@ from jaxtyping import Array
 import moe_jax as mj
 from moe_jax.native import host_memory
 from moe_jax.quant import QArray
-from moe_jax.quant.layouts import Kind
-from moe_jax.quant.qarray import CODE_DTYPES
+from moe_jax.quant.layouts import Format, Kind
+from moe_jax.quant.qarray import CODE_DTYPES, encode
+from moe_jax.quant.weight_quantizer import round_scales
 
 Shape = tuple[int, ...]
 
@@ -32,12 +33,10 @@ class RandomValues:
         """Packed weights `[..., in, out]` that keep their inputs' magnitude."""
         codes_key, scales_key = jax.random.split(key)
         codes = jax.random.bits(codes_key, shape, jnp.uint8).view(jnp.int8) >> _spare_bits(kind)
-        codes = codes.astype(CODE_DTYPES[kind])
         scales_shape = _scales_shape(shape, group_size)
         scales = jax.random.uniform(scales_key, scales_shape, minval=0.5, maxval=1.5)
         scales *= _typical_scale(shape, kind)
-        weight = QArray.from_codes(codes, scales, kind, axis=-2, group_size=group_size)
-        return mj.pack(weight, device_kind=device_kind)
+        return mj.pack(_weight(codes, scales, kind, group_size), device_kind=device_kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,17 +65,17 @@ class RepeatedValues(RandomValues):
         scales = rng.random(_scales_shape(shape, group_size), np.float32) - 0.5
         scales *= 3 * _typical_scale(shape, kind)
 
-        def encode(codes: Array, scales: Array) -> QArray:
+        def build(codes: Array, scales: Array) -> QArray:
             codes = jnp.broadcast_to(codes, (*scales.shape[:-2], *codes.shape))
-            weight = QArray.from_codes(codes, scales, kind, axis=-2, group_size=group_size)
+            weight = _weight(codes, scales, kind, group_size)
             return mj.pack(weight, device_kind=device_kind) if self.packed else weight
 
         @jax.jit
         def leaves(codes: Array, scales: Array) -> tuple[Array, Array]:
             first = scales[(0,) * (scales.ndim - 2)]
-            return encode(codes, first).stored_codes, encode(codes, scales).stored_scales
+            return build(codes, first).stored_codes, build(codes, scales).stored_scales
 
-        specs, tree = jax.tree.flatten(jax.eval_shape(encode, codes, scales))
+        specs, tree = jax.tree.flatten(jax.eval_shape(build, codes, scales))
         return jax.tree.unflatten(tree, map(place, leaves(codes, scales), specs))
 
 
@@ -87,6 +86,13 @@ def place(values: Any, spec: Any) -> Array:
     memory = host_memory.empty(spec.shape, spec.dtype)
     memory[...] = np.asarray(values)
     return jax.device_put(memory)
+
+
+def _weight(codes: Array, scales: Array, kind: Kind, group_size: int | None) -> QArray:
+    """Integers in groups have bfloat16 scales, as `mj.load` gives them."""
+    is_as_loaded = kind != "fp8" and group_size is not None
+    format = Format(kind, -2, group_size, "bfloat16" if is_as_loaded else "float32")
+    return encode(codes.astype(CODE_DTYPES[kind]), round_scales(scales), format)
 
 
 def _generator(key: Array) -> np.random.Generator:

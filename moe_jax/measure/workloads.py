@@ -43,7 +43,8 @@ INT8, INT4 = _as_loaded("int8"), _as_loaded("int4")
 PRECISIONS = {
     "bf16": Precision(),
     "int8": Precision("int8"),
-    "int8g128": INT8,
+    "int8g32": INT8,
+    "int8g128": Precision("int8", 128, 128),  # The TPU's dispatch kernel takes no smaller groups.
     "int4": Precision("int4"),
     "int4g32": INT4,
     "fp8": Precision("fp8", 128),
@@ -84,7 +85,7 @@ def _adapted(rows: int) -> list[tuple[str, Case]]:
     return [
         *_each(_LOADED, f"adapted-up-{rows}", GroupedMatmul, **wide),
         *_each(
-            "int8g128 int4g32",
+            "int8g32 int4g32",
             f"adapted-down-{rows}",
             GroupedMatmul,
             **wide | {"rows_dtype": "float32"},
@@ -93,8 +94,8 @@ def _adapted(rows: int) -> list[tuple[str, Case]]:
 
 
 _PAGES = {"": 64, "-page16": 16}
-_LOADED = "int8g128 int4g32 bf16"  # what `load` makes of a float checkpoint's experts
-_ALL, _DENSE = f"{_LOADED} int8 int4 fp8", "int8g128 bf16 int8 fp8"
+_LOADED = "int8g32 int4g32 bf16"  # what `load` makes of a float checkpoint's experts
+_ALL, _DENSE = f"{_LOADED} int8 int4 fp8", "int8g32 bf16 int8 fp8"
 _V3: dict[str, Any] = {"hidden": 7168, "experts": 256, "top_k": 8}
 _V3_SHARE: dict[str, Any] = {**_V3, "experts": 32, "width": 2048}  # what one of eight devices holds
 _V3_GATE_UP = {"depth": 7168, "columns": 4096}
@@ -138,14 +139,14 @@ _EDGES = _named(
     ("edge-259", Route(tokens=259, experts=160, top_k=6, num_groups=8, top_groups=3, edge=True)),
     ("edge-3", Route(tokens=3, experts=40, top_k=6, edge=True, **_SOFTMAX)),
     ("edge-3", ChooseExperts(tokens=3, **_V3_ROUTER, edge=True)),
-    *_each("int8g128", "edge-75", Dispatch, tokens=75, **{**_EDGE, "hidden": 384}),
+    *_each("int8g32 int8g128", "edge-75", Dispatch, tokens=75, **{**_EDGE, "hidden": 384}),
     ("edge-75", Combine(tokens=75, **_EDGE)),
-    *_each("int8g128 bf16", "edge-5", Matmul, rows=5, **_EDGE_MATRIX),
-    *_each("int8g128", "edge-259", Matmul, rows=259, **_EDGE_MATRIX),
-    *_each("int8g128 int4g32", "edge-13", GroupedMatmul, sizes=(3, 0, 1, 9, 0), **_EDGE_MATRIX),
+    *_each("int8g32 bf16", "edge-5", Matmul, rows=5, **_EDGE_MATRIX),
+    *_each("int8g32", "edge-259", Matmul, rows=259, **_EDGE_MATRIX),
+    *_each("int8g32 int4g32", "edge-13", GroupedMatmul, sizes=(3, 0, 1, 9, 0), **_EDGE_MATRIX),
     *_each("bf16 int4", "edge-175", GroupedMatmul, sizes=(0, 37, 1, 0, 130, 7), **_EDGE_MATRIX),
     *_each("int8", "edge-518", GroupedMatmul, sizes=(259, 0, 258, 1), **_EDGE_MATRIX),
-    *_each("int8g128 int8", "edge-5", PostProjection, tokens=5, **_GLM, hidden=200, edge=True),
+    *_each("int8g32 int8", "edge-5", PostProjection, tokens=5, **_GLM, hidden=200, edge=True),
     *_paged("edge-granite", lengths=(1, 63, 0, 64, 65, 700), edge=True, **_GRANITE),
     *((name, case(**sizes, **NSA)) for case in _NSA_OPS for name, sizes in _NSA_EDGES.items()),
     ("edge-keys", NsaCompress(lengths=(31, 0, 32, 2500, 47, 48, 999), width=192, edge=True)),
@@ -162,8 +163,8 @@ ACCELERATOR = _EDGES | _named(
     ("lite-1", Route(tokens=1, **_RULES["lite"])),
     ("v3-128", ChooseExperts(tokens=128, **_V3_ROUTER)),
     ("v3-4096", ChooseExperts(tokens=4096, **_V3_ROUTER)),
-    *_each("int8g128", "v3-128", Dispatch, tokens=128, **_V3),
-    *_each("int8 int8g128 bf16", "v3-4096", Dispatch, tokens=4096, **_V3),
+    *_each("int8g32", "v3-128", Dispatch, tokens=128, **_V3),
+    *_each("int8 int8g32 int8g128 bf16", "v3-4096", Dispatch, tokens=4096, **_V3),
     *_each("bf16", "lite-1", Dispatch, tokens=1, **_LITE),
     ("v3-4096", Combine(tokens=4096, **_V3)),
     ("lite-32", Combine(tokens=32, **_LITE)),
@@ -171,7 +172,7 @@ ACCELERATOR = _EDGES | _named(
     *_each(_DENSE, "v3-4", Matmul, rows=4, depth=7168, columns=18432),
     *_each(_DENSE, "v3-128", Matmul, rows=128, depth=7168, columns=18432),
     *_each(_DENSE, "lite-2048", Matmul, rows=2048, depth=2048, columns=10944),
-    *(c for n in _TOKENS for c in _each("int8g128 bf16", f"head-{n}", Matmul, rows=n, **_HEAD)),
+    *(c for n in _TOKENS for c in _each("int8g32 bf16", f"head-{n}", Matmul, rows=n, **_HEAD)),
     *((f"router-{n}", Matmul(rows=n, **_ROUTER_MATRIX)) for n in (4, 128, 4096)),
     *_each(_ALL, "v3-32x4", GroupedMatmul, sizes=(4,) * 32, **_V3_GATE_UP),
     *_each(_ALL, "lite-ragged", GroupedMatmul, sizes=_ragged(64, 0, 96), **_LITE_DOWN),
@@ -205,9 +206,7 @@ ACCELERATOR = _EDGES | _named(
     *(
         case
         for n in _TOKENS
-        for case in _each(
-            "int8g128 bf16", f"glm-{n}", PostProjection, tokens=n, hidden=2048, **_GLM
-        )
+        for case in _each("int8g32 bf16", f"glm-{n}", PostProjection, tokens=n, hidden=2048, **_GLM)
     ),
 )
 
@@ -217,13 +216,13 @@ _SMALL_MATRIX = {"depth": 1024, "columns": 512}
 CPU = _named(
     ("v3-64", Route(tokens=64, **_V3_ROUTER)),
     ("v3-64", ChooseExperts(tokens=64, **_V3_ROUTER)),
-    *_each("int8g128", "small-64", Dispatch, tokens=64, **_SMALL),
+    *_each("int8g32", "small-64", Dispatch, tokens=64, **_SMALL),
     ("small-64", Combine(tokens=64, **_SMALL)),
-    *_each("int8g128", "small-1", Matmul, rows=1, depth=2048, columns=2048),
+    *_each("int8g32", "small-1", Matmul, rows=1, depth=2048, columns=2048),
     *_each("bf16", "small-64", Matmul, rows=64, **_SMALL_MATRIX),
     *_each("int8", "small-ragged", GroupedMatmul, sizes=_ragged(16, 0, 3), **_SMALL_MATRIX),
     *_each("int4g32", "small-1", MoeFfn, tokens=1, width=512, **_SMALL),
-    *_each("int8g128", "small-64", MoeFfn, tokens=64, width=512, **_SMALL),
+    *_each("int8g32", "small-64", MoeFfn, tokens=64, width=512, **_SMALL),
     ("lite-ragged", MlaAttention(heads=16, lengths=_ragged(4, 1, 1024))),
     ("lite-ragged-int8", MlaAttention(heads=16, lengths=_ragged(4, 1, 1024), int8_cache=True)),
     ("lite-prefill", MlaAttention(heads=16, lengths=(64, 200), queries=64)),

@@ -13,6 +13,9 @@ from moe_jax.models.rope_keys import yarn_of
 from moe_jax.models.specs import LayerSpec, MoESpec
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
+# transformers cannot tie a quantized head. So a save has a float table too, and this key in its
+# `quantization_config`, which says that the table only repeats the head.
+TIED_HEAD_KEY = "moe_jax_tied_head"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +71,16 @@ def read_config(path: Path) -> Config:
         embedding_multiplier=fields.number("embedding_multiplier"),
         residual_multiplier=fields.number("residual_multiplier"),
         logits_divisor=fields.number("logits_scaling"),
-        tied_head=fields.flag("tie_word_embeddings"),
+        tied_head=fields.flag("tie_word_embeddings") or table_repeats_head(fields),
         max_length=_max_length(fields),
         eos_tokens=fields.integers("eos_token_id"),
         dtype=fields.choice(dtype_key, FLOAT_DTYPES) if fields.has(dtype_key) else None,
         settings=settings,
     )
+
+
+def table_repeats_head(settings: Fields) -> bool:
+    return settings.section("quantization_config").flag(TIED_HEAD_KEY, False)
 
 
 def _max_length(settings: Fields) -> int | None:

@@ -23,6 +23,7 @@ from moe_jax.nn.moe import count_loads
 from moe_jax.nn.paging import LayerCache, StepPlan, integers, plan_step
 from moe_jax.ops import Routing
 from moe_jax.ops.float16 import activation_dtype
+from moe_jax.quant import QArray, dequantize_columns
 
 Cache = tuple[LayerCache, ...]
 
@@ -243,11 +244,14 @@ class Decoder(nnx.Module):
     def embed(self, tokens: Array, mask: Array | None) -> Float[Array, "... H"]:
         """The first stage: the residual stream. Like the others, it sees one device's share."""
         tokens = tokens if mask is None else jnp.where(mask, tokens, 0)
-        table = self.head.kernel[...].T if self.embedding is None else self.embedding[...]
-        own = tokens
+        head, own = self.head.kernel.get_value(), tokens
         if self.sharding:
-            own = tokens - lax.axis_index(self.sharding.axes) * len(table)
-        rows = table.at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            own = tokens - lax.axis_index(self.sharding.axes) * head.shape[-1]
+        if self.embedding is None and isinstance(head, QArray):
+            rows = dequantize_columns(head, own)
+        else:
+            table = head.T if self.embedding is None else self.embedding[...]
+            rows = table.at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         rows = rows.astype(jnp.float32) * self.config.embedding_multiplier
         if self.sharding:
             rows = lax.psum(rows, self.sharding.axes)

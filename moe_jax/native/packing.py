@@ -24,11 +24,11 @@ def dequantize_rows(codes: np.ndarray, scales: np.ndarray, group_size: int) -> n
 
 
 def quantize_rows(rows: np.ndarray, bits: int, group_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The leaves of `quantize(rows, f"int{bits}", axis=-1, group_size=group_size)`."""
+    """The leaves of `quantize_weights` along the rows: plain codes, and bfloat16 scales."""
     rows, (count, inputs) = np.ascontiguousarray(rows), rows.shape
     group_size = min(group_size, inputs)
     codes = np.empty((count, -(-inputs * bits // 8)), np.int8)
-    scales = np.empty((count, -(-inputs // group_size)), np.float32)
+    scales = np.empty((count, -(-inputs // group_size)), jnp.bfloat16)
     arrays = (np.empty(inputs, np.float32), np.zeros(inputs + 1, np.int8), codes, scales)
     sizes = (_DTYPES.index(rows.dtype), count, inputs, bits, group_size)
     _library().moe_jax_quantize_rows(rows.ctypes.data, *sizes, *(a.ctypes.data for a in arrays))
@@ -39,7 +39,7 @@ def pack_rows(rows: np.ndarray, bits: int, panels: np.ndarray, first_column: int
     """Writes rows of plain codes, or of scales, to columns of one matrix in the CPU's layout."""
     rows = np.ascontiguousarray(rows)
     row_bytes = rows.shape[1] * rows.itemsize
-    panel_bytes = -(-row_bytes // 4) * 4 * PANEL
+    panel_bytes = (row_bytes if bits == 16 else -(-row_bytes // 4) * 4) * PANEL
     fits = 0 <= first_column <= len(panels) * PANEL - len(rows)
     if not (fits and panels.flags.carray and panels.nbytes == len(panels) * panel_bytes):
         raise ValueError(f"{rows.shape} rows do not fit {panels.shape} from {first_column} on")

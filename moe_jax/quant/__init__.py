@@ -1,12 +1,13 @@
 """Quantized arrays, the quantizer and physical layouts."""
 
 from moe_jax.quant.qarray import QArray, Weight, effective_group, is_integer, to_layout
-from moe_jax.quant.quantizer import dequantize, quantize
+from moe_jax.quant.quantizer import dequantize, dequantize_columns, quantize
 
 __all__ = [
     "QArray",
     "Weight",
     "dequantize",
+    "dequantize_columns",
     "effective_group",
     "is_integer",
     "quantize",

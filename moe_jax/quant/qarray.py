@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from moe_jax.quant import layouts
-from moe_jax.quant.layouts import Format, Kind
+from moe_jax.quant.layouts import Format, Kind, ScaleDType
 
 CODE_DTYPES = {"int8": jnp.int8, "int4": jnp.int8, "fp8": jnp.float8_e4m3fn}
 
@@ -22,11 +22,11 @@ CODE_DTYPES = {"int8": jnp.int8, "int4": jnp.int8, "fp8": jnp.float8_e4m3fn}
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["stored_codes", "stored_scales"],
-    meta_fields=["kind", "axis", "group_size", "layout", "padding"],
+    meta_fields=["kind", "axis", "group_size", "layout", "padding", "scale_dtype"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class QArray:
-    """Low-precision codes with a float32 scale for each group along one axis.
+    """Low-precision codes with a scale for each group along one axis.
 
     Make one with `quantize` or `from_codes`, and read it with `codes`, `scales` or `dequantize`.
     The stored leaves belong to the layout. Their leading axes are the array's own, so they can be
@@ -40,6 +40,7 @@ class QArray:
     group_size: int | None = None
     layout: str = "plain"
     padding: tuple[int, ...] = ()  # What the layout added to each of the trailing axes.
+    scale_dtype: ScaleDType = "float32"  # `load` rounds scales to bfloat16, to store them so.
 
     @classmethod
     def from_codes(
@@ -73,7 +74,7 @@ class QArray:
 
     @property
     def format(self) -> Format:
-        return Format(self.kind, self.axis, self.group_size)
+        return Format(self.kind, self.axis, self.group_size, self.scale_dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,7 +98,8 @@ class QArray:
     @property
     def scales(self) -> Array:
         """The float32 scales, shaped like `codes` with `axis` cut to its number of groups."""
-        return _crop(self._decoded()[1], _scales_shape(self.shape, self.format))
+        scales = _crop(self._decoded()[1], _scales_shape(self.shape, self.format))
+        return scales.astype(jnp.float32)
 
     def _decoded(self) -> tuple[Array, Array]:
         return layouts.named(self.layout).decode(self.stored_codes, self.stored_scales, self.format)
@@ -107,12 +109,15 @@ Weight = Array | QArray
 
 
 def encode(codes: Array, scales: Array, format: Format, layout: str = "plain") -> QArray:
-    """Builds a QArray from logical codes and scales that are known to be valid."""
-    stored = layouts.named(layout).encode(codes, scales, format)
+    """Builds a QArray from logical codes and scales that are known to be valid.
+
+    The scales must be exact in the format's dtype.
+    """
+    stored = layouts.named(layout).encode(codes, scales.astype(format.scale_dtype), format)
     padded = layouts.named(layout).padded_shape(stored[0].shape, format)
     extras = (after - before for after, before in zip(padded, codes.shape, strict=True))
     padding = tuple(itertools.dropwhile(lambda extra: extra == 0, extras))
-    return QArray(*stored, format.kind, format.axis, format.group_size, layout, padding)
+    return QArray(*stored, layout=layout, padding=padding, **dataclasses.asdict(format))
 
 
 def to_layout(q: QArray, layout: str) -> QArray:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
+from moe_jax.quant import layouts
 from moe_jax.quant.layouts import Format, Kind
 from moe_jax.quant.qarray import CODE_DTYPES, QArray, checked_format, encode
 
@@ -60,19 +61,33 @@ def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> Array:
     return _dequantize(q, jnp.dtype(dtype))
 
 
+def dequantize_columns(q: QArray, indices: Int[Array, "..."]) -> Float[Array, "... I"]:
+    """`dequantize(q).T[indices]` for weights `[I, O]`, without unpacking the other columns.
+
+    An index out of range gives zeros.
+    """
+    inputs, outputs = q.shape
+    codes, scales = layouts.named(q.layout).columns(
+        q.stored_codes, q.stored_scales, q.format, indices.ravel().clip(0, outputs - 1)
+    )
+    groups = split_groups(codes[:, :inputs].astype(jnp.float32), Format(q.kind, -1, q.group_size))
+    values = groups * lax.stop_gradient(scales[:, : groups.shape[1], None]).astype(jnp.float32)
+    rows = join_groups(values, -1, inputs).reshape(*indices.shape, inputs)
+    return jnp.where(((indices >= 0) & (indices < outputs))[..., None], rows, 0)
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(q: QArray, dtype: jnp.dtype) -> Array:
-    groups = _split_groups(q.codes.astype(jnp.float32), q.format)
+    groups = split_groups(q.codes.astype(jnp.float32), q.format)
     values = groups * jnp.expand_dims(q.scales, q.axis)
-    return _join_groups(values.astype(dtype), q.axis, q.shape[q.axis])
+    return join_groups(values.astype(dtype), q.axis, q.shape[q.axis])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _quantize(x: Array, format: Format, rounding: Rounding) -> QArray:
     axis = format.axis
-    groups = _split_groups(lax.stop_gradient(x).astype(jnp.float32), format)
-    # Magnitudes order as their bits do, NaN on top; a float maximum can drop NaN on the CPU.
-    amax = jnp.abs(groups).view(jnp.int32).max(axis, keepdims=True, initial=0).view(jnp.float32)
+    groups = split_groups(lax.stop_gradient(x).astype(jnp.float32), format)
+    amax = largest_magnitude(groups, axis)
     largest = _LARGEST_CODE[format.kind]
     extreme, extreme_code = amax, largest
     if format.kind == "int4" and format.group_size is not None:
@@ -88,11 +103,21 @@ def _quantize(x: Array, format: Format, rounding: Rounding) -> QArray:
         scales = extreme / divisor
         scaled = groups / lax.optimization_barrier(jnp.broadcast_to(scales, groups.shape))
 
-    is_usable = (amax >= _SMALLEST_AMAX) & jnp.isfinite(amax)
-    scaled = jnp.clip(jnp.where(is_usable, scaled, 0), min(-largest, extreme_code), largest)
-    scales = jnp.where(is_usable, scales, jnp.where(jnp.isfinite(amax), 0, jnp.nan))
-    codes = _join_groups(_round(scaled, format.kind, rounding), axis, x.shape[axis])
+    usable = is_usable(amax)
+    scaled = jnp.clip(jnp.where(usable, scaled, 0), min(-largest, extreme_code), largest)
+    scales = jnp.where(usable, scales, jnp.where(jnp.isfinite(amax), 0, jnp.nan))
+    codes = join_groups(_round(scaled, format.kind, rounding), axis, x.shape[axis])
     return encode(codes, scales.squeeze(axis), format)
+
+
+def largest_magnitude(groups: Array, axis: int) -> Array:
+    # Magnitudes order as their bits do, NaN on top; a float maximum can drop NaN on the CPU.
+    return jnp.abs(groups).view(jnp.int32).max(axis, keepdims=True, initial=0).view(jnp.float32)
+
+
+def is_usable(amax: Array) -> Array:
+    """Whether a group with this largest magnitude gets codes other than zeros."""
+    return (amax >= _SMALLEST_AMAX) & jnp.isfinite(amax)
 
 
 def _round(x: Array, kind: Kind, rounding: Rounding) -> Array:
@@ -103,7 +128,7 @@ def _round(x: Array, kind: Kind, rounding: Rounding) -> Array:
     return x.astype(CODE_DTYPES[kind])
 
 
-def _split_groups(x: Array, format: Format) -> Array:
+def split_groups(x: Array, format: Format) -> Array:
     """Splits the quantized axis into (groups, members), padding the last group with zeros."""
     axis = format.axis % x.ndim
     length = x.shape[axis]
@@ -116,6 +141,6 @@ def _split_groups(x: Array, format: Format) -> Array:
     return jnp.pad(x, widths).reshape(shape)
 
 
-def _join_groups(groups: Array, axis: int, length: int) -> Array:
+def join_groups(groups: Array, axis: int, length: int) -> Array:
     axis %= groups.ndim - 1
     return lax.slice_in_dim(lax.collapse(groups, axis, axis + 2), 0, length, axis=axis)

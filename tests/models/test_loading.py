@@ -65,8 +65,8 @@ def test_quantization_recipe():
         assert not any(isinstance(matrix, nnx.Param) for matrix in matrices)
         return [(matrix.get_value().kind, matrix.get_value().group_size) for matrix in matrices]
 
-    assert formats(quantize="int8") == [("int8", 128)] * 3
-    assert formats(quantize="int4") == [("int4", 32), ("int8", 128), ("int8", 128)]
+    assert formats(quantize="int8") == [("int8", 32)] * 3
+    assert formats(quantize="int4") == [("int4", 32), ("int8", 32), ("int8", 32)]
     assert formats(quantize="int4", group_size=64) == [("int4", 64), ("int8", 64), ("int8", 64)]
 
 

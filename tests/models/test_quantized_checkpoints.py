@@ -103,12 +103,12 @@ def test_every_weight_is_what_its_maker_dequantizes(name):
     ("name", "options", "experts", "q_kv", "out"),
     [
         ("mixed", {}, ("int8", 128), ("fp8", 16), ("int4", 6)),
-        ("mixed", {"quantize": "int8"}, ("int8", 128), ("int8", 128), ("int4", 6)),
-        ("mixed", {"quantize": "int4"}, ("int4", 32), ("int8", 128), ("int4", 6)),
+        ("mixed", {"quantize": "int8"}, ("int8", 128), ("int8", 32), ("int4", 6)),
+        ("mixed", {"quantize": "int4"}, ("int4", 32), ("int8", 32), ("int4", 6)),
         ("mixed", {"quantize": "int4", "group_size": 8}, ("int4", 8), ("int8", 8), ("int8", 8)),
         ("fp8", {}, ("fp8", 2), None, ("fp8", 2)),  # Only one of q_kv's two parts is quantized.
         ("int4_experts", {}, ("int4", 6), None, None),
-        ("int4_experts", {"quantize": "int8"}, ("int4", 6), ("int8", 128), ("int8", 128)),
+        ("int4_experts", {"quantize": "int8"}, ("int4", 6), ("int8", 32), ("int8", 32)),
     ],
 )
 def test_what_is_kept_and_what_is_requantized(name, options, experts, q_kv, out):

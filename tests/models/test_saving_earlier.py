@@ -46,11 +46,15 @@ def test_a_publishers_checkpoint_is_kept_even_from_its_own_model(tmp_path):
     ("earlier", "later", "reason"),
     [
         ({}, {"num_layers": 1, "quantize": "int4"}, "num_hidden_layers is 2, not 1"),
-        ({}, {"quantize": "int8"}, "is float32, not int8 in groups of 128"),
+        ({}, {"quantize": "int8"}, "is float32, not int8 in groups of 32"),
         ({}, {"dtype": "bfloat16"}, "is float32, not bfloat16"),
-        ({"quantize": "int8"}, {}, "is int8 in groups of 128, not float32"),
+        ({"quantize": "int8"}, {}, "is int8 in groups of 32 with bfloat16 scales, not float32"),
         ({"quantize": "int8"}, {"quantize": "int4"}, "not int4 in groups of 32"),
-        (INT4, {"quantize": "int4"}, "in groups of 8, not int8 in groups of 128"),
+        (
+            INT4,
+            {"quantize": "int4"},
+            "in groups of 8 with bfloat16 scales, not int8 in groups of 32",
+        ),
     ],
 )
 def test_other_layers_or_precision(earlier, later, reason, tmp_path):

@@ -7,7 +7,8 @@ from typing import Any
 from moe_jax.checkpoints.saving.compressed import experts_obstacle, quantization_config
 from moe_jax.checkpoints.saving.tensors import Outline
 from moe_jax.checkpoints.schemes import FORMAT_VERSION, VERSION_KEY, Scheme
-from moe_jax.models.config import Config
+from moe_jax.checkpoints.weights import HEAD
+from moe_jax.models.config import TIED_HEAD_KEY, Config
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.family import OVERRIDES
 
@@ -51,12 +52,14 @@ def config_json(
         "eos_token_id": config.settings.values.get("eos_token_id", [*config.eos_tokens] or None),
         "dtype": model.dtype.name,
         "torch_dtype": model.dtype.name,
-        "tie_word_embeddings": config.tied_head,
+        "tie_word_embeddings": config.tied_head and HEAD not in schemes,
         VERSION_KEY: FORMAT_VERSION,
         FILES_KEY: sorted(companions),
     }
     if schemes:
         values["quantization_config"] = quantization_config(schemes)
+    if config.tied_head and HEAD in schemes:
+        values["quantization_config"][TIED_HEAD_KEY] = True
     obstacle = experts_obstacle(outlines, schemes)
     if overrides := config.settings.section(OVERRIDES).values:
         obstacle = f"would ignore this model's {' and '.join(overrides)}"

@@ -134,4 +134,5 @@ def _tensor_names(path: Path) -> list[str]:
 def _precision(outline: Outline) -> str:
     if outline.format is None:
         return str(outline.dtype)
-    return f"{outline.format.kind} in groups of {outline.format.group_size or 'a row'}"
+    kind, group, scales = outline.format.kind, outline.format.group_size, outline.format.scale_dtype
+    return f"{kind} in groups of {group or 'a row'} with {scales} scales"

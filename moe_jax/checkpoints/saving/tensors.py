@@ -32,6 +32,15 @@ class Tensor:
         scales = None if self.scales is None else function(self.scales)
         return Tensor(function(self.values), scales, self.format)
 
+    def dequantized(self, dtype: np.dtype) -> np.ndarray:
+        assert self.scales is not None and self.format is not None
+        inputs = self.values.shape[-1]
+        values = self.scales.astype(np.float32).take(
+            np.arange(inputs) // (self.format.group_size or inputs), axis=-1
+        )
+        values *= self.values.astype(np.float32)
+        return values.astype(dtype, copy=False)
+
 
 @dataclasses.dataclass(frozen=True)
 class Outline:
@@ -50,7 +59,7 @@ def outlines(weights: Iterable[tuple[StoredWeight, Any]]) -> dict[str, Outline]:
         if not isinstance(value, QArray):
             dtype = jax.dtypes.canonicalize_dtype(value.dtype).name
         elif weight.role.is_product and value.axis == -2:
-            format = Format(value.kind, -1, value.group_size)
+            format = dataclasses.replace(value.format, axis=-1)
         else:
             name = weight.parts[0].name
             raise ValueError(f"{name} is quantized in a way that a checkpoint cannot hold")
@@ -85,7 +94,7 @@ def _empty(part: Part, piece: Tensor) -> Tensor:
     values = np.empty(part.shape, piece.values.dtype)
     if piece.scales is None:
         return Tensor(values)
-    scales = np.empty((*part.shape[:-1], piece.scales.shape[-1]), np.float32)
+    scales = np.empty((*part.shape[:-1], piece.scales.shape[-1]), piece.scales.dtype)
     return Tensor(values, scales, piece.format)
 
 
@@ -179,5 +188,5 @@ def _unpacked(value: Any, index: int | None, is_matrix: bool) -> tuple[Array, Ar
     if index is not None:
         value = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), value)
     if isinstance(value, QArray):
-        return value.codes.mT, value.scales.mT
+        return value.codes.mT, value.scales.mT.astype(value.scale_dtype)
     return value.mT if is_matrix else value.copy(), None

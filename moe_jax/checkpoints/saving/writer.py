@@ -21,8 +21,8 @@ from moe_jax.checkpoints.saving.compressed import choose_schemes, stored
 from moe_jax.checkpoints.saving.config import as_json, companion_files, config_json
 from moe_jax.checkpoints.saving.earlier import earlier_files, weight_files
 from moe_jax.checkpoints.saving.folder import CONFIG, replacing_checkpoint
-from moe_jax.checkpoints.saving.tensors import outlines, tensors
-from moe_jax.checkpoints.weights import StoredWeight, weights_of
+from moe_jax.checkpoints.saving.tensors import Outline, outlines, tensors
+from moe_jax.checkpoints.weights import HEAD, TABLE, StoredWeight, weights_of
 from moe_jax.models.decoder import Decoder
 from moe_jax.quant import QArray
 
@@ -91,7 +91,7 @@ def _resolved(folder: str | os.PathLike[str]) -> Path:
 
 def _saved_weights(model: Decoder) -> list[StoredWeight]:
     """In the order of loading, and under the publishers' names whatever the source called them."""
-    return list(weights_of(model, (), quantized=False))
+    return list(weights_of(model, ()))
 
 
 def _check_variables(model: Decoder, weights: list[StoredWeight]) -> None:
@@ -124,6 +124,8 @@ def _write(
     overwrite: bool,
 ) -> int:
     planned = outlines((weight, weight.variable.get_value()) for weight in weights)
+    if needs_table := model.config.tied_head and HEAD in planned:  # See `TIED_HEAD_KEY`.
+        planned[TABLE] = Outline(planned[HEAD].shape, model.dtype.name)
     schemes, companions = choose_schemes(planned), companion_files(model.config)
     files = companions | {CONFIG: config_json(model, planned, schemes, companions)}
 
@@ -137,6 +139,8 @@ def _write(
         shards = _Shards(new)
         for name, tensor in tensors(zip(weights, values, strict=True), model.sharding):
             shards.add(stored(name, tensor, schemes.get(name)))
+            if needs_table and name == HEAD:
+                shards.add({TABLE: tensor.dequantized(model.dtype)})
         shards.finish()
     return shards.total_bytes
 

@@ -29,6 +29,8 @@ struct Kernels : ProductKernels, AttentionKernels, RoutingKernels, ProbeKernels 
   void (*to_float)(const byte* from, DType dtype, int64_t count, float* to);
   void (*from_float)(const float* from, int64_t count, DType dtype, byte* to);
   float (*quantize)(const float* x, int64_t count, int8_t* codes);  // returns the scale
+  void (*quantize_weights)(const float* x, int64_t count, int64_t group, int64_t bits,
+                           int8_t* codes, uint16_t* bfloat16_scales);
   void (*add_scaled)(const float* x, float factor, int64_t count, float* sum);
   void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
   void (*sum_window)(const Window& window, byte* out);  // one token's worth, in the same dtype

@@ -6,7 +6,6 @@ namespace moe {
 namespace {
 
 // 128 bits, which every processor has. These loops wait for memory more than for arithmetic.
-using Floats = float __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
 
 template <class Vector>
@@ -14,32 +13,6 @@ Vector load_bytes(const void* from, int64_t count) {
   Vector x{};
   count >= 16 ? std::memcpy(&x, from, 16) : std::memcpy(&x, from, count);
   return x;
-}
-
-// As moe_jax.quantize does for int4 in groups: the value of largest magnitude becomes -8.
-float quantize_int4(const float* x, int64_t count, int8_t* __restrict codes) {
-  Floats lows{}, highs{}, poison{};
-  for (int64_t i = 0; i < count; i += 4) {
-    const Floats four = load_bytes<Floats>(x + i, 4 * (count - i));
-    lows = lows < four ? lows : four;
-    highs = highs > four ? highs : four;
-    poison += four * 0;  // NaN, once there has been NaN or Inf
-  }
-  const float low = std::min(std::min(lows[0], lows[1]), std::min(lows[2], lows[3]));
-  const float high = std::max(std::max(highs[0], highs[1]), std::max(highs[2], highs[3]));
-  const float extreme = -low >= high ? low : high;
-  const bool is_finite = poison[0] + poison[1] + poison[2] + poison[3] == 0;
-  if (!is_finite || std::abs(extreme) < 0x1p-100f) {
-    std::fill_n(codes, count, 0);
-    return is_finite ? 0 : std::numeric_limits<float>::quiet_NaN();
-  }
-  constexpr float kRounder = 0x1.8p23f;  // adding it rounds to an integer, ties to even
-  const float factor = -8 / extreme;
-  for (int64_t i = 0; i < count; ++i) {
-    const int8_t code = int8_t(x[i] * factor + kRounder - kRounder);
-    codes[i] = code - (code == 8);
-  }
-  return 1 / factor;
 }
 
 // Turns eight two's complement nibbles in order into a column's part of an int4 line.
@@ -90,6 +63,15 @@ void to_panels(const byte* rows, int64_t count, int64_t row_bytes, int64_t first
   }
 }
 
+// The same for bfloat16 scales.
+void halves_to_panels(const uint16_t* rows, int64_t count, int64_t groups, int64_t first_column,
+                      uint16_t* panels) {
+  for (int64_t column = first_column; column < first_column + count; ++column) {
+    uint16_t* to = panels + column / kPanel * groups * kPanel + column % kPanel;
+    for (int64_t group = 0; group < groups; ++group) to[group * kPanel] = *rows++;
+  }
+}
+
 }  // namespace
 }  // namespace moe
 
@@ -107,21 +89,17 @@ extern "C" void moe_jax_dequantize_rows(const uint8_t* codes, int64_t count, int
   }
 }
 
-// Float rows to codes and scales in the plain layout. `floats` and `bytes` are scratch space for a
-// row, and `bytes` has one more entry, which is zero.
+// Float rows to codes and bfloat16 scales in the plain layout. `floats` and `bytes` are scratch
+// space for a row, and `bytes` has one more entry, which is zero.
 extern "C" void moe_jax_quantize_rows(const std::byte* rows, int64_t dtype, int64_t count,
                                       int64_t inputs, int64_t bits, int64_t group, float* floats,
-                                      int8_t* bytes, int8_t* __restrict codes, float* scales) {
+                                      int8_t* bytes, int8_t* __restrict codes, uint16_t* scales) {
   using namespace moe;
-  const auto quantize = bits == 4 ? quantize_int4 : kernels().quantize;
   const int64_t width = ceil_div(inputs * bits, 8);
-  for (int64_t row = 0; row < count; ++row, codes += width) {
+  for (int64_t row = 0; row < count; ++row, codes += width, scales += ceil_div(inputs, group)) {
     kernels().to_float(rows + row * inputs * float_bytes(DType(dtype)), DType(dtype), inputs,
                        floats);
-    int8_t* unpacked = bits == 4 ? bytes : codes;
-    for (int64_t i = 0; i < inputs; i += group) {
-      *scales++ = quantize(floats + i, std::min(group, inputs - i), unpacked + i);
-    }
+    kernels().quantize_weights(floats, inputs, group, bits, bits == 4 ? bytes : codes, scales);
     if (bits == 8) continue;
     for (int64_t i = 0; i < width; ++i) {
       codes[i] = int8_t((bytes[2 * i] & 15) | uint8_t(bytes[2 * i + 1]) << 4);
@@ -129,11 +107,16 @@ extern "C" void moe_jax_quantize_rows(const std::byte* rows, int64_t dtype, int6
   }
 }
 
-// Rows of codes in the plain layout, or of scales with `bits` 32, to columns of the CPU's layout.
+// Rows of codes in the plain layout, or of scales with `bits` 16 or 32, to columns of the CPU's layout.
 extern "C" void moe_jax_pack_rows(const std::byte* rows, int64_t count, int64_t row_bytes,
-                                  int64_t bits, int64_t first_column, uint32_t* panels) {
-  const auto copy = bits == 4 ? moe::to_panels<true> : moe::to_panels<false>;
-  copy(rows, count, row_bytes, first_column, panels);
+                                  int64_t bits, int64_t first_column, void* panels) {
+  using namespace moe;
+  if (bits == 16) {
+    return halves_to_panels(reinterpret_cast<const uint16_t*>(rows), count, row_bytes / 2,
+                            first_column, static_cast<uint16_t*>(panels));
+  }
+  const auto copy = bits == 4 ? to_panels<true> : to_panels<false>;
+  copy(rows, count, row_bytes, first_column, static_cast<uint32_t*>(panels));
 }
 
 #pragma GCC visibility pop

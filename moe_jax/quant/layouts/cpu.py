@@ -6,6 +6,7 @@ nibbles. Scales are `[..., panels, groups, 16]`.
 """
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from moe_jax.quant.layouts import Format, round_up
@@ -24,15 +25,25 @@ def encode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
 
 
 def decode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
-    lines = codes.reshape(*codes.shape[:-1], _PANEL, 4)
-    if format.kind == "int4":
-        lines = jnp.concatenate([lines & 15, (lines >> 4) & 15], axis=-1) - 8
+    lines = _unpacked(codes.reshape(*codes.shape[:-1], _PANEL, 4), format)
     return _from_panels(lines), _from_panels(scales[..., None])
+
+
+def columns(codes: Array, scales: Array, format: Format, indices: Array) -> tuple[Array, Array]:
+    panel, column = jnp.divmod(indices, _PANEL)
+    lines = codes.reshape(*codes.shape[:-1], _PANEL, 4)[panel, :, column]
+    return lax.collapse(_unpacked(lines, format), 1), scales[panel, :, column]
 
 
 def padded_shape(stored_shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
     *leading, panels, lines, _ = stored_shape
     return (*leading, lines * _CODES_PER_LINE[format.kind], panels * _PANEL)
+
+
+def _unpacked(lines: Array, format: Format) -> Array:
+    if format.kind != "int4":
+        return lines
+    return jnp.concatenate([lines & 15, (lines >> 4) & 15], axis=-1) - 8
 
 
 def _to_panels(x: Array, depth: int) -> Array:

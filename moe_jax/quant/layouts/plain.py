@@ -28,6 +28,20 @@ def decode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
     return pairs.reshape(padded_shape(codes.shape, format)), scales
 
 
+def columns(codes: Array, scales: Array, format: Format, indices: Array) -> tuple[Array, Array]:
+    chosen = lax.platform_dependent(
+        codes, indices, tpu=_columns_by_product, default=lambda codes, indices: codes[:, indices]
+    )
+    return decode(chosen, scales, format)[0].T, scales[:, indices].T
+
+
+def _columns_by_product(codes: Array, indices: Array) -> Array:
+    """To gather columns a TPU would first transpose the matrix. A product only reads it."""
+    one_hot = (jnp.arange(codes.shape[1])[:, None] == indices).astype(codes.dtype)
+    wide = jnp.int32 if codes.dtype == jnp.int8 else jnp.float32
+    return jnp.matmul(codes, one_hot, preferred_element_type=wide).astype(codes.dtype)
+
+
 def padded_shape(stored_shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
     shape = list(stored_shape)
     shape[format.axis] *= 2 if format.kind == "int4" else 1

@@ -1,9 +1,10 @@
-"""The plain layout, padded with zeros to whole TPU registers.
+"""The plain layout, padded with zeros to whole TPU registers, and with float32 scales.
 
 XLA stores an array whose last two sizes are awkward with its axes in another order. A kernel needs
 them in order, so without the padding every call would first transpose the whole weight.
 """
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from moe_jax.quant.layouts import Format, plain, round_up
@@ -12,9 +13,11 @@ LANES = 128
 SUBLANES = 8
 
 decode = plain.decode
+columns = plain.columns
 padded_shape = plain.padded_shape
 
 
 def encode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
     scale_rows = SUBLANES if scales.shape[-2] > 1 else 1
-    return plain.encode(round_up(codes, LANES, LANES), round_up(scales, scale_rows, LANES), format)
+    scales = round_up(scales.astype(jnp.float32), scale_rows, LANES)
+    return plain.encode(round_up(codes, LANES, LANES), scales, format)

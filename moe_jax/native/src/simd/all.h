@@ -12,6 +12,7 @@
 #include "attention.h"
 #include "compression.h"
 #include "routing.h"
+#include "weight_quantizer.h"
 #include "probes.h"
 #pragma GCC diagnostic pop
 
@@ -26,6 +27,7 @@ void fill_all(Kernels& kernels) {
       to_float,
       from_float,
       quantize,
+      quantize_weights,
       add_scaled,
       swiglu,
       sum_window,

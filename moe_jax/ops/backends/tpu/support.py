@@ -66,7 +66,8 @@ def weight_operand(w: Weight) -> Operand:
         return Operand(w.swapaxes(-1, -2) if transposed else w, transposed=transposed)
     w = w if w.layout == "tpu" else to_layout(w, "plain")
     group = effective_group(w.group_size, w.shape[-2])
-    return Operand(w.stored_codes, w.stored_scales, group, nibbles=w.kind == "int4")
+    scales = w.stored_scales.astype(jnp.float32)
+    return Operand(w.stored_codes, scales, group, nibbles=w.kind == "int4")
 
 
 def activation_operand(x: Weight, w: Weight, activation_group: int | None) -> Operand:
