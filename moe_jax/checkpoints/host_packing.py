@@ -1,4 +1,4 @@
-"""Reads an integer weight straight into the CPU kernels' layout, on every core.
+"""Reads a quantized weight straight into the CPU kernels' layout, on every core.
 
 Rows go from the file to their place in pieces that stay in the processor's cache. Nothing is
 compiled, and JAX adopts the result without a copy.
@@ -18,7 +18,7 @@ from moe_jax.native import host_memory, limits, packing
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 
-_BITS = {"int8": 8, "int4": 4}
+_BITS = {"int8": 8, "int4": 4, "fp8": 8}
 _PIECE_VALUES = 1 << 19
 _MAX_THREADS = 8  # More would only queue for Python's lock.
 
@@ -50,7 +50,7 @@ def packed(weight: StoredWeight, source: Source, wanted: Format, shapes: QArray)
 
     if spare := -outputs % packing.PANEL:
         width, groups = row_widths(wanted, inputs)
-        zeros = np.zeros((spare, width), np.int8), np.zeros((spare, groups), scales.dtype)
+        zeros = np.zeros((spare, width), codes.dtype), np.zeros((spare, groups), scales.dtype)
         for matrix in range(len(codes)):
             write(zeros, matrix, outputs)
     return jax.device_put(result)

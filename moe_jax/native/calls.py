@@ -11,16 +11,17 @@ from jax import ShapeDtypeStruct
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from moe_jax.quant import QArray, Weight, to_layout
+from moe_jax.quant import QArray, Weight, is_integer, to_layout
 
 Tiles = Mapping[str, int]
 
-_BITS = {"int8": 8, "int4": 4}
 _SCORINGS = ("ready-made", "sigmoid", "softmax")
 _LARGEST_TILE = 4096  # Bounds the scratch memory, whatever a tuning table says.
 _ROWS_PER_TILE = 192
+_NARROW = 64  # So few columns, as a router's, are one task's. Threads share out the rows instead.
 # Decode wants long runs of memory, the more so from row-major floats; prefill wants small tasks.
-_INTEGER_COLUMNS = {"decode": 256, "prefill": 64}
+_INTEGER_COLUMNS = {"decode": 512, "prefill": 128}
+_FP8_COLUMNS = {"decode": 256, "prefill": 256}
 _FLOAT_COLUMNS = {"decode": 1024, "prefill": 256}
 _ATTENTION_ROWS = 96
 
@@ -110,7 +111,7 @@ def grouped_matmul(
     out_dtype: DTypeLike,
     tiles: Tiles,
 ) -> Array:
-    leaves, description = _describe(w, activation_group)
+    leaves, description = _describe(w, jax.tree.leaves(x)[0].dtype, activation_group)
     return _call(
         "grouped_matmul",
         ShapeDtypeStruct((x.shape[0], w.shape[-1]), out_dtype),
@@ -134,8 +135,9 @@ def moe_ffn(
     tiles: Tiles,
 ) -> Array:
     described = {
-        name: _describe(w, activation_group)
-        for name, w in {"gate": gate, "up": up, "down": down}.items()
+        "gate": _describe(gate, x.dtype, activation_group),
+        "up": _describe(up, x.dtype, activation_group),
+        "down": _describe(down, jnp.float32, activation_group),
     }
     return _call(
         "moe_ffn",
@@ -154,7 +156,7 @@ def post_projection(
     attention: Array, w_uv: Weight, w_o: Weight, *, activation_group: int | None, tiles: Tiles
 ) -> Array:
     tokens, heads, _ = attention.shape
-    leaves, description = _describe(w_uv, activation_group)
+    leaves, description = _describe(w_uv, attention.dtype, activation_group)
     values = _call(
         "head_matmul",
         ShapeDtypeStruct((tokens, heads * w_uv.shape[-1]), attention.dtype),
@@ -166,6 +168,18 @@ def post_projection(
     return matmul(
         values, w_o, activation_group=activation_group, out_dtype=values.dtype, tiles=tiles
     )
+
+
+def rms_norm(x: Array, scale: Array, *, eps: float, out_dtype: DTypeLike, tiles: Tiles) -> Array:
+    return _call("rms_norm", ShapeDtypeStruct(x.shape, out_dtype), x, scale, eps=np.float32(eps))
+
+
+def rotate(x: Array, turns: Array, *, interleaved: bool, tiles: Tiles) -> Array:
+    return _call("rotate", ShapeDtypeStruct(x.shape, x.dtype), x, turns, interleaved=interleaved)
+
+
+def draw(logits: Array, *settings: Array, tiles: Tiles) -> Array:
+    return _call("draw", ShapeDtypeStruct(logits.shape[:1], jnp.int32), logits, *settings)
 
 
 def write_cache(cache: Array, rows: Array, slots: Array, *, tiles: Tiles) -> Array:
@@ -246,17 +260,21 @@ def _attention(
     )
 
 
-def _describe(w: Weight, activation_group: int | None) -> tuple[list[Array], np.ndarray]:
-    """The operands of a weight, and the seven numbers that `Product` reads about it."""
+def _describe(
+    w: Weight, activations: DTypeLike, activation_group: int | None
+) -> tuple[list[Array], np.ndarray]:
+    """The operands of a weight, and the eight numbers that `Product` reads about it."""
     experts, inputs, outputs = (1, *w.shape)[-3:]
-    bits, is_packed, group_size = 0, False, None
     if isinstance(w, QArray):
         # Plain weights are packed by the kernel, one panel at a time and only for experts in use.
         w = w if w.layout == "plain" else to_layout(w, "cpu")
-        bits, is_packed, group_size = _BITS[w.kind], w.layout == "cpu", w.group_size
+        bits = 4 if w.kind == "int4" else 8
+        is_packed, group_size = w.layout == "cpu", w.group_size
+    else:
+        bits, is_packed, group_size = 8 * w.dtype.itemsize, False, None
     groups = (min(size or inputs, inputs) for size in (group_size, activation_group))
-    description = np.array([bits, is_packed, experts, inputs, outputs, *groups], np.int64)
-    return jax.tree.leaves(w), description
+    description = [bits, is_packed, experts, inputs, outputs, *groups, activations == jnp.bfloat16]
+    return jax.tree.leaves(w), np.array(description, np.int64)
 
 
 def _tile(tiles: Tiles, name: str, default: int) -> int:
@@ -264,12 +282,18 @@ def _tile(tiles: Tiles, name: str, default: int) -> int:
 
 
 def _default_columns(rows: int, w: Weight) -> int:
-    return (_INTEGER_COLUMNS if isinstance(w, QArray) else _FLOAT_COLUMNS)[phase(rows, w)]
+    floats = _FP8_COLUMNS if isinstance(w, QArray) else _FLOAT_COLUMNS
+    return (_INTEGER_COLUMNS if is_integer(w) else floats)[phase(rows, w)]
+
+
+def _default_rows(rows: int, w: Weight) -> int:
+    is_narrow = w.shape[-1] <= _NARROW and len(w.shape) == 2
+    return min(max(-(-rows // 2), 4), _ROWS_PER_TILE // 4) if is_narrow else _ROWS_PER_TILE
 
 
 def _product_tiles(rows: int, w: Weight, tiles: Tiles) -> dict[str, int]:
     return {
-        "rows": _tile(tiles, "rows", _ROWS_PER_TILE),
+        "rows": _tile(tiles, "rows", _default_rows(rows, w)),
         "columns": _tile(tiles, "columns", _default_columns(rows, w)),
     }
 

@@ -37,6 +37,8 @@ def quantize_rows(rows: np.ndarray, bits: int, group_size: int) -> tuple[np.ndar
 
 def pack_rows(rows: np.ndarray, bits: int, panels: np.ndarray, first_column: int) -> None:
     """Writes rows of plain codes, or of scales, to columns of one matrix in the CPU's layout."""
+    if rows.dtype == jnp.float8_e4m3fn:  # Pairs of codes lie as bfloat16 scales do.
+        rows, bits = np.pad(rows.view(np.uint8), [(0, 0), (0, -rows.shape[1] % 4)]), 16
     rows = np.ascontiguousarray(rows)
     row_bytes = rows.shape[1] * rows.itemsize
     panel_bytes = (row_bytes if bits == 16 else -(-row_bytes // 4) * 4) * PANEL

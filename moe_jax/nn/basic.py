@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe_jax import ops
+from moe_jax.ops.rowwise import rms_norm
 from moe_jax.quant import QArray
 
 DEFAULT_INIT: Initializer = jax.nn.initializers.lecun_normal()
@@ -112,11 +113,10 @@ class RMSNorm(nnx.Module):
         self.axes, self.whole_size = axes, whole_size
 
     def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
+        if not self.axes:
+            return rms_norm(x, self.scale[...], eps=self.eps, out_dtype=self.dtype)
         x = x.astype(jnp.float32)
-        if self.axes:
-            mean = jax.lax.psum(jnp.sum(x * x, axis=-1, keepdims=True), self.axes) / self.whole_size
-        else:
-            mean = jnp.mean(x * x, axis=-1, keepdims=True)
+        mean = jax.lax.psum(jnp.sum(x * x, axis=-1, keepdims=True), self.axes) / self.whole_size
         x *= jax.lax.rsqrt(mean + self.eps)
         return (x * self.scale[...].astype(jnp.float32)).astype(self.dtype)
 

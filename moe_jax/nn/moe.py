@@ -248,7 +248,7 @@ class MoE(nnx.Module):
         y = self.shared(rows)
         if self.shared_gate is None:
             return y
-        logit = jnp.sum(rows.astype(jnp.float32) * self.shared_gate[:, 0], axis=-1, keepdims=True)
+        logit = ops.matmul(rows.astype(jnp.float32), self.shared_gate[...].astype(jnp.float32))
         return (jax.nn.sigmoid(logit) * y).astype(y.dtype)
 
     def _experts(self, dtype: DTypeLike) -> Experts:

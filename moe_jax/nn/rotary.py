@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from moe_jax.ops.rowwise import rotate
+
 
 @dataclasses.dataclass(frozen=True)
 class Yarn:
@@ -91,16 +93,8 @@ class Rotary:
     def __call__(
         self, x: Float[Array, "*T N R"], positions: Int[Array, "*T"]
     ) -> Float[Array, "*T N R"]:
-        if x.shape[-1] > self.width:
-            turned, rest = jnp.split(x, [self.width], axis=-1)
-            return jnp.concatenate([self(turned, positions), rest], axis=-1)
-        angles = positions[..., None, None].astype(jnp.float32) * self.frequencies()
+        angles = positions[..., None].astype(jnp.float32) * self.frequencies()
         amplitude = self.yarn.amplitude if self.yarn else 1.0
-        cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
-        half = self.width // 2
-        axis, pair_shape = (-1, (half, 2)) if self.interleaved else (-2, (2, half))
+        turns = amplitude * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-2)
         # As one array behind a barrier, they are computed once, not for every head and layer.
-        turn = jax.lax.optimization_barrier(jnp.stack([cos, cos, -sin, sin], axis))
-        cosines, sines = jnp.split(turn, 2, axis)
-        pairs = x.astype(jnp.float32).reshape(*x.shape[:-1], *pair_shape)
-        return (pairs * cosines + jnp.flip(pairs, axis) * sines).reshape(x.shape).astype(x.dtype)
+        return rotate(x, jax.lax.optimization_barrier(turns), interleaved=self.interleaved)

@@ -9,4 +9,6 @@ from moe_jax.reference.compression import nsa_compress
 from moe_jax.reference.permute import combine, dispatch
 from moe_jax.reference.products import grouped_matmul, matmul, moe_ffn, post_projection
 from moe_jax.reference.routing import choose_experts, route
+from moe_jax.reference.rowwise import rms_norm, rotate
+from moe_jax.reference.sampling import draw
 from moe_jax.reference.sparse_attention import nsa_compressed_attention, nsa_selected_attention

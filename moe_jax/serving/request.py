@@ -5,8 +5,9 @@ import dataclasses
 
 import numpy as np
 
+from moe_jax.reference.sampling import NO_TOKEN
 from moe_jax.serving.options import Options
-from moe_jax.serving.sampling import NO_TOKEN, settings_of
+from moe_jax.serving.sampling import settings_of
 from moe_jax.text import TextStream, Tokenizer
 
 

@@ -53,12 +53,14 @@ def normal(rng, shape, dtype=jnp.float32):
 
 def weights(rng, shape, kind, group_size=None, packed=True):
     """Float weights of dtype `kind`, or codes over the whole range with scales of either sign."""
-    if kind not in ("int8", "int4"):
+    if kind not in ("int8", "int4", "fp8"):
         return normal(rng, shape, jnp.dtype(kind))
-    limit = 128 if kind == "int8" else 8
+    limit = 8 if kind == "int4" else 128
     *leading, inputs, outputs = shape
     scales = normal(rng, (*leading, -(-inputs // (group_size or inputs)), outputs)) / limit
     codes = rng.integers(-limit, limit, shape, np.int8)
+    if kind == "fp8":
+        codes = np.where(codes & 127 == 127, 0, codes).view(jnp.float8_e4m3fn)  # Without NaN.
     return quantized(codes, scales, kind, group_size, packed)
 
 

@@ -165,6 +165,25 @@ def test_later_tokens_change_no_bit_of_earlier_results(heads):
             assert np.asarray(new)[:21].tobytes() == np.asarray(old)[:21].tobytes()
 
 
+@pytest.mark.parametrize("window", [None, 100])
+def test_many_bfloat16_queries_keep_nan_from_those_that_do_not_see_it(window):
+    """Where there are bfloat16 instructions, probabilities are rounded as the result is."""
+    rng = np.random.default_rng(0)
+    q = normal(rng, (70, 36, 75), jnp.bfloat16)
+    k, v = (normal(rng, (60, 16, 2, width), jnp.bfloat16) for width in (75, 99))
+    v[:, 12, 0, 5] = np.where(rng.random(60) < 0.1, np.nan, 0)
+    ours, theirs = (
+        attention(mj.paged_attention, i, window=window) for i in ("native", "reference")
+    )
+    for table, *lengths in ragged_sequences(rng, 60):
+        kv_lens, q_lens = np.int32(lengths)
+        expected, expected_lse = theirs(q, k, v, table, kv_lens, q_lens=q_lens)
+        run = jax.tree_util.Partial(ours, q_lens=q_lens)
+        for actual, lse in harness.on_each_instruction_set(run, q, k, v, table, kv_lens):
+            harness.assert_close(actual, expected, 2**-7)
+            harness.assert_close(lse, expected_lse, 4e-6)
+
+
 def test_write_cache_is_in_place_and_skips_wild_slots():
     rng = np.random.default_rng(0)
     cache, rows = normal(rng, (3, 4, 2, 5), jnp.bfloat16), normal(rng, (9, 2, 5), jnp.bfloat16)

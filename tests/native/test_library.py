@@ -54,9 +54,12 @@ def test_every_instruction_set_gives_the_known_answers():
 
 
 @pytest.mark.parametrize(
-    ("instruction", "fallback"), [("vpdpbusd", "avx512"), ("tdpbssd", "avx512_bf16")]
+    ("instruction", "fallback", "subject"),
+    [("tdpbssd", "avx512_bf16", "int8"), ("tdpbf16ps", "avx512_bf16", "bfloat16")],
 )
-def test_a_wrong_kernel_is_passed_over(instruction, fallback, tmp_path, monkeypatch, caplog):
+def test_a_wrong_kernel_is_passed_over(
+    instruction, fallback, subject, tmp_path, monkeypatch, caplog
+):
     if not hasattr(ctypes.CDLL(str(library.path())), "moe_jax_break_model"):
         pytest.skip("needs the software models, which `make asan` builds")
     # A copy has made no choice yet.
@@ -67,12 +70,12 @@ def test_a_wrong_kernel_is_passed_over(instruction, fallback, tmp_path, monkeypa
     copy.moe_jax_break_model(instruction.encode())
     library._choose_instruction_set()
     (warning,) = caplog.messages
-    assert f"set {fallback}, because amx failed its test here: its int8 products" in warning
+    assert f"set {fallback}, because amx failed its test here: its {subject} products" in warning
     with pytest.raises(ValueError, match="amx cannot be used here"):
         library.use_instruction_set("amx")
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
 def test_the_packed_layout_reads_back(kind):
     plain = weights(np.random.default_rng(0), (2, 37, 21), kind, group_size=10, packed=False)
     packed = mj.pack(plain)

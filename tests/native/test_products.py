@@ -23,6 +23,11 @@ GROUP_SIZES = np.array([1, 2, 3, 0, 4, 5, 7, 8, 16, 17, 19, 20, 520], np.int32)
         ("int4", 2100, 70, 32, 32, True),
         ("int4", 200, 81, 32, 128, True),
         ("int4", 77, 70, None, 50, False),
+        # Groups of 32, whose loops are unrolled.
+        ("int8", 1088, 150, 32, 32, True),
+        ("int4", 608, 33, 32, 64, True),
+        ("fp8", 300, 150, 128, None, True),
+        ("fp8", 601, 19, 299, None, False),
         ("float32", 270, 149, None, None, False),
         ("bfloat16", 9, 35, None, None, False),
         ("float16", 17, 3, None, None, False),
@@ -35,6 +40,28 @@ def test_every_tile_shape(kind, inputs, outputs, weight_group, activation_group,
     assert_matches_reference(
         mj.grouped_matmul, x, w, GROUP_SIZES, activation_group=activation_group, tolerance=2e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "outputs", "group"),
+    [("bfloat16", 301, 150, None), ("bfloat16", 64, 7, None), ("fp8", 300, 90, 128)],
+)
+def test_bfloat16_rows(kind, inputs, outputs, group):
+    """These meet bfloat16 instructions where there are any."""
+    rng = np.random.default_rng(0)
+    sizes = np.int32([1, 7, 0, 13, 16, 17, 50])
+    x = normal(rng, (sizes.sum(), inputs), jnp.bfloat16)
+    w = weights(rng, (len(sizes), inputs, outputs), kind, group)
+    assert_matches_reference(mj.grouped_matmul, x, w, sizes, out_dtype=jnp.float32, tolerance=2e-6)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_every_fp8_code_has_its_value(dtype):
+    codes = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn)[None]
+    w = harness.quantized(codes, np.ones((1, 256), np.float32), "fp8", None, True)
+    product = native(mj.matmul, out_dtype=jnp.float32)
+    for actual in harness.on_each_instruction_set(product, np.ones((1, 1), dtype), w):
+        np.testing.assert_array_equal(actual, codes.astype(np.float32))
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("int8", 128), ("int4", 8)])

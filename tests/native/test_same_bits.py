@@ -58,13 +58,14 @@ def assert_chunks_change_no_bit(op, queries, caches, **options):
     [
         (4, 2, 64, jnp.bfloat16, {}),
         (2, 2, 141, jnp.float16, {"window": 333}),
+        (18, 2, 40, jnp.bfloat16, {"window": 333}),
         (9, 1, 24, jnp.float32, {"window": 50}),
     ],
 )
 def test_paged_attention(heads, kv_heads, width, dtype, options):
     rng = np.random.default_rng(0)
     caches = [normal(rng, (LENGTH // PAGE, PAGE, kv_heads, width), dtype) for _ in range(2)]
-    queries = [normal(rng, (QUERIES, heads, width))]
+    queries = [normal(rng, (QUERIES, heads, width), jnp.bfloat16 if heads > 16 else jnp.float32)]
     assert_chunks_change_no_bit(mj.paged_attention, queries, caches, **options)
 
 
@@ -85,7 +86,9 @@ def test_compressed_attention_picks_the_same_blocks():
     assert_chunks_change_no_bit(mj.nsa_compressed_attention, queries, caches, **sizes)
 
 
-@pytest.mark.parametrize(("kind", "group"), [("int8", 64), ("int4", 32), ("bfloat16", None)])
+@pytest.mark.parametrize(
+    ("kind", "group"), [("int8", 64), ("int4", 32), ("bfloat16", None), ("fp8", 64)]
+)
 def test_moe_ffn(kind, group):
     rng = np.random.default_rng(0)
     shapes = (5, 200, 90), (5, 200, 90), (5, 90, 200)

@@ -1,25 +1,33 @@
 """Draws, against a sort of the vocabulary."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
+from moe_jax.reference.sampling import NO_TOKEN
 from moe_jax.serving.options import checked_options
-from moe_jax.serving.sampling import NO_TOKEN, sample, settings_of
+from moe_jax.serving.sampling import sample, settings_of
 
 ROWS, VOCAB = 4000, 50
 KEY = np.uint32([1, 2])
 POSITIONS = np.arange(ROWS, dtype=np.int32)
-jitted = jax.jit(sample)
+jitted = jax.jit(sample, static_argnums=3)
 
 
-def draw(logits, *choices):
+@pytest.fixture(params=["xla", "native"])
+def draw(request):
+    return functools.partial(draw_by, request.param)
+
+
+def draw_by(implementation, logits, *choices):
     """The rows take the choices of (temperature, top_k, top_p) in turn."""
     names = ("max_tokens", "temperature", "top_k", "top_p")
     options = [checked_options(dict(zip(names, (1, *c), strict=False))) for c in choices]
     settings = np.stack([settings_of(each, KEY) for each in options])
     logits = np.broadcast_to(np.float32(logits), (ROWS, VOCAB))
-    return np.asarray(jitted(logits, np.resize(settings, (ROWS, 5)), POSITIONS))
+    return np.asarray(jitted(logits, np.resize(settings, (ROWS, 5)), POSITIONS, implementation))
 
 
 def probabilities(logits, temperature, top_k, top_p):
@@ -31,7 +39,7 @@ def probabilities(logits, temperature, top_k, top_p):
     return weights / weights.sum()
 
 
-def test_a_draw_is_the_best_noisy_score_among_the_kept_tokens():
+def test_a_draw_is_the_best_noisy_score_among_the_kept_tokens(draw):
     rng = np.random.default_rng(0)
     logits = np.float32(rng.normal(size=(ROWS, VOCAB)) * 2 + rng.integers(-9, 9, (ROWS, 1)))
     logits[::3] = logits[::3].round()  # Ties, and zeros of both signs.
@@ -50,7 +58,7 @@ def test_a_draw_is_the_best_noisy_score_among_the_kept_tokens():
 
 
 @pytest.mark.parametrize("choice", [(2, None, 1), (2, 6, 0.8), (0.7, None, 0.9)])
-def test_draws_follow_the_distribution(choice):
+def test_draws_follow_the_distribution(choice, draw):
     logits = np.random.default_rng(1).normal(size=VOCAB) * 2
     shares = np.bincount(draw(logits, choice), minlength=VOCAB) / ROWS
     np.testing.assert_allclose(shares, probabilities(logits, *choice), atol=0.025)
@@ -59,13 +67,13 @@ def test_draws_follow_the_distribution(choice):
 @pytest.mark.parametrize(
     "choice", [(0, 5, 0.5), (1e-60, None, 0.5), (1e-40, 3, 0.5), (1e300, 1, 1), (9, None, 1e-60)]
 )
-def test_extremes_take_the_likeliest_token_beside_rows_that_draw(choice):
+def test_extremes_take_the_likeliest_token_beside_rows_that_draw(choice, draw):
     logits = np.random.default_rng(2).normal(size=VOCAB)
     assert set(draw(logits, choice, (1, 9, 0.9))[::2]) == {logits.argmax()}
 
 
 @pytest.mark.parametrize("choice", [(0,), (1,), (1, 5, 0.5)])
-def test_logits_that_are_no_distribution_give_no_token(choice):
+def test_logits_that_are_no_distribution_give_no_token(choice, draw):
     logits = np.random.default_rng(3).normal(size=(ROWS, VOCAB))
     rows = np.arange(0, ROWS, 4)
     logits[rows, rows % VOCAB], logits[rows + 1, rows % VOCAB] = np.nan, np.inf

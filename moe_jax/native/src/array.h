@@ -12,7 +12,7 @@ namespace moe {
 
 using std::byte;
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kInt8, kOther };
+enum class DType { kFloat32, kBFloat16, kFloat16, kFloat8, kInt8, kOther };
 
 constexpr int64_t float_bytes(DType type) { return type == DType::kFloat32 ? 4 : 2; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -40,7 +40,7 @@ struct Array {
     for (int64_t axis = 0; axis < rank; ++axis) product *= dims[axis];
     return product;
   }
-  bool is_float() const { return dtype != DType::kInt8 && dtype != DType::kOther; }
+  bool is_float() const { return dtype <= DType::kFloat16; }
   byte* at(int64_t element) const { return data + element * item_bytes; }
 
   // The elements, which the caller is about to treat as `count` values of type T.

@@ -65,6 +65,12 @@ Attention::Attention(Call& call, Mask mask)
     if (cache.data != values_.data) caches_.push_back({cache, width});
   }
   caches_.push_back({values_, value_width_});
+  // The two round differently, so the choice must not depend on how many tokens there are.
+  bool is_bfloat16 = sharing_ >= kManyQueries && values_.dtype == DType::kBFloat16;
+  for (const auto& [queries, keys] : parts_) {
+    is_bfloat16 &= queries.dtype == DType::kBFloat16 && keys.array.dtype == DType::kBFloat16;
+  }
+  simd_ = is_bfloat16 ? kernels().bfloat16_attention : kernels().attention;
 }
 
 std::vector<QueryTile> Attention::tile_sequences(Call& call) const {
@@ -81,7 +87,7 @@ std::vector<QueryTile> Attention::tile_sequences(Call& call) const {
     const int64_t q_len = std::clamp<int64_t>(q_lens[sequence], 0, tokens_);
     const int64_t present = std::min(q_len, tokens_ - used);
     // In decode one task takes every head, and so reads the pages front to back.
-    const int64_t heads = present == 1 || present * sharing_ < kManyRows ? kv_heads_ : 1;
+    const int64_t heads = present == 1 || present * sharing_ < kManyQueries ? kv_heads_ : 1;
     for (int64_t head = 0; head < kv_heads_; head += heads) {
       for (int64_t first = 0; first < present; first += step) {
         tiles.push_back({table + sequence * width, used + first, std::min(step, present - first),

@@ -104,7 +104,7 @@ class Attention {
   const float* key_weights(const QueryTile& tile, int64_t head, int64_t token, float* logits,
                            Workspace& space) const;
 
-  const Kernels& simd_ = kernels();
+  AttentionKernels simd_;
   const Pool& pool_;
   const Mask mask_;
   const Array out_, values_;

@@ -15,7 +15,10 @@ void clear(const Partial& partial) {
 void prefetch_all(const Upcoming& upcoming) {
   for (const Span* span = upcoming.later - 1; span->begin != span->end; ++span) {
     for (uintptr_t line = span->begin; line != span->end; line += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line), /*write=*/0, /*locality=*/2);
+      for (int64_t part = 0; part < Span::kParts; ++part) {
+        __builtin_prefetch(reinterpret_cast<const void*>(line + part * span->part_bytes),
+                           /*write=*/0, /*locality=*/2);
+      }
       asm volatile("");  // GCC drops a call that does nothing but prefetch.
     }
   }
@@ -54,9 +57,8 @@ Upcoming Attention::find_spans(const QueryTile& tile, const int64_t* slots, int6
     for (int64_t i = 0; i < count && bytes > 0;) {
       const uintptr_t begin = uintptr_t(rows[i++]) / kCacheLine * kCacheLine;
       while (bytes == rows.stride && i < count && slots[i] == slots[i - 1] + 1) ++i;
-      const uintptr_t length = (uintptr_t(rows[i - 1]) + bytes - begin + kPiece - 1) / kPiece;
-      *span++ = {begin, begin + length * kPiece};
-      pieces += length;
+      *span = Span::of(begin, uintptr_t(rows[i - 1]) + bytes - begin);
+      pieces += span++->pieces();
     }
   }
   *span = {};
@@ -108,7 +110,7 @@ void Attention::attend_block(const Task& task, int64_t first, const Partial& par
   const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
   const int64_t count = std::min(block_keys_, task.key_end - first);
   const int64_t next_count = std::min(block_keys_, task.key_end - first - count);
-  float* panel = rows < kManyRows ? nullptr : space.panel.resize(block_keys_ * kValuePadding);
+  float* panel = rows < kManyQueries ? nullptr : space.panel.resize(block_keys_ * kValuePadding);
   float* scales = scales_ ? space.scales.resize(block_keys_) : nullptr;
   int64_t* slots = space.slots.resize(2 * block_keys_);
   find_slots(tile, first, block_keys_ + next_count, slots);

@@ -22,11 +22,12 @@ T checked(ffi::ErrorOr<T> value) {
 
 Array view(ffi::AnyBuffer buffer) {
   const ffi::DataType type = buffer.element_type();
-  const DType dtype = type == ffi::F32    ? DType::kFloat32
-                      : type == ffi::BF16 ? DType::kBFloat16
-                      : type == ffi::F16  ? DType::kFloat16
-                      : type == ffi::S8   ? DType::kInt8
-                                          : DType::kOther;
+  const DType dtype = type == ffi::F32        ? DType::kFloat32
+                      : type == ffi::BF16     ? DType::kBFloat16
+                      : type == ffi::F16      ? DType::kFloat16
+                      : type == ffi::F8E4M3FN ? DType::kFloat8
+                      : type == ffi::S8       ? DType::kInt8
+                                              : DType::kOther;
   const auto dims = buffer.dimensions();
   return {static_cast<byte*>(buffer.untyped_data()), dtype, int64_t(ffi::ByteWidth(type)),
           dims.begin(), int64_t(dims.size())};

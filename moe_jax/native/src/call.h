@@ -27,6 +27,7 @@ class Call {
 #define MOE_FOR_EACH_HANDLER(DO)                                  \
   DO(route) DO(dispatch) DO(combine)                              \
   DO(grouped_matmul) DO(head_matmul) DO(moe_ffn)                  \
+  DO(rms_norm) DO(rotate) DO(draw)                                \
   DO(write_cache) DO(compress)                                    \
   DO(attention) DO(compressed_attention) DO(selected_attention)   \
   DO(probe_read) DO(probe_arithmetic)

@@ -17,12 +17,11 @@ class IntegerArithmetic final : public Arithmetic {
  private:
   int64_t line_codes() const { return 32 / w_.bits; }
   void plan_segments();
-  void encode(const int8_t* codes, const float* scales, byte* prepared) const;
 
   const IntegerKernels& integer_ = w_.bits == 8 ? simd_.int8 : simd_.int4;
   const int64_t lines_ = w_.lines(), groups_ = w_.groups();
-  int64_t longest_segment_ = 0, remainders_offset_ = 0;
   std::vector<Segment> segments_;
+  Segments plan_{nullptr, 0, 0, /*is_regular=*/true};
 };
 
 IntegerArithmetic::IntegerArithmetic(const Weights& weights, const Kernels& simd)
@@ -44,16 +43,17 @@ void IntegerArithmetic::plan_segments() {
     segments_.push_back({begin, end, first_line, lines, weight_group, activation_group,
                          encoded_bytes, resumes, end < scale_end});
     encoded_bytes += lines * integer_.encoded_line_bytes;
-    longest_segment_ = std::max(longest_segment_, lines);
+    plan_.longest_segment = std::max(plan_.longest_segment, lines);
+    plan_.is_regular &= end - begin == kRegularSegment;
     weight_group += end == weight_end;
     activation_group += end == activation_end;
     begin = end;
   }
   const int64_t header_bytes = segments_.size() * sizeof(SegmentHeader);
   for (Segment& segment : segments_) segment.offset += header_bytes;
-  remainders_offset_ = header_bytes + encoded_bytes;
-  const int64_t most_remainders = integer_.split ? lines_ + segments_.size() : 0;
-  row_bytes_ = remainders_offset_ + most_remainders * sizeof(Remainder);
+  plan_.segments = segments_.data(), plan_.segment_count = segments_.size();
+  const int64_t most_remainders = integer_.has_remainders ? lines_ + segments_.size() : 0;
+  row_bytes_ = header_bytes + encoded_bytes + most_remainders * sizeof(Remainder);
   require(row_bytes_ <= std::numeric_limits<uint32_t>::max(), "rows are too long");
 }
 
@@ -66,8 +66,8 @@ void IntegerArithmetic::prepare(const Activations& x, int64_t begin, int64_t end
     const int64_t row = row_of ? row_of(index) : index;
     byte* to = prepared + index * prepared_bytes();
     if (x.scales) {
-      encode(reinterpret_cast<const int8_t*>(x.data) + row * w_.inputs, x.scales + row * groups,
-             to);
+      integer_.encode(plan_, reinterpret_cast<const int8_t*>(x.data) + row * w_.inputs,
+                      x.scales + row * groups, to);
       continue;
     }
     const byte* from = x.data + row * w_.inputs * float_bytes(x.dtype);
@@ -76,41 +76,16 @@ void IntegerArithmetic::prepare(const Activations& x, int64_t begin, int64_t end
       simd_.to_float(from, x.dtype, w_.inputs, widened.get());
       values = widened.get();
     }
-    for (int64_t group = 0, k = 0; group < groups; ++group, k += w_.activation_group) {
-      scales[group] =
-          simd_.quantize(values + k, std::min(w_.activation_group, w_.inputs - k), codes + k);
-    }
-    encode(codes.get(), scales.get(), to);
-  }
-}
-
-void IntegerArithmetic::encode(const int8_t* codes, const float* scales, byte* prepared) const {
-  const int64_t per_line = line_codes();
-  auto* header = reinterpret_cast<SegmentHeader*>(prepared);
-  auto* remainders = reinterpret_cast<Remainder*>(prepared + remainders_offset_);
-  const auto place = [&] { return uint32_t(reinterpret_cast<byte*>(remainders) - prepared); };
-  std::vector<int8_t> padded;
-  for (const Segment& segment : segments_) {
-    const int8_t* lines = codes + segment.begin;
-    if (segment.end - segment.begin != segment.lines * per_line) {
-      padded.assign(segment.lines * per_line, 0);
-      std::copy(lines, codes + segment.end, padded.begin() + segment.begin % per_line);
-      lines = padded.data();
-    }
-    const int32_t offset = integer_.encode(lines, segment.lines, prepared + segment.offset);
-    const uint32_t begin = place();
-    if (integer_.split) {
-      remainders = integer_.split(prepared + segment.offset, segment.lines, remainders);
-    }
-    *header++ = {scales[segment.activation_group], -offset, begin, place()};
+    simd_.quantize(values, w_.inputs, w_.activation_group, codes.get(), scales.get());
+    integer_.encode(plan_, codes.get(), scales.get(), to);
   }
 }
 
 void IntegerArithmetic::multiply(int64_t expert, const byte* const* rows, int64_t column,
                                  int64_t width, Rows out) const {
   const Strip strip(w_, simd_, expert, column, width);
-  integer_.multiply({strip.codes, strip.scales, strip.group_bytes, ceil_div(width, kPanel), lines_,
-                     groups_, segments_.data(), int64_t(segments_.size()), longest_segment_},
+  integer_.multiply({plan_, strip.codes, strip.scales, strip.group_bytes, ceil_div(width, kPanel),
+                     lines_, groups_},
                     rows, out);
 }
 

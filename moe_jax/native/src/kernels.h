@@ -12,6 +12,7 @@
 #include "kernels/probes.h"
 #include "kernels/products.h"
 #include "kernels/routing.h"
+#include "kernels/sampling.h"
 
 namespace moe {
 
@@ -23,16 +24,22 @@ struct Window {
   const float* weights;  // [block][heads]
 };
 
-struct Kernels : ProductKernels, AttentionKernels, RoutingKernels, ProbeKernels {
+struct Kernels : ProductKernels, RoutingKernels, ProbeKernels {
+  // The second may round probabilities to bfloat16. It needs queries, keys and values of that type,
+  // and many rows.
+  AttentionKernels attention, bfloat16_attention;
   const char* name;
 
   void (*to_float)(const byte* from, DType dtype, int64_t count, float* to);
   void (*from_float)(const float* from, int64_t count, DType dtype, byte* to);
-  float (*quantize)(const float* x, int64_t count, int8_t* codes);  // returns the scale
+  void (*quantize)(const float* x, int64_t count, int64_t group, int8_t* codes, float* scales);
   void (*quantize_weights)(const float* x, int64_t count, int64_t group, int64_t bits,
                            int8_t* codes, uint16_t* bfloat16_scales);
   void (*add_scaled)(const float* x, float factor, int64_t count, float* sum);
   void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
+  void (*normalize)(float* x, int64_t count, const float* scale, float eps);
+  void (*rotate_heads)(Rows heads, const float* turns, int64_t pairs, bool interleaved);
+  int32_t (*draw_token)(const Draw& draw);
   void (*sum_window)(const Window& window, byte* out);  // one token's worth, in the same dtype
 };
 

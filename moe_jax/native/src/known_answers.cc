@@ -17,7 +17,7 @@ bool multiplies(Trial trial, int64_t bits, const IntegerProblem& problem) {
   const auto& [expert_rows, inputs, outputs, group, scales] = problem;
   const int64_t experts = expert_rows.size(), groups = ceil_div(inputs, group);
   const int64_t rows = std::accumulate(expert_rows.begin(), expert_rows.end(), 0);
-  trial.set_integers("weights", {bits, /*packed=*/1, experts, inputs, outputs, group, group});
+  trial.set_integers("weights", {bits, /*packed=*/1, experts, inputs, outputs, group, group, 0});
   trial.set_integer("rows", rows);
   trial.set_integer("columns", outputs);
   trial.add_codes({experts, outputs, inputs * bits / 8});
@@ -44,6 +44,39 @@ bool multiplies_integers(const Kernels& kernels, const Kernels& trusted) {
   });
 }
 
+// The values are so short that every sum is exact, in whatever order.
+bool multiplies_bfloats(const Kernels& kernels, const Kernels& trusted) {
+  constexpr int64_t kExperts = 3, kInputs = 70, kOutputs = 112, kRows = 57;
+  Trial trial(kernels, trusted);
+  trial.set_integers("weights", {/*bits=*/16, /*packed=*/0, kExperts, kInputs, kOutputs, kInputs,
+                                 kInputs, /*meets_bfloat16=*/1});
+  trial.set_integer("rows", kRows);
+  trial.set_integer("columns", kOutputs);
+  trial.add_floats({kExperts, kInputs, kOutputs}, DType::kBFloat16);
+  trial.add_integers({kExperts}, {1, 13, 43});
+  trial.add_floats({kRows, kInputs}, DType::kBFloat16);
+  trial.add_result({kRows, kOutputs});
+  return trial.agrees(grouped_matmul);
+}
+
+bool attends_in_bfloat16(const Kernels& kernels, const Kernels& trusted) {
+  constexpr int32_t kTokens = 3, kHeads = 16, kWidth = 40, kKeys = 110;
+  Trial trial(kernels, trusted);
+  for (const char* name : {"key_parts", "kv_heads", "causal"}) trial.set_integer(name, 1);
+  trial.set_integer("window", 0);
+  trial.set_integer("rows", kTokens * kHeads);
+  trial.set_real("scale", 1);
+  trial.add_floats({1, kKeys, kWidth}, DType::kBFloat16);
+  trial.add_floats({kTokens, kHeads, kWidth}, DType::kBFloat16);
+  trial.add_floats({1, kKeys, kWidth}, DType::kBFloat16);
+  trial.add_integers({1, 1}, {0});
+  trial.add_integers({1}, {kKeys});
+  trial.add_integers({1}, {kTokens});
+  trial.add_result({kTokens, kHeads, kWidth});
+  trial.add_result({kTokens, kHeads});
+  return trial.agrees(attention, /*tolerance=*/0x1p-8f);  // a probability's rounding
+}
+
 struct Check {
   const char* subject;
   bool (*passes)(const Kernels& kernels, const Kernels& trusted);
@@ -52,6 +85,8 @@ struct Check {
 constexpr Check kChecks[] = {
     {"int8 products", multiplies_integers<8>},
     {"int4 products", multiplies_integers<4>},
+    {"bfloat16 products", multiplies_bfloats},
+    {"bfloat16 attention results", attends_in_bfloat16},
 };
 
 }  // namespace

@@ -107,7 +107,8 @@ extern "C" void moe_jax_quantize_rows(const std::byte* rows, int64_t dtype, int6
   }
 }
 
-// Rows of codes in the plain layout, or of scales with `bits` 16 or 32, to columns of the CPU's layout.
+// Rows of codes in the plain layout, or of scales with `bits` 16 or 32, to columns of the CPU's
+// layout.
 extern "C" void moe_jax_pack_rows(const std::byte* rows, int64_t count, int64_t row_bytes,
                                   int64_t bits, int64_t first_column, void* panels) {
   using namespace moe;

@@ -7,7 +7,7 @@ constexpr int64_t kWaveRows = 512;
 constexpr int64_t kTasksPerThread = 2;
 
 Weights take_weights(Call& call, std::string_view name) {
-  const int64_t* description = call.integers(name, 7);
+  const int64_t* description = call.integers(name, 8);
   require(*std::min_element(description + 2, description + 7) > 0, "weights have an empty axis");
   Weights w{};
   w.values = call.operand();
@@ -18,14 +18,20 @@ Weights take_weights(Call& call, std::string_view name) {
   w.outputs = description[4];
   w.group = description[5];
   w.activation_group = description[6];
-  w.is_integer = w.bits != 0;
-  if (!w.is_integer) {
-    w.values.require_floats(w.experts * w.inputs * w.outputs);
+  w.meets_bfloat16 = description[7];
+  w.is_integer = w.values.dtype == DType::kInt8;
+  require(w.values.dtype != DType::kOther &&
+              (w.bits == 8 * w.values.item_bytes || (w.is_integer && w.bits == 4)),
+          "weights have the wrong type");
+  const int64_t columns = w.experts * (w.is_packed ? round_up(w.outputs, kPanel) : w.outputs);
+  const int64_t column_bytes = w.is_packed ? 4 * w.lines() : ceil_div(w.inputs * w.bits, 8);
+  require(w.values.size() * w.values.item_bytes == columns * column_bytes,
+          "weights have the wrong size");
+  if (w.values.is_float()) {
+    require(!w.is_packed, "float weights are row-major");
+    w.group = w.inputs;
     return w;
   }
-  require(w.bits == 8 || w.bits == 4, "integer weights have 8 or 4 bits");
-  const int64_t columns = w.experts * (w.is_packed ? round_up(w.outputs, kPanel) : w.outputs);
-  w.values.as<int8_t>(columns * (w.is_packed ? 4 * w.lines() : ceil_div(w.inputs * w.bits, 8)));
   w.scales = call.operand();
   w.scales.require_floats(columns * w.groups());
   require(w.scales.dtype != DType::kFloat16, "scales are float32 or bfloat16");
@@ -54,7 +60,7 @@ std::vector<Wave> plan_waves(const std::vector<int64_t>& group_sizes, int64_t ti
 int64_t strip_width(int64_t wanted, int64_t columns, int64_t blocks, const Pool& pool) {
   require(wanted > 0, "tile sizes must be positive");
   const int64_t strips = ceil_div(kTasksPerThread * pool.threads(), blocks);
-  return round_up(std::min(wanted, round_up(ceil_div(columns, strips), 4 * kPanel)), kPanel);
+  return round_up(std::min(wanted, round_up(ceil_div(columns, strips), 8 * kPanel)), kPanel);
 }
 
 Product::Product(Call& call, std::string_view name)
@@ -63,7 +69,7 @@ Product::Product(Call& call, std::string_view name)
 
 bool Product::prepares_like(const Product& other) const {
   const Weights& w = other.w_;
-  return &simd_ == &other.simd_ && w_.is_integer == w.is_integer && w_.bits == w.bits &&
+  return &simd_ == &other.simd_ && w_.values.dtype == w.values.dtype && w_.bits == w.bits &&
          w_.inputs == w.inputs && w_.group == w.group && w_.activation_group == w.activation_group;
 }
 

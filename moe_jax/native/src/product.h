@@ -34,6 +34,7 @@ class Product {
   int64_t experts() const { return w_.experts; }
   int64_t inputs() const { return w_.inputs; }
   int64_t outputs() const { return w_.outputs; }
+  int64_t activation_group() const { return w_.activation_group; }
   int64_t activation_groups() const { return w_.activation_groups(); }
   bool is_integer() const { return w_.is_integer; }
 

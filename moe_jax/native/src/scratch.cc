@@ -35,7 +35,7 @@ void* borrow_memory(size_t bytes) {
   if (bytes > kLargestKept) return ::operator new(bytes, kAlignment);
   Shelf& shelf = shelves[exponent(bytes)];
   if (shelf.count > 0) return shelf.blocks[--shelf.count];
-  return ::operator new (size_t{1} << exponent(bytes), kAlignment);
+  return ::operator new(size_t{1} << exponent(bytes), kAlignment);
 }
 
 void give_back_memory(void* memory, size_t bytes) noexcept {

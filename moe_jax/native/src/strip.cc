@@ -5,7 +5,9 @@
 namespace moe {
 namespace {
 
-// Interleaves four rows of row-major bytes. In those, int4 codes 2k and 2k + 1 share a byte.
+// Interleaves four rows of row-major bytes, kRun at a time. In those, int4 codes 2k and 2k + 1
+// share a byte.
+template <int kRun>
 void pack_line(const uint8_t* rows, int64_t stride, int64_t bits, byte* __restrict line) {
   using Row = uint8_t __attribute__((vector_size(kPanel)));
   Row in[4];
@@ -22,7 +24,9 @@ void pack_line(const uint8_t* rows, int64_t stride, int64_t bits, byte* __restri
   // Left rolled, this loop is vectorized into a few shuffles.
 #pragma GCC unroll 1
   for (int c = 0; c < kPanel; ++c) {
-    for (int i = 0; i < 4; ++i) line[4 * c + i] = byte{bytes[i][c]};
+    for (int i = 0; i < 4; ++i) {
+      line[i / kRun * kRun * kPanel + kRun * c + i % kRun] = byte{bytes[i][c]};
+    }
   }
 }
 
@@ -43,7 +47,9 @@ void pack_panels(const Weights& w, const Kernels& simd, int64_t expert, int64_t 
       if (row < rows) std::memcpy(&staged[i * padded], source + row * w.outputs, width);
     }
     for (int64_t c = 0; c < padded; c += kPanel) {
-      pack_line(&staged[c], padded, w.bits, codes + (c / kPanel * lines + line) * kLineBytes);
+      byte* to = codes + (c / kPanel * lines + line) * kLineBytes;
+      w.is_integer ? pack_line<4>(&staged[c], padded, w.bits, to)
+                   : pack_line<2>(&staged[c], padded, w.bits, to);
     }
   }
   std::fill_n(scales, groups * padded, 0.0f);

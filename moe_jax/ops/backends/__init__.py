@@ -28,6 +28,10 @@ layout. `activation_group` is None unless a weight is int8 or int4.
     nsa_selected_attention(q, k_cache, v_cache, pages[T,G,W], lens[T,G], *, scale)
         -> (out[T,N,V], lse f32[T,N])
     post_projection(attention[T,N,L], w_uv, w_o, *, activation_group) -> [T,H]
+    rms_norm(x[T,H], scale[H], *, eps, out_dtype) -> [T,H]
+    rotate(x[T,N,D], turns f32[T,2,pairs], *, interleaved) -> [T,N,D]
+    draw(logits f32[B,V], temperatures f32[B], top_ps f32[B], top_ks[B], keys u32[B,2],
+         positions[B]) -> i32[B]
 
 `positions` is the row of each slot, or -1 for a skipped one; rows that no slot fills are zero in
 every leaf. `dispatch` may get a plain-layout QArray, or a float array and `quantize="int8"`. The

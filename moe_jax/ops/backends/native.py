@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from moe_jax.native import calls, library
 from moe_jax.ops.backends import Kernel, Tiles, tile_grid
-from moe_jax.quant import QArray, Weight, is_integer
+from moe_jax.quant import QArray, Weight
 
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -26,13 +26,12 @@ def kernel(op: str) -> Kernel | None:
 
 
 def preferred_layout(w: QArray) -> str:
-    return "cpu" if is_integer(w) else "plain"
+    return "cpu"
 
 
 def _refusal(*operands: Any, out_dtype: Any = jnp.float32, **options: Any) -> str | None:
-    if any(isinstance(x, QArray) and not is_integer(x) for x in operands):
-        return "the native kernels take float, int8 and int4 weights, not fp8"
-    for dtype in (out_dtype, *(leaf.dtype for leaf in jax.tree.leaves(operands))):
+    arrays = jax.tree.leaves([x for x in operands if not isinstance(x, QArray)])
+    for dtype in (out_dtype, *(array.dtype for array in arrays)):
         if jnp.issubdtype(dtype, jnp.floating) and dtype not in _FLOATS:
             return f"the native kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"
     return None
@@ -87,6 +86,9 @@ _KERNELS = {
     "grouped_matmul": Kernel(calls.grouped_matmul, _refusal, _matmul_regime, _product_candidates),
     "moe_ffn": Kernel(calls.moe_ffn, _refusal, _ffn_regime, _ffn_candidates),
     "post_projection": Kernel(calls.post_projection, _refusal, _post_regime, _product_candidates),
+    "rms_norm": Kernel(calls.rms_norm, _refusal),
+    "rotate": Kernel(calls.rotate, _refusal),
+    "draw": Kernel(calls.draw, _refusal),
     "write_cache": Kernel(calls.write_cache, _copy_refusal),
     "nsa_compress": Kernel(calls.nsa_compress, _refusal),
     "mla_attention": Kernel(

@@ -16,6 +16,7 @@ from moe_jax.ops.xla.dense import matmul, post_projection
 from moe_jax.ops.xla.experts import grouped_matmul, moe_ffn
 from moe_jax.ops.xla.permute import combine, dispatch, dispatch_backward
 from moe_jax.ops.xla.routing import choose_experts, route, route_backward
+from moe_jax.ops.xla.sampling import draw
 from moe_jax.ops.xla.sparse_attention import (
     nsa_compressed_attention,
     nsa_compressed_attention_backward,

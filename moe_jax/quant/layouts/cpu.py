@@ -1,8 +1,9 @@
 """Weights `[..., in, out]` as the CPU kernels stream them: in panels of 16 output columns.
 
-Codes are int8 `[..., panels, lines, 64]`. A line fills one cache line with four bytes of each of
+Codes are bytes `[..., panels, lines, 64]`. A line fills one cache line with four bytes of each of
 the 16 columns: four consecutive int8 codes, or eight int4 codes plus 8, the first four in the low
-nibbles. Scales are `[..., panels, groups, 16]`.
+nibbles. For fp8, each half of a line has two codes of each column. Scales are
+`[..., panels, groups, 16]`.
 """
 
 import jax.numpy as jnp
@@ -12,32 +13,41 @@ from jaxtyping import Array
 from moe_jax.quant.layouts import Format, round_up
 
 _PANEL = 16
-_CODES_PER_LINE = {"int8": 4, "int4": 8}
+_CODES_PER_LINE = {"int8": 4, "int4": 8, "fp8": 4}
+_BYTES_TOGETHER = {"int8": 4, "int4": 4, "fp8": 2}  # Of one column.
 
 
 def encode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
-    if format.kind not in _CODES_PER_LINE or format.axis != -2:
-        raise ValueError(f"the cpu layout holds int8 or int4 quantized along axis -2, got {format}")
-    lines = _to_panels(codes, _CODES_PER_LINE[format.kind])
+    if format.axis != -2:
+        raise ValueError(f"the cpu layout holds weights quantized along axis -2, got {format}")
+    per_line = _CODES_PER_LINE[format.kind]
+    codes = round_up(codes, per_line, _PANEL)
+    lines = _to_panels(codes, per_line * _BYTES_TOGETHER[format.kind] // 4)
     if format.kind == "int4":
         lines = (lines[..., :4] + 8) | ((lines[..., 4:] + 8) << 4)
-    return lines.reshape(*lines.shape[:-2], 4 * _PANEL), _to_panels(scales, 1)[..., 0]
+    shape = (*lines.shape[:-3], codes.shape[-2] // per_line, 4 * _PANEL)
+    return lines.reshape(shape), _to_panels(scales, 1)[..., 0]
 
 
 def decode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
-    lines = _unpacked(codes.reshape(*codes.shape[:-1], _PANEL, 4), format)
+    lines = _unpacked(_by_column(codes, format), format)
     return _from_panels(lines), _from_panels(scales[..., None])
 
 
 def columns(codes: Array, scales: Array, format: Format, indices: Array) -> tuple[Array, Array]:
     panel, column = jnp.divmod(indices, _PANEL)
-    lines = codes.reshape(*codes.shape[:-1], _PANEL, 4)[panel, :, column]
+    lines = _by_column(codes, format)[panel, :, column]
     return lax.collapse(_unpacked(lines, format), 1), scales[panel, :, column]
 
 
 def padded_shape(stored_shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
     *leading, panels, lines, _ = stored_shape
     return (*leading, lines * _CODES_PER_LINE[format.kind], panels * _PANEL)
+
+
+def _by_column(codes: Array, format: Format) -> Array:
+    together = _BYTES_TOGETHER[format.kind]
+    return codes.reshape(*codes.shape[:-2], codes.shape[-2] * 4 // together, _PANEL, together)
 
 
 def _unpacked(lines: Array, format: Format) -> Array:

@@ -12,10 +12,13 @@ MOE_BEGIN_TARGET(MOE_AVX512)
 #include "amx_tiles.h"
 #include "../simd/all.h"
 #include "../simd/amx_integer_product.h"
+#include "../simd/bfloat16.h"
+#include "../simd/bfloat16/amx_pair_tiles.h"
 
 void fill(Kernels& kernels) {
   AmxProduct<ByteDot<8, AddByteProducts>>::replace(kernels.int8);
   AmxProduct<ByteDot<4, AddByteProducts>>::replace(kernels.int4);
+  fill_bfloat16<AmxPairTiles>(kernels);
 }
 
 MOE_END_TARGET

@@ -10,8 +10,9 @@ MOE_BEGIN_TARGET(MOE_AVX512)
 
 #include "avx512_vectors.h"
 #include "../simd/all.h"
+#include "../simd/bfloat16.h"
 
-void fill(Kernels&) {}
+void fill(Kernels& kernels) { fill_bfloat16<VectorPairTiles>(kernels); }
 
 MOE_END_TARGET
 

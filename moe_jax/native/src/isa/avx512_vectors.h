@@ -3,6 +3,7 @@
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
 constexpr int kTileRows = 6;
+constexpr bool kFusesMultiplyAdd = true;
 
 #include "../simd/vectors.h"
 

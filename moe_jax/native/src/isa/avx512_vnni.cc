@@ -19,7 +19,7 @@ MOE_END_TARGET
 
 const Registration registration({"avx512_vnni", /*rank=*/21, /*base=*/"avx512",
                                  x86::has_avx512_vnni, fill,
-                                 /*has_run_on_hardware=*/false});
+                                 /*has_run_on_hardware=*/true});
 
 }  // namespace
 }  // namespace moe::avx512_vnni

@@ -24,6 +24,7 @@ MOE_BEGIN_TARGET("arch=armv8.2-a+dotprod")  // The assembler refuses sdot on ear
 constexpr int kLanes = 4;
 constexpr int kRegisters = 32;
 constexpr int kTileRows = 5;  // With six, GCC spills sums.
+constexpr bool kFusesMultiplyAdd = true;
 
 #include "../simd/vectors.h"
 

@@ -7,6 +7,7 @@ namespace {
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 constexpr int kTileRows = 2;
+constexpr bool kFusesMultiplyAdd = false;
 
 #include "../simd/vectors.h"
 

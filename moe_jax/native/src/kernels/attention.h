@@ -11,8 +11,11 @@ constexpr int64_t kValuePadding = 4 * kPanel;
 // A block has room for a multiple of this many keys, which is whole tiles in every instruction set.
 constexpr int64_t kKeyTile = 3 * kPanel;
 
+// From this many query rows on, they lie across the vector lanes. Fewer would leave half empty.
+constexpr int64_t kManyQueries = kPanel / 2 + 1;
+
 constexpr int64_t padded_rows(int64_t rows) {
-  return rows < kManyRows ? rows : round_up(rows, kPanel);
+  return rows < kManyQueries ? rows : round_up(rows, kPanel);
 }
 
 // Vectors of `width` values, of which number i starts at data + slots[i] * stride. The slots go on
@@ -25,10 +28,18 @@ struct CacheRows {
   const byte* operator[](int64_t index) const { return data + slots[index] * stride; }
 };
 
-// Memory to prefetch, in pieces of two cache lines.
-constexpr int64_t kPiece = 2 * kCacheLine;
+// Memory to prefetch, as equal parts side by side, which keeps more reads in flight. A piece is one
+// cache line of each part.
 struct Span {
-  uintptr_t begin, end;  // a whole number of pieces apart, and never equal
+  static constexpr int64_t kParts = 4;
+  static Span of(uintptr_t begin, int64_t bytes) {
+    const int64_t part = ceil_div(bytes, kParts);
+    return {begin, begin + round_up(part, kCacheLine), part};
+  }
+  int64_t pieces() const { return (end - begin) / kCacheLine; }
+
+  uintptr_t begin, end;  // of the first part
+  int64_t part_bytes;
 };
 struct Upcoming {
   Span rest;

@@ -9,6 +9,8 @@ namespace moe {
 
 // Products work on panels of this many output columns.
 constexpr int64_t kPanel = 16;
+// Packed weights lie in lines, each of which holds four bytes of every column of a panel.
+constexpr int64_t kLineBytes = 4 * kPanel;
 // From this many rows on, arithmetic is the limit rather than memory.
 constexpr int64_t kManyRows = 8;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();

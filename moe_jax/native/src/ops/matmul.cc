@@ -28,20 +28,23 @@ void multiply_groups(Call& call, const Product& product, const std::vector<int64
   for (const Wave& wave : plan_waves(group_sizes, call.integer("rows"))) {
     const Scratch<byte> prepared(wave.count * product.prepared_bytes());
     const Scratch<const byte*> rows(wave.count);
-    pool.for_rows(wave.count, product.inputs(), [&](int64_t begin, int64_t end) {
+    const auto prepare = [&](int64_t begin, int64_t end) {
       product.prepare(x, begin, end, prepared.get(),
                       [&](int64_t i) { return row_of(wave.first + i); });
       for (int64_t i = begin; i < end; ++i) rows[i] = prepared + i * product.prepared_bytes();
-    });
+    };
 
     const int64_t strip = strip_width(call.integer("columns"), columns, wave.blocks.size(), pool);
     const int64_t strips = ceil_div(columns, strip);
+    // Rows that one task has to itself are best prepared there, in its cache.
+    if (strips > 1) pool.for_rows(wave.count, product.inputs(), prepare);
     pool.for_each(wave.blocks.size() * strips, [&](int64_t task) {
       const Block& block = wave.blocks[task / strips];
+      const int64_t first = block.first - wave.first;
+      if (strips == 1) prepare(first, first + block.count);
       const int64_t column = task % strips * strip, width = std::min(strip, columns - column);
       const Scratch<float> sums(block.count * strip);
-      product.multiply(block.expert, rows + (block.first - wave.first), column, width,
-                       {sums.get(), block.count, strip});
+      product.multiply(block.expert, rows + first, column, width, {sums.get(), block.count, strip});
       for (int64_t i = 0; i < block.count; ++i) {
         simd.from_float(sums + i * strip, width, out.dtype,
                         out.at(row_of(block.first + i) * columns + column));

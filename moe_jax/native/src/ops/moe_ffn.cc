@@ -22,6 +22,39 @@ class PreparedRows {
   Scratch<byte> data_;
 };
 
+// What gate and up give down. If their strips hold whole groups, each is quantized as it is made,
+// and only a quarter of the bytes pass between the threads.
+class HiddenRows {
+ public:
+  HiddenRows(const Product& down, int64_t count, int64_t strip)
+      : width_(down.inputs()),
+        group_(down.activation_group()),
+        groups_(down.activation_groups()),
+        is_quantized_(down.is_integer() && (strip % group_ == 0 || strip >= width_)),
+        floats_(count * (is_quantized_ ? groups_ : width_)),
+        codes_(is_quantized_ ? count * width_ : 0) {}
+
+  // May overwrite `gate`.
+  void write(int64_t row, int64_t column, float* gate, const float* up, int64_t count) const {
+    if (!is_quantized_) return simd_.swiglu(gate, up, count, floats_ + row * width_ + column);
+    simd_.swiglu(gate, up, count, gate);
+    simd_.quantize(gate, count, group_, codes_ + row * width_ + column,
+                   floats_ + row * groups_ + column / group_);
+  }
+
+  Activations activations() const {
+    if (!is_quantized_) return {reinterpret_cast<const byte*>(floats_.get()), DType::kFloat32};
+    return {reinterpret_cast<const byte*>(codes_.get()), DType::kInt8, floats_.get()};
+  }
+
+ private:
+  const Kernels& simd_ = kernels();
+  int64_t width_, group_, groups_;
+  bool is_quantized_;
+  Scratch<float> floats_;  // the values, or the scales of their codes
+  Scratch<int8_t> codes_;
+};
+
 }  // namespace
 
 void moe_ffn(Call& call) {
@@ -45,9 +78,15 @@ void moe_ffn(Call& call) {
   if (!up.prepares_like(gate)) own_up_input.emplace(up, Activations{x.data, x.dtype}, tokens, pool);
   const PreparedRows& up_input = own_up_input ? *own_up_input : gate_input;
 
-  const Scratch<float> totals(tokens * outputs);
-  pool.for_rows(tokens, outputs, [&](int64_t begin, int64_t end) {
-    std::fill(totals + begin * outputs, totals + end * outputs, 0.0f);
+  // A task owns its strip of every token's total, so sums need no lock and keep a fixed order.
+  const int64_t strip = strip_width(call.integer("down_columns"), outputs, 1, pool);
+  const int64_t strips = ceil_div(outputs, strip);
+  const Scratch<float> totals(strips * tokens * strip);
+  const auto total = [&](int64_t task, int64_t token) {
+    return totals + (task * tokens + token) * strip;
+  };
+  pool.for_rows(strips, tokens * strip, [&](int64_t begin, int64_t end) {
+    std::fill(total(begin, 0), total(end, 0), 0.0f);
   });
 
   const int64_t tile_rows = call.integer("rows");
@@ -60,9 +99,9 @@ void moe_ffn(Call& call) {
       up_rows[i] = up_input[token[i]];
     }
 
-    const Scratch<float> hidden(wave.count * width);
     const int64_t up_strip = strip_width(call.integer("columns"), width, wave.blocks.size(), pool);
     const int64_t up_strips = ceil_div(width, up_strip);
+    const HiddenRows hidden(down, wave.count, up_strip);
     pool.for_each(wave.blocks.size() * up_strips, [&](int64_t task) {
       const Block& block = wave.blocks[task / up_strips];
       const int64_t first = block.first - wave.first, column = task % up_strips * up_strip;
@@ -73,17 +112,14 @@ void moe_ffn(Call& call) {
       gate.multiply(block.expert, gate_rows + first, column, count, gates);
       up.multiply(block.expert, up_rows + first, column, count, ups);
       for (int64_t i = 0; i < block.count; ++i) {
-        simd.swiglu(gates[i], ups[i], count, hidden + (first + i) * width + column);
+        hidden.write(first + i, column, gates[i], ups[i], count);
       }
     });
 
-    const PreparedRows down_input(
-        down, {reinterpret_cast<const byte*>(hidden.get()), DType::kFloat32}, wave.count, pool);
+    const PreparedRows down_input(down, hidden.activations(), wave.count, pool);
     for (int64_t i = 0; i < wave.count; ++i) down_rows[i] = down_input[i];
 
-    // A task owns its columns of every token, so sums need no lock and keep a fixed order.
-    const int64_t strip = strip_width(call.integer("down_columns"), outputs, 1, pool);
-    pool.for_each(ceil_div(outputs, strip), [&](int64_t task) {
+    pool.for_each(strips, [&](int64_t task) {
       const int64_t column = task * strip, count = std::min(strip, outputs - column);
       const Scratch<float> sums(std::min(tile_rows, wave.count) * strip);
       for (const Block& block : wave.blocks) {
@@ -92,15 +128,19 @@ void moe_ffn(Call& call) {
                       {sums.get(), block.count, strip});
         for (int64_t i = 0; i < block.count; ++i) {
           simd.add_scaled(sums + i * strip, weights[sorted.slots[block.first + i]], count,
-                          totals + token[first + i] * outputs + column);
+                          total(task, token[first + i]));
         }
       }
     });
   }
 
   pool.for_rows(tokens, outputs, [&](int64_t begin, int64_t end) {
-    simd.from_float(totals + begin * outputs, (end - begin) * outputs, out.dtype,
-                    out.at(begin * outputs));
+    for (int64_t token = begin; token < end; ++token) {
+      for (int64_t column = 0; column < outputs; column += strip) {
+        simd.from_float(total(column / strip, token), std::min(strip, outputs - column), out.dtype,
+                        out.at(token * outputs + column));
+      }
+    }
   });
 }
 

@@ -58,10 +58,7 @@ void dispatch(Call& call) {
     const Scratch<float> row(width);
     for (int64_t token = begin; token < end; ++token) {
       simd.to_float(x.at(token * width), x.dtype, width, row.get());
-      for (int64_t g = 0, k = 0; g < groups; ++g, k += group) {
-        scales[token * groups + g] =
-            simd.quantize(row + k, std::min(group, width - k), codes + token * width + k);
-      }
+      simd.quantize(row.get(), width, group, codes + token * width, scales + token * groups);
     }
   });
   gather(reinterpret_cast<const byte*>(codes.get()), tokens, top_k, sorted, code_rows, pool);

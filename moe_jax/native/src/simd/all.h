@@ -5,6 +5,7 @@
 #pragma GCC diagnostic ignored "-Wunused-function"
 #include "elementwise.h"
 #include "tiles.h"
+#include "float_lines.h"
 #include "float_product.h"
 #include "integer_dots.h"
 #include "byte_dot.h"
@@ -12,6 +13,8 @@
 #include "attention.h"
 #include "compression.h"
 #include "routing.h"
+#include "rowwise.h"
+#include "sampling.h"
 #include "weight_quantizer.h"
 #include "probes.h"
 #pragma GCC diagnostic pop
@@ -20,9 +23,10 @@ template <class Int8Dot, class Int4Dot>
 void fill_all(Kernels& kernels) {
   kernels = {
       product_kernels<Int8Dot, Int4Dot>(),
-      kAttentionKernels,
       kRoutingKernels,
       probe_kernels<Int8Dot>(),
+      kAttentionKernels,
+      kAttentionKernels,
       /*name=*/nullptr,
       to_float,
       from_float,
@@ -30,6 +34,9 @@ void fill_all(Kernels& kernels) {
       quantize_weights,
       add_scaled,
       swiglu,
+      normalize,
+      rotate_heads,
+      draw_token,
       sum_window,
   };
 }

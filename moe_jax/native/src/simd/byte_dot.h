@@ -3,18 +3,18 @@
 //
 // The latter takes one side unsigned. That is the weights, since what their offset adds to a sum is
 // then one number for all columns. Int4 codes are stored with an offset of 8 already.
-template <int kBits, class AddByteProducts>
+template <int kCodeBits, class AddByteProducts>
 struct ByteDot {
+  static constexpr int kBits = kCodeBits;
   static constexpr int kWeightOffset = kBits == 4 ? 8 : AddByteProducts::kIsUnsigned ? 128 : 0;
   static constexpr int kSteps = 8 / kBits;
   static constexpr int kEncodedLineBytes = 4 * kSteps;
-  static constexpr bool kNeedsOffset = kWeightOffset != 0;
-  static constexpr int kShortSegment = 0;
+  static constexpr bool kSumsNarrow = false;
 
-  static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
+  MOE_INLINE static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
     std::memcpy(encoded, codes, lines * kEncodedLineBytes);
     int32_t sum = 0;
-    for (int64_t i = 0; kNeedsOffset && i < lines * kEncodedLineBytes; ++i) sum += codes[i];
+    for (int64_t i = 0; i < lines * kEncodedLineBytes; ++i) sum += codes[i];
     return kWeightOffset * sum;
   }
 
@@ -30,9 +30,6 @@ struct ByteDot {
   template <class Tile>
   MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
                                     typename Tile::template Grid<Ints>& sums) {
-    const int64_t end = tile.offset + lines * kEncodedLineBytes;
-    do {
-      tile.template add_line<Ints>(sums, AddProducts{});
-    } while (tile.offset != end);
+    tile.add_lines(lines, sums, AddProducts{});
   }
 };

@@ -94,7 +94,8 @@ void from_float(const float* from, int64_t count, DType dtype, byte* to) {
   });
 }
 
-float quantize(const float* x, int64_t count, int8_t* codes) {
+// Returns the scale.
+MOE_INLINE float quantize_group(const float* x, int64_t count, int8_t* codes) {
   Ints largest{};  // compared as integers, NaN is above everything and cannot get lost
   for_vectors(count, [&](int64_t i, auto left) {
     largest = Max{}(largest, Ints(read_some(x + i, left)) & 0x7fffffff);
@@ -112,6 +113,16 @@ float quantize(const float* x, int64_t count, int8_t* codes) {
   }
   for (; i < count; ++i) codes[i] = int8_t(x[i] * factor + kRounder - kRounder);
   return 1 / factor;
+}
+
+void quantize(const float* x, int64_t count, int64_t group, int8_t* codes, float* scales) {
+  int64_t i = 0;
+  for (; group == kRegularSegment && i + group <= count; i += group) {
+    *scales++ = quantize_group(x + i, kRegularSegment, codes + i);
+  }
+  for (; i < count; i += group) {
+    *scales++ = quantize_group(x + i, std::min(group, count - i), codes + i);
+  }
 }
 
 void add_scaled(const float* x, float factor, int64_t count, float* sum) {

@@ -1,105 +1,148 @@
-// Float products, accumulated in float32.
+// Products in float32. Each sum takes its terms in order, so its bits do not depend on how rows and
+// columns are cut up.
 
-// out[kRows][panels] += rows[kRows][depth] x panels[depth], where a panel starts `panel_bytes`
-// after its neighbour and has a line every `line_bytes`. It may prefetch the next `depth` lines.
-template <int kRows, class Format, bool kPrefetches>
-MOE_INLINE void product_tile(const byte* const* rows, int64_t first_input, int64_t depth,
-                             const byte* weights, int64_t panel_bytes, int64_t line_bytes,
-                             const PanelChoice<kTilePanels> panels, float* out, int64_t stride) {
-  constexpr int kVectors = kTilePanels * kPanelVectors;
-  const float* x[kRows];
-  const byte* lines[kTilePanels];
-  Floats sums[kRows][kVectors];
-  MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-    x[row] = reinterpret_cast<const float*>(rows[row]) + first_input;
+// What tiles prefetch: for each panel, an address that moves by `pace` with every input. The next
+// tile of rows starts `share` further on.
+struct FloatLookahead {
+  uintptr_t address;
+  int64_t panel_bytes, pace, share;
+};
+
+// Adds kPanels of a block to kRows of `out`, which the first block overwrites.
+template <class Format, int kRows, int kPanels>
+MOE_INLINE void float_tile(const byte* const* rows, const FloatBlock& block, const FloatLines lines,
+                           const PanelChoice<kPanels> panels, float* out, int64_t stride,
+                           FloatLookahead ahead) {
+  constexpr int kVectors = kPanels * kPanelVectors;
+  const bool is_scaled = block.weights.scales, resumes = block.begin > 0;
+  const byte *x[kRows], *weights[kPanels];
+  MOE_UNROLL for (int row = 0; row < kRows; ++row) x[row] = rows[row];
+  MOE_UNROLL for (int i = 0; i < kPanels; ++i) {
+    weights[i] = lines.data + panels[i] * lines.panel_bytes;
+    if (is_scaled) prefetch(uintptr_t(block.scales(panels[i])));
   }
-  MOE_UNROLL for (int i = 0; i < kTilePanels; ++i) lines[i] = weights + panels[i] * panel_bytes;
-  MOE_FOR_GRID(kRows, kVectors) sums[row][v] = load<Floats>(out + row * stride + panels.column(v));
-  MOE_UNROLL_TWICE for (int64_t k = 0, offset = 0; k < depth; ++k, offset += line_bytes) {
+  Floats sums[kRows][kVectors] = {};
+  if (resumes && !is_scaled) {
+    MOE_FOR_GRID(kRows, kVectors) {
+      sums[row][v] = load<Floats>(out + row * stride + panels.column(v));
+    }
+  }
+
+  const int64_t end = block.end * Float32::kBytes;
+  int64_t offset = 0;
+  MOE_UNROLL_TWICE for (int64_t next = block.begin * Float32::kBytes; next < end;
+                        next += Float32::kBytes) {
+    int64_t at = next;
+    asm("" : "+r"(at));  // or GCC steps a pointer for each row
     Floats w[kVectors];
     MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int64_t within = v % kPanelVectors * kLanes * Format::kBytes;
-      const byte* from = lines[v / kPanelVectors] + offset + within;
-      if (kPrefetches && v * kLanes * Format::kBytes % kCacheLine == 0) {
-        prefetch(uintptr_t(from) + depth * line_bytes);
-      }
-      w[v] = Format::read(from);
+      const int panel = v / kPanelVectors, lane = v % kPanelVectors * kLanes;
+      if (lane == 0) prefetch_far(ahead.address + panel * ahead.panel_bytes);
+      w[v] = Format::read(weights[panel] + offset + lane * Format::kBytes);
     }
-    MOE_FOR_GRID(kRows, kVectors) sums[row][v] = multiply_add(splat(x[row][k]), w[v], sums[row][v]);
+    MOE_FOR_GRID(kRows, kVectors) {
+      sums[row][v] = multiply_add(splat(load<float>(x[row] + at)), w[v], sums[row][v]);
+    }
+    ahead.address += ahead.pace;
+    offset += lines.input_bytes;
   }
-  MOE_FOR_GRID(kRows, kVectors) store(out + row * stride + panels.column(v), sums[row][v]);
+
+  // Without this GCC keeps some sums in memory inside the loop, for the uses below.
+  MOE_FOR_GRID(kRows, kVectors) keep_in_register(sums[row][v]);
+  if (!is_scaled) {
+    MOE_FOR_GRID(kRows, kVectors) store(out + row * stride + panels.column(v), sums[row][v]);
+    return;
+  }
+  Floats unscaled[kRows][kVectors];
+  MOE_FOR_GRID(kRows, kVectors) unscaled[row][v] = sums[row][v];
+  asm("" : "+m"(unscaled));
+  MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+    const int i = v / kPanelVectors;
+    if (i > 0 && panels[i] == panels[i - 1]) return;
+    const Floats scale = block.scale(panels[i], v % kPanelVectors);
+    MOE_UNROLL for (int row = 0; row < kRows; ++row) {
+      float* total = out + row * stride + panels.column(v);
+      store(total, multiply_add(unscaled[row][v], scale, resumes ? load<Floats>(total) : Floats{}));
+    }
+  }
 }
 
-// Writes one row of float32 panels, [columns / kPanel][depth][kPanel].
-template <class Format>
-MOE_INLINE void spread_row(const byte* row, int64_t columns, int64_t depth, float* panels) {
-  int64_t column = 0;
-  for (; column + kPanel <= columns; column += kPanel) {
-    MOE_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-      store(panels + column * depth + lane, Format::read(row + (column + lane) * Format::kBytes));
-    }
-  }
-  if (column < columns) {
-    MOE_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-      const int64_t i = std::min(column + lane, columns);
-      store(panels + column * depth + lane,
-            read_some<Format>(row + i * Format::kBytes, columns - i));
-    }
-  }
+// Lower tiles are wider, to have enough sums under way and enough streams of memory.
+constexpr int float_tile_panels(int64_t rows) {
+  return std::clamp<int64_t>(kRegisters / 2 / kPanelVectors / rows, kTilePanels, 4);
 }
 
-// Few rows: memory is the limit, so sweep a few rows of weights at a time where they lie.
+// Multiplies panels [begin, end) of a block.
 template <class Format>
-void stream_floats(const byte* const* rows, const FloatMatrix& weights, int64_t columns, Rows out) {
-  const int64_t stride = weights.stride * Format::kBytes, panels = columns / kPanel;
+__attribute__((noinline)) void float_tiles(const byte* const* rows, const FloatBlock& shared,
+                                           const FloatLines lines, int64_t begin, int64_t end,
+                                           const Rows out, FloatLookahead ahead) {
+  const FloatBlock block = shared;  // A copy is known not to change as sums are stored.
+  for_tiles<kTileRows>(out.count, [&](int64_t first, auto height) __attribute__((always_inline)) {
+    constexpr int kPanels = float_tile_panels(height);
+    for (int64_t i = begin; i < end; i += kPanels) {
+      float_tile<Format, height, kPanels>(
+          rows + first, block, lines, {i, 1, end}, out[first] + block.panel * kPanel, out.stride,
+          {ahead.address + i * ahead.panel_bytes, ahead.panel_bytes, ahead.pace, 0});
+    }
+    ahead.address += ahead.share;
+  });
+}
+
+// Between them, the tiles of a block prefetch the next, which starts at `next`.
+MOE_INLINE FloatLookahead look_ahead(const FloatBlock& block, uintptr_t next, int64_t rows) {
+  const FloatPanels& weights = block.weights;
+  if (!weights.scales) return {next, weights.panel_bytes, weights.input_bytes, 0};
+  const int64_t pace = ceil_div(weights.input_bytes, ceil_div(rows, kTileRows));
+  return {next, weights.panel_bytes, pace, (block.end - block.begin) * pace};
+}
+
+// Few rows: multiply the weights where they lie.
+template <class Format>
+void stream_floats(const FloatPanels& weights, const byte* const* rows, Rows out) {
+  const int64_t panels = ceil_div(weights.columns, kPanel);
   // Narrow rows are swept more at a time, or the prefetches would come too late.
-  const int64_t sweep = std::clamp<int64_t>(4096 / (columns * Format::kBytes), 8, 64);
-  for (int64_t k = 0; k < weights.rows; k += sweep) {
-    const int64_t depth = std::min(sweep, weights.rows - k);
-    for_tiles<kTileRows>(out.count, [&](int64_t first, auto height) {
-      for (int64_t panel = 0; panel < panels; panel += kTilePanels) {
-        product_tile<height, Format, true>(rows + first, k, depth, weights.data + k * stride,
-                                           kPanel * Format::kBytes, stride, {panel, 1, panels},
-                                           out[first], out.stride);
-      }
-    });
-  }
+  const int64_t sweep = std::clamp<int64_t>(4096 / (panels * weights.panel_bytes), 8, 64);
+  const BlockShape shape =
+      weights.scales ? BlockShape{float_tile_panels(out.count), FloatBlock::kMostInputs, true}
+                     : BlockShape{panels, sweep, false};
+  const LineSource source(weights, shape, /*expanded_inputs=*/0);
+  for_blocks(weights, shape, [&](const FloatBlock& block, uintptr_t next) {
+    float_tiles<Format>(rows, block, source.stored(block), 0, block.panels, out,
+                        look_ahead(block, next, out.count));
+  });
 }
 
-// Many rows: convert a block of weights once, into panels that stay in cache.
+// Row-major weights have to be read in long runs.
+MOE_INLINE BlockShape shape_for_many_rows(const FloatPanels& weights) {
+  return {weights.scales ? kTilePanels : 8, FloatBlock::kMostInputs, !weights.scales};
+}
+
+// Many rows: expand each block once, into panels that stay in cache.
 template <class Format>
-void block_floats(const byte* const* rows, const FloatMatrix& weights, int64_t begin, Rows out) {
-  constexpr int64_t kDepth = 256, kWidth = 128, kRowsAhead = 8;
-  const int64_t stride = weights.stride * Format::kBytes;
-  const Scratch<float> panels(kDepth * kWidth);
-  for (int64_t column = begin; column < weights.columns; column += kWidth) {
-    const int64_t width = std::min(kWidth, weights.columns - column);
-    for (int64_t k = 0; k < weights.rows; k += kDepth) {
-      const int64_t depth = std::min(kDepth, weights.rows - k);
-      for (int64_t i = 0; i < depth; ++i) {
-        const byte* row = weights.data + (k + i) * stride + column * Format::kBytes;
-        prefetch_bytes(uintptr_t(row) + kRowsAhead * stride, width * Format::kBytes);
-        spread_row<Format>(row, width, depth, panels + i * kPanel);
-      }
-      const int64_t count = ceil_div(width, kPanel), line_bytes = kPanel * sizeof(float);
-      for (int64_t panel = 0; panel < count; panel += kTilePanels) {
-        for_tiles<kTileRows>(out.count, [&](int64_t first, auto height) {
-          product_tile<height, Float32, false>(
-              rows + first, k, depth, reinterpret_cast<const byte*>(panels.get()),
-              depth * line_bytes, line_bytes, {panel, 1, count}, out[first] + column, out.stride);
-        });
-      }
+void expand_floats(const FloatPanels& weights, const byte* const* rows, Rows out) {
+  const BlockShape shape = shape_for_many_rows(weights);
+  const LineSource source(weights, shape, shape.inputs);
+  for_blocks(weights, shape, [&](const FloatBlock& block, uintptr_t next) {
+    const FloatLines lines = source.expanded<Format, 1>(block);
+    for (int64_t i = 0; i < block.panels; i += kTilePanels) {
+      float_tiles<Float32>(rows, block, lines, i, std::min(i + kTilePanels, block.panels), out,
+                           look_ahead(block, next, out.count));
     }
-  }
+  });
 }
 
-void multiply_floats(const byte* const* rows, const FloatMatrix& weights, Rows out) {
-  for (int64_t row = 0; row < out.count; ++row) {
-    std::memset(out[row], 0, round_up(weights.columns, kPanel) * sizeof(float));
-  }
-  const int64_t streamed = out.count < kManyRows ? weights.columns / kPanel * kPanel : 0;
-  with_format(weights.dtype, [&](auto format) {
-    if (streamed > 0) stream_floats<decltype(format)>(rows, weights, streamed, out);
-    if (streamed < weights.columns) block_floats<decltype(format)>(rows, weights, streamed, out);
+void multiply_floats(const FloatPanels& weights, const byte* const* rows, Rows out) {
+  FloatPanels streamed = weights, rest = weights;
+  // Only expanding can stop inside a row-major panel.
+  if (!weights.scales) streamed.columns -= weights.columns % kPanel;
+  if (out.count >= kManyRows) streamed.columns = 0;
+  rest.columns -= streamed.columns;
+  with_format(weights.scales ? DType::kFloat16 : weights.dtype, [&](auto format) {
+    using Format = decltype(format);
+    if (streamed.columns > 0) stream_floats<Format>(streamed, rows, out);
+    if (rest.columns == 0) return;
+    rest.data += streamed.columns * Format::kBytes;
+    expand_floats<Format>(rest, rows, {out.data + streamed.columns, out.count, out.stride});
   });
 }

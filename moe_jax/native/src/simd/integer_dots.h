@@ -3,14 +3,15 @@
 // instruction set's primitives; a set with a dot-product instruction brings its own.
 
 // Widens both sides to int16. A step takes codes 0 and 2, or 1 and 3, of a column's four.
-template <int kBits>
+template <int kCodeBits>
 struct WideningDot {
+  static constexpr int kBits = kCodeBits;
   static constexpr int kSteps = 16 / kBits;
   static constexpr int kEncodedLineBytes = 4 * kSteps;
-  static constexpr bool kNeedsOffset = false;
-  static constexpr int kShortSegment = 0;
+  static constexpr bool kSumsNarrow = false;
 
-  static int32_t encode(const int8_t* __restrict codes, int64_t lines, byte* __restrict encoded) {
+  MOE_INLINE static int32_t encode(const int8_t* __restrict codes, int64_t lines,
+                                   byte* __restrict encoded) {
     int16_t* wide = reinterpret_cast<int16_t*>(encoded);
     for (int64_t i = 0; i < lines * 2 * kSteps; i += 4) {
       wide[i] = codes[i];
@@ -36,10 +37,7 @@ struct WideningDot {
   template <class Tile>
   MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
                                     typename Tile::template Grid<Ints>& sums) {
-    const int64_t end = tile.offset + lines * kEncodedLineBytes;
-    do {
-      tile.template add_line<Ints>(sums, AddProducts{});
-    } while (tile.offset != end);
+    tile.add_lines(lines, sums, AddProducts{});
   }
 };
 
@@ -47,12 +45,12 @@ struct WideningDot {
 // these, and eight of its results (each at most 2 * 15 * 128) still fit in int16.
 template <class ByteMultiply>
 struct NibbleDot {
-  static constexpr int kSteps = 2;
+  static constexpr int kBits = 4, kSteps = 2;
   static constexpr int kEncodedLineBytes = 8;
-  static constexpr bool kNeedsOffset = true;
-  static constexpr int kShortSegment = 4;  // lines between widenings to int32
+  static constexpr bool kSumsNarrow = true;
+  static constexpr int kNarrowLines = 4;  // between widenings to int32
 
-  static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
+  MOE_INLINE static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
     std::memcpy(encoded, codes, 8 * lines);
     int32_t sum = 0;
     for (int64_t i = 0; i < 8 * lines; ++i) sum += codes[i];
@@ -79,20 +77,22 @@ struct NibbleDot {
                                     typename Tile::template Grid<Ints>& sums) {
     do {
       typename Tile::template Grid<Shorts> narrow = {};
-      const int64_t count = lines < kShortSegment ? lines : kShortSegment;
-      const int64_t end = tile.offset + count * kEncodedLineBytes;
-      // Not adding the first products to zero saves a twentieth of the arithmetic, for more code.
-      if (Tile::kIsExpanded && Tile::kHasShortSegments) {
+      if constexpr (Tile::kIsRegular) {
+        static_assert(Tile::kRegularLines == kNarrowLines);
         tile.template add_line<Shorts>(narrow, AddProducts{}, StartProducts{});
-        while (tile.offset != end) tile.template add_line<Shorts>(narrow, AddProducts{});
+        MOE_UNROLL for (int i = 1; i < kNarrowLines; ++i) {
+          tile.template add_line<Shorts>(narrow, AddProducts{});
+        }
       } else {
+        const int64_t count = lines < kNarrowLines ? lines : kNarrowLines;
+        const int64_t end = tile.offset + count * kEncodedLineBytes;
         do tile.template add_line<Shorts>(narrow, AddProducts{});
         while (tile.offset != end);
       }
       MOE_FOR_GRID(Tile::kRows, Tile::kPanels * kPanelVectors) {
         sums[row][v] += ByteMultiply::sum_pairs(narrow[row][v]);
       }
-    } while (!Tile::kHasShortSegments && (lines -= kShortSegment) > 0);
+    } while (!Tile::kIsRegular && (lines -= kNarrowLines) > 0);
   }
 };
 
@@ -103,19 +103,18 @@ struct NibbleDot {
 // 128.
 template <class ByteMultiply>
 struct PairDot {
-  static constexpr int kSteps = 1;
+  static constexpr int kBits = 8, kSteps = 1;
   static constexpr int kEncodedLineBytes = 4;
-  static constexpr bool kNeedsOffset = true;
-  static constexpr int kShortSegment = 0;
+  static constexpr bool kSumsNarrow = false;
 
-  static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
+  MOE_INLINE static int32_t encode(const int8_t* codes, int64_t lines, byte* encoded) {
     std::memcpy(encoded, codes, 4 * lines);
     int32_t sum = 0;
     for (int64_t i = 0; i < 4 * lines; ++i) sum += codes[i];
     return 128 * sum;
   }
 
-  static Remainder* split(byte* encoded, int64_t lines, Remainder* remainders) {
+  MOE_INLINE static byte* split(byte* encoded, int64_t lines, byte* remainders) {
     for_vectors(lines, [&](int64_t first, auto left) {
       byte* at = encoded + first * kEncodedLineBytes;
       const Shorts pairs = Shorts(read_some(at, left));
@@ -124,7 +123,8 @@ struct PairDot {
       write_some(at, Floats(pairs ^ moved), left);
       for (unsigned lanes = ByteMultiply::nonzero_lanes(moved); lanes; lanes &= lanes - 1) {
         const int lane = __builtin_ctz(lanes);
-        *remainders++ = {int32_t(first + lane), Words(moved)[lane]};
+        store(remainders, Remainder{int32_t(first + lane), Words(moved)[lane]});
+        remainders += sizeof(Remainder);
       }
     });
     return remainders;
@@ -143,10 +143,7 @@ struct PairDot {
   template <class Tile>
   MOE_INLINE static void accumulate(Tile& tile, int64_t lines,
                                     typename Tile::template Grid<Ints>& sums) {
-    const int64_t end = tile.offset + lines * kEncodedLineBytes;
-    do {
-      tile.template add_line<Ints>(sums, AddProducts{});
-    } while (tile.offset != end);
+    tile.add_lines(lines, sums, AddProducts{});
   }
 };
 

@@ -17,9 +17,10 @@ struct Prefetch {
 };
 
 // A tile of kRows rows and kPanels panels, and where it has got to along the input axis.
-template <class Dot, int kRowCount, int kPanelCount, Source kSource, bool kShort>
+template <class Dot, int kRowCount, int kPanelCount, Source kSource, bool kRegular>
 struct Tile {
-  static constexpr bool kHasShortSegments = kShort;  // none longer than Dot::kShortSegment lines
+  static constexpr bool kIsRegular = kRegular;
+  static constexpr int kRegularLines = kRegularSegment * Dot::kBits / 32;
   static constexpr int kRows = kRowCount, kPanels = kPanelCount;
   static constexpr bool kIsExpanded = kSource == Source::kExpanded;
   static constexpr int kWeightLineBytes = (kIsExpanded ? Dot::kSteps * kPanels : 1) * kLineBytes;
@@ -77,12 +78,23 @@ struct Tile {
     line += kWeightLineBytes;
   }
 
+  template <class AddProducts>
+  MOE_INLINE void add_lines(int64_t lines, Grid<Ints>& sums, AddProducts add) {
+    if constexpr (kIsRegular) {
+      MOE_UNROLL for (int i = 0; i < kRegularLines; ++i) add_line<Ints>(sums, add);
+    } else {
+      const int64_t end = offset + lines * Dot::kEncodedLineBytes;
+      do add_line<Ints>(sums, add);
+      while (offset != end);
+    }
+  }
+
   MOE_INLINE const SegmentHeader& header(int row, int64_t segment) const {
     return reinterpret_cast<const SegmentHeader*>(rows[row])[segment];
   }
 
-  MOE_INLINE void add_corrections(Grid<Ints>& sums, int64_t segment) const {
-    MOE_FOR_GRID(kRows, kPanels * kPanelVectors) sums[row][v] += header(row, segment).correction;
+  MOE_INLINE void add_starts(Grid<Ints>& sums, int64_t segment) const {
+    MOE_FOR_GRID(kRows, kPanels * kPanelVectors) sums[row][v] += header(row, segment).start;
   }
 
   // `first_line` is what `line` was at the start of the segment.
@@ -113,16 +125,14 @@ struct Pass {
   const byte* expanded = nullptr;  // starts at the first line of segment `begin`
 };
 
-// One vector of the scales of a panel's group.
-MOE_INLINE Floats read_scales(const byte* group, int64_t group_bytes, int vector) {
-  return group_bytes == kPanel * Float32::kBytes
-             ? Float32::read(group + vector * kLanes * Float32::kBytes)
-             : BFloat16::read(group + vector * kLanes * BFloat16::kBytes);
+MOE_INLINE Floats add_segment(Floats total, Ints sum, float row_scale, Floats scales) {
+  return multiply_add(__builtin_convertvector(sum, Floats) * scales, splat(row_scale), total);
 }
 
-MOE_INLINE Floats add_segment(Floats total, Ints sum, float row_scale, Floats scales) {
-  return multiply_add(__builtin_convertvector(sum, Floats) * row_scale, scales, total);
-}
+// A regular segment's sum starts from the bits of kRounder, and so is a float as it stands: that
+// plus the sum. A bfloat16 scale times kRounder is exact, so one fused multiply-add takes it off
+// again and gives what add_segment's conversion and first product do.
+constexpr int32_t kRounderBits = 0x4b400000;
 
 // Adds one row's sums over a part of a long segment to those of its earlier parts, which `unscaled`
 // holds. The last part adds them all to the totals.
@@ -145,13 +155,13 @@ __attribute__((noinline)) void add_part(const IntegerPanels& weights, const Segm
 }
 
 // `unscaled` is laid out like `out`.
-template <class Dot, int kRows, int kPanels, Source kSource, bool kShort>
+template <class Dot, int kRows, int kPanels, Source kSource, bool kRegular>
 __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const Pass<kPanels> pass,
                                             const byte* const* rows, float* out, int32_t* unscaled,
                                             int64_t stride) {
   constexpr int kVectors = kPanels * kPanelVectors;
   const Segment* segment = weights.segments + pass.begin;
-  Tile<Dot, kRows, kPanels, kSource, kShort> tile;
+  Tile<Dot, kRows, kPanels, kSource, kRegular> tile;
   const byte* scales[kPanels];
   MOE_UNROLL for (int row = 0; row < kRows; ++row) tile.rows[row] = rows[row];
   MOE_UNROLL for (int i = 0; i < kPanels; ++i) {
@@ -164,24 +174,30 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
 
   Floats totals[kRows][kVectors];
   MOE_FOR_GRID(kRows, kVectors) totals[row][v] = Floats{};  // `= {}` would become a slow memset
-  asm("" : "+m"(totals));
-  for (int64_t row = 0; row < kRows && pass.begin > 0; ++row) {
+  // The products need every register, unless there are 32. Then totals change too often to store.
+  const auto keep_totals_in_memory = [&]() __attribute__((always_inline)) {
+    if (!kRegular || kRegisters <= 16) asm("" : "+m"(totals));
+  };
+  keep_totals_in_memory();
+  MOE_UNROLL for (int row = 0; row < kRows; ++row) {
+    if (pass.begin == 0) break;
     MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
       totals[row][v] = load<Floats>(out + row * stride + pass.panels.column(v));
     }
   }
   for (int64_t index = pass.begin; index < pass.end; ++index, ++segment) {
     const int64_t first_line = tile.line = (segment->first_line - origin) * tile.kWeightLineBytes;
-    // Starting from the correction saves adding it. Short segments have no registers for it yet.
     Ints sums[kRows][kVectors] = {};
-    if (Dot::kNeedsOffset && !kShort) tile.add_corrections(sums, index);
+    // Sums that are narrow at first leave no registers for the wide ones until they end.
+    constexpr bool kStartsLate = kRegular && Dot::kSumsNarrow;
+    if (!kStartsLate) tile.add_starts(sums, index);
     Dot::accumulate(tile, segment->lines, sums);
-    if (Dot::kNeedsOffset && kShort) tile.add_corrections(sums, index);
+    if (kStartsLate) tile.add_starts(sums, index);
     // Without this GCC keeps a second copy of each sum inside the loop, for the uses below.
-    if (!kShort) MOE_FOR_GRID(kRows, kVectors) keep_in_register(sums[row][v]);
+    if (!kStartsLate) MOE_FOR_GRID(kRows, kVectors) keep_in_register(sums[row][v]);
     if constexpr (kHasRemainders<Dot>) tile.add_remainders(sums, index, first_line);
-    asm("" : "+m"(totals));  // keeps them in memory: the loop above needs every register
-    if (!kShort && __builtin_expect(segment->resumes || segment->suspends, 0)) {
+    keep_totals_in_memory();
+    if (!kRegular && __builtin_expect(segment->resumes || segment->suspends, 0)) {
       Ints stored[kRows][kVectors];
       MOE_FOR_GRID(kRows, kVectors) stored[row][v] = sums[row][v];
       for (int row = 0; row < kRows; ++row) {
@@ -195,41 +211,44 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
     MOE_UNROLL for (const byte* panel : scales) {
       prefetch(uintptr_t(panel + group) + pass.scales_ahead);
     }
-    MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Floats scale =
-          read_scales(scales[v / kPanelVectors] + group, weights.group_bytes, v % kPanelVectors);
-      MOE_UNROLL for (int row = 0; row < kRows; ++row) {
-        const float row_scale = tile.header(row, index).scale;
-        totals[row][v] = add_segment(totals[row][v], sums[row][v], row_scale, scale);
+    const auto add_sums = [&](int64_t group_bytes, auto scaled) __attribute__((always_inline)) {
+      MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Floats scale =
+            read_scales(scales[v / kPanelVectors] + group, group_bytes, v % kPanelVectors);
+        MOE_UNROLL for (int row = 0; row < kRows; ++row) {
+          const Floats row_scale = splat(tile.header(row, index).scale);
+          totals[row][v] = multiply_add(scaled(sums[row][v], scale), row_scale, totals[row][v]);
+        }
       }
+    };
+    constexpr int64_t kHalves = kPanel * BFloat16::kBytes;
+    if (kRegular && kFusesMultiplyAdd && weights.group_bytes == kHalves) {
+      add_sums(kHalves, [&](Ints sum, Floats scale) __attribute__((always_inline)) {
+        return multiply_add(Floats(sum), scale, scale * -kRounder);
+      });
+    } else {
+      add_sums(weights.group_bytes, [&](Ints sum, Floats scale) __attribute__((always_inline)) {
+        return (kRegular ? Floats(sum) - kRounder : __builtin_convertvector(sum, Floats)) * scale;
+      });
     }
   }
-  asm("" : "+m"(totals));
+  keep_totals_in_memory();
   MOE_FOR_GRID(kRows, kVectors) store(out + row * stride + pass.panels.column(v), totals[row][v]);
 }
 
-template <class Dot, int kRows, Source kSource, int kPanels>
-MOE_INLINE void integer_tile(const IntegerPanels& weights, const Pass<kPanels>& pass,
-                             const byte* const* rows, int64_t first, Rows out, int32_t* unscaled) {
-  constexpr bool kMayBeShort = Dot::kShortSegment > 0;
-  if (unscaled) unscaled += first * out.stride;
-  (weights.longest_segment <= Dot::kShortSegment
-       ? sum_segments<Dot, kRows, kPanels, kSource, kMayBeShort>
-       : sum_segments<Dot, kRows, kPanels, kSource, false>)(weights, pass, rows + first, out[first],
-                                                            unscaled, out.stride);
-}
-
 // Memory is the limit. A few long streams side by side keep more of it in flight than one does.
-template <class Dot, int kRows>
+template <class Dot, int kRows, bool kRegular>
 void stream_panels(const IntegerPanels& weights, const byte* const* rows, Rows out,
                    int32_t* unscaled) {
-  constexpr int kStreams = std::clamp(kRegisters / 2 / kPanelVectors / kRows, kTilePanels, 4);
+  constexpr int kFitting = kRegisters / 2 / kPanelVectors / kRows;
+  constexpr int kStreams = kFitting >= 16 ? 8 : std::clamp(kFitting, kTilePanels, 4);
   const int64_t length = ceil_div(weights.count, kStreams);
   for (int64_t panel = 0; panel < length; ++panel) {
     Pass<kStreams> pass{{panel, length, weights.count}, 0, 0, /*scales_ahead=*/4 * kCacheLine};
     for (; pass.begin < weights.segment_count; pass.begin = pass.end) {
-      pass.end = weights.end_of_pass(pass.begin);
-      integer_tile<Dot, kRows, Source::kStreamed>(weights, pass, rows, 0, out, unscaled);
+      pass.end = weights.end_of_pass(pass.begin, kPassLines);
+      sum_segments<Dot, kRows, kStreams, Source::kStreamed, kRegular>(weights, pass, rows, out[0],
+                                                                      unscaled, out.stride);
     }
   }
 }
@@ -250,18 +269,20 @@ void expand_panels(const IntegerPanels& weights, const Pass<kTilePanels>& pass, 
 }
 
 // Arithmetic is the limit. Between them the tiles of a pass prefetch the weights of the next.
-template <class Dot, Source kSource, int kMaxRows>
+template <class Dot, Source kSource, int kMaxRows, bool kRegular>
 void tile_panels(const IntegerPanels& weights, const byte* const* rows, Rows out,
                  int32_t* unscaled) {
   constexpr bool kExpands = kSource == Source::kExpanded;
-  const int64_t pass_lines = std::min(weights.lines, kPassLines);
-  const Scratch<byte> expanded(kExpands ? pass_lines * Dot::kSteps * kTilePanels * kLineBytes : 0);
+  constexpr int64_t kExpandedLineBytes = Dot::kSteps * kTilePanels * kLineBytes;
+  const int64_t pass_lines =
+      std::clamp(32768 / kExpandedLineBytes, weights.longest_segment, kPassLines);
+  const Scratch<byte> expanded(kExpands ? pass_lines * kExpandedLineBytes : 0);
   // Each of `shares` tiles, or groups of tiles, prefetches a run of lines of every panel.
   constexpr int64_t kGroup = kExpands ? kTilePanels : 1;
   const int64_t shares = ceil_div(out.count, kMaxRows) / kGroup,
                 pace = ceil_div(kLineBytes, shares);
   for (int64_t begin = 0, end; begin < weights.segment_count; begin = end) {
-    end = weights.end_of_pass(begin);
+    end = weights.end_of_pass(begin, pass_lines);
     const Segment& own = weights.segments[begin];
     const int64_t lines = weights.segments[end - 1].end_line() - own.first_line;
     for (int64_t panel = 0; panel < weights.count; panel += kTilePanels) {
@@ -285,39 +306,82 @@ void tile_panels(const IntegerPanels& weights, const byte* const* rows, Rows out
       for_tiles<kMaxRows>(out.count, [&](int64_t first, auto height) {
         const int64_t share = std::min(tile / kGroup, shares - 1);
         pass.ahead.codes = codes + tile++ % kGroup * pass.ahead.panel_bytes + share * pace * lines;
-        integer_tile<Dot, height, kSource>(weights, pass, rows, first, out, unscaled);
+        sum_segments<Dot, height, kTilePanels, kSource, kRegular>(
+            weights, pass, rows + first, out[first],
+            unscaled ? unscaled + first * out.stride : nullptr, out.stride);
       });
     }
   }
 }
 
-template <class Dot>
-void multiply_integers(const IntegerPanels& weights, const byte* const* rows, Rows out) {
+template <class Dot, bool kRegular>
+void multiply_segments(const IntegerPanels& weights, const byte* const* rows, Rows out) {
   constexpr int64_t kRowsWorthExpanding = std::max(17, (kTilePanels - 1) * kTileRows + 1);
-  // Expanding in registers takes some of those that would hold sums.
-  constexpr int kStoredRows = kRegisters > 16 ? kTileRows : std::min(kTileRows, 4);
+  // With 32 registers, four rows leave room for most totals. With 16, expanding needs some.
+  constexpr int kStoredRows = std::min(kTileRows, 4);
+  constexpr int kExpandedRows = kRegular && kRegisters > 16 ? kStoredRows : kTileRows;
   constexpr int kStreamedRows = kTilePanels > 1 ? kStoredRows : 2;
   const bool suspends = weights.longest_segment == kPassLines;
   const Scratch<int32_t> unscaled(suspends ? out.count * out.stride : 0);
   if (out.count <= kStreamedRows) {
     for_tiles<kStreamedRows>(out.count, [&](int64_t, auto height) {
-      stream_panels<Dot, height>(weights, rows, out, unscaled.get());
+      stream_panels<Dot, height, kRegular>(weights, rows, out, unscaled.get());
     });
   } else if (out.count < kRowsWorthExpanding) {
-    tile_panels<Dot, Source::kStored, kStoredRows>(weights, rows, out, unscaled.get());
+    tile_panels<Dot, Source::kStored, kStoredRows, kRegular>(weights, rows, out, unscaled.get());
   } else {
-    tile_panels<Dot, Source::kExpanded, kTileRows>(weights, rows, out, unscaled.get());
+    tile_panels<Dot, Source::kExpanded, kExpandedRows, kRegular>(weights, rows, out,
+                                                                 unscaled.get());
+  }
+}
+
+template <class Dot>
+void multiply_integers(const IntegerPanels& weights, const byte* const* rows, Rows out) {
+  (weights.is_regular ? multiply_segments<Dot, true> : multiply_segments<Dot, false>)(weights, rows,
+                                                                                      out);
+}
+
+// Returns the end of the remainders.
+template <class Dot>
+MOE_INLINE byte* encode_segment(const int8_t* codes, int64_t lines, float scale, int32_t start,
+                                byte* row, byte* encoded, byte* remainders, SegmentHeader& header) {
+  header = {scale, start - Dot::encode(codes, lines, encoded), uint32_t(remainders - row), 0};
+  if constexpr (kHasRemainders<Dot>) remainders = Dot::split(encoded, lines, remainders);
+  header.remainders_end = remainders - row;
+  return remainders;
+}
+
+template <class Dot>
+void encode_row(const Segments& plan, const int8_t* codes, const float* scales, byte* row) {
+  constexpr int64_t kLineCodes = 32 / Dot::kBits;
+  auto* header = reinterpret_cast<SegmentHeader*>(row);
+  const Segment *segment = plan.segments, *end = segment + plan.segment_count;
+  byte* remainders = row + end[-1].offset + end[-1].lines * Dot::kEncodedLineBytes;
+  for (; plan.is_regular && segment != end; ++segment) {
+    remainders = encode_segment<Dot>(codes + segment->begin, kRegularSegment / kLineCodes,
+                                     scales[segment->activation_group], kRounderBits, row,
+                                     row + segment->offset, remainders, *header++);
+  }
+  for (; segment != end; ++segment) {
+    const int8_t* lines = codes + segment->begin;
+    int8_t padded[kPassLines * kLineCodes];
+    if (segment->end - segment->begin != segment->lines * kLineCodes) {
+      std::memset(padded, 0, segment->lines * kLineCodes);
+      std::memcpy(padded + segment->begin % kLineCodes, lines, segment->end - segment->begin);
+      lines = padded;
+    }
+    remainders = encode_segment<Dot>(lines, segment->lines, scales[segment->activation_group], 0,
+                                     row, row + segment->offset, remainders, *header++);
   }
 }
 
 template <class Dot>
 constexpr IntegerKernels integer_kernels() {
-  IntegerKernels kernels{Dot::kEncodedLineBytes, Dot::encode, nullptr, multiply_integers<Dot>};
-  if constexpr (kHasRemainders<Dot>) kernels.split = Dot::split;
-  return kernels;
+  return {Dot::kEncodedLineBytes, kHasRemainders<Dot>, encode_row<Dot>, multiply_integers<Dot>};
 }
 
 template <class Int8Dot, class Int4Dot>
 constexpr ProductKernels product_kernels() {
-  return {integer_kernels<Int8Dot>(), integer_kernels<Int4Dot>(), multiply_floats};
+  return {integer_kernels<Int8Dot>(), integer_kernels<Int4Dot>(), multiply_floats,
+          /*multiply_bfloats=*/nullptr};
 }

@@ -42,6 +42,13 @@ struct PanelChoice {
   int64_t panels[kPanels];
 };
 
+// One vector of the scales of a panel's group.
+MOE_INLINE Floats read_scales(const byte* group, int64_t group_bytes, int vector) {
+  return group_bytes == kPanel * Float32::kBytes
+             ? Float32::read(group + vector * kLanes * Float32::kBytes)
+             : BFloat16::read(group + vector * kLanes * BFloat16::kBytes);
+}
+
 MOE_INLINE void prefetch_bytes(uintptr_t address, int64_t count) {
   for (int64_t i = 0; i < count; i += kCacheLine) prefetch(address + i);
 }

@@ -50,11 +50,10 @@ MOE_INLINE float int4_scale(const float* x, int64_t count, float extreme) {
   return extreme * (best_step * (-1.0f / 2048));
 }
 
-// One row. Each code takes a byte.
-void quantize_weights(const float* x, int64_t count, int64_t group, int64_t bits, int8_t* codes,
-                      uint16_t* scales) {
-  for (int64_t start = 0, index = 0; start < count; start += group, ++index) {
-    const int64_t size = std::min(group, count - start);
+// `count` is a multiple of `size`.
+MOE_INLINE void quantize_weight_groups(const float* x, int64_t count, int64_t size, int64_t bits,
+                                       int8_t* codes, uint16_t* scales) {
+  for (int64_t start = 0, index = 0; start < count; start += size, ++index) {
     const float extreme = extreme_of(x + start, size), amax = std::abs(extreme);
     float scale = amax < kInfinity ? 0 : std::numeric_limits<float>::quiet_NaN();
     if (amax >= 0x1p-100f && amax < kInfinity) {
@@ -63,8 +62,7 @@ void quantize_weights(const float* x, int64_t count, int64_t group, int64_t bits
     scales[index] = BFloat16::round(splat(scale))[0];
   }
   const Floats low = splat(bits == 4 ? -8.0f : -127.0f), high = splat(bits == 4 ? 7.0f : 127.0f);
-  for (int64_t start = 0; start < count; start += group, ++scales) {
-    const int64_t size = std::min(group, count - start);
+  for (int64_t start = 0; start < count; start += size, ++scales) {
     const uint32_t widened = uint32_t(*scales) << 16;
     const float scale = load<float>(&widened), factor = 1 / scale;
     if (!(std::abs(scale) > 0)) {
@@ -78,4 +76,16 @@ void quantize_weights(const float* x, int64_t count, int64_t group, int64_t bits
       std::memcpy(codes + start + i, bytes, left);
     });
   }
+}
+
+// One row. Each code takes a byte.
+void quantize_weights(const float* x, int64_t count, int64_t group, int64_t bits, int8_t* codes,
+                      uint16_t* scales) {
+  const int64_t whole = count / group * group, rest = count - whole;
+  if (group == kRegularSegment) {
+    quantize_weight_groups(x, whole, kRegularSegment, bits, codes, scales);
+  } else {
+    quantize_weight_groups(x, whole, group, bits, codes, scales);
+  }
+  quantize_weight_groups(x + whole, rest, rest, bits, codes + whole, scales + whole / group);
 }

@@ -75,15 +75,13 @@ class Prefetcher {
   MOE_INLINE void finish() { advance(state_.pieces), source_ = state_; }
 
  private:
-  static constexpr int kSecondLevel = 2;  // A block is larger than L1.
-
   MOE_INLINE void advance(int64_t pieces) {
     state_.pieces -= pieces;
     for (Span& rest = state_.rest; pieces > 0; --pieces) {
-      __builtin_prefetch(reinterpret_cast<const void*>(rest.begin), /*write=*/0, kSecondLevel);
-      __builtin_prefetch(reinterpret_cast<const void*>(rest.begin + kCacheLine), /*write=*/0,
-                         kSecondLevel);
-      if (__builtin_expect((rest.begin += kPiece) == rest.end, 0)) rest = *state_.later++;
+      MOE_UNROLL for (int64_t part = 0; part < Span::kParts; ++part) {
+        prefetch_far(rest.begin + part * rest.part_bytes);  // A block is larger than L1.
+      }
+      if (__builtin_expect((rest.begin += kCacheLine) == rest.end, 0)) rest = *state_.later++;
     }
   }
 

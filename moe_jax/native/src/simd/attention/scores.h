@@ -7,7 +7,7 @@ constexpr int kMostScoreVectors = kRegisters / 8;
 // Keys are widened this many values at a time, so that they and the queries' share stay in L1.
 constexpr int64_t kTileDepth = 128;
 constexpr int kUnrolledDepth = 4;
-// For few rows, a tile is up to four of them by this many vectors of keys.
+// For few rows, a tile is a quarter as many as there are registers, by this many vectors of keys.
 constexpr int kKeyVectors = 3;
 static_assert(kKeyTile % kTileKeys == 0 && kKeyTile % (kKeyVectors * kLanes) == 0);
 static_assert(kKeyPadding % kPair == 0 && kTileDepth % kKeyPadding == 0);
@@ -30,12 +30,12 @@ void read_queries(const CacheRows queries, int64_t first, int64_t count, int64_t
 // Few queries stay rows. Many become [rows / kLanes][width][kLanes].
 void pack_queries(const CacheRows& queries, int64_t rows, float scale, DType keys, float* packed) {
   const int64_t width = round_up(queries.width, kKeyPadding);
-  const int64_t step = rows < kManyRows ? rows : kLanes;
+  const int64_t step = rows < kManyQueries ? rows : kLanes;
   for (int64_t first = 0; first < rows; first += step) {
     for (int64_t d = 0; d < width; d += kPair) {
-      Floats pairs[std::max<int64_t>(kLanes, kManyRows)][2];
+      Floats pairs[std::max<int64_t>(kLanes, kManyQueries)][2];
       read_queries(queries, first, step, d, scale, keys, pairs);
-      if (rows < kManyRows) {
+      if (rows < kManyQueries) {
         for (int64_t row = 0; row < rows; ++row) {
           std::memcpy(packed + row * width + d, pairs[row], sizeof pairs[row]);
         }
@@ -95,6 +95,7 @@ MOE_INLINE void score_tile(Strided<const float> across, Strided<const float> alo
         Floats lanes[kVectors];
         MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
           lanes[v] = load<Floats>(across[v] + d * kLanes);
+          keep_in_register(lanes[v]);
           // So many queries come from L2, but a prefetch is only worth a whole line.
           if (kVectors == 2 && sizeof(Floats) == kCacheLine) {
             prefetch(uintptr_t(across[v] + d * kLanes) + 8 * kCacheLine);
@@ -210,7 +211,8 @@ void score_few(const float* packed, const CacheRows& keys, bool adds, Upcoming& 
                                            prefetcher);
         }
       });
-      for_tiles<4>(scores.rows, [&](int64_t top, auto height) __attribute__((always_inline)) {
+      for_tiles<kRegisters / 4>(scores.rows, [&](int64_t top,
+                                                 auto height) __attribute__((always_inline)) {
         const Strided<float> corner{scores.data + top * scores.capacity + first, scores.capacity};
         const auto out = [=](int v, int row) { return corner[row] + v * kLanes; };
         score_tile<kKeyVectors, height>({across, depth * kLanes}, {packed + top * width + d, width},
@@ -223,11 +225,11 @@ void score_few(const float* packed, const CacheRows& keys, bool adds, Upcoming& 
 
 void score_keys(const float* packed, const CacheRows& keys, bool adds, Upcoming& upcoming,
                 const Scores& scores) {
-  (scores.rows < kManyRows ? score_few : score_many)(packed, keys, adds, upcoming, scores);
+  (scores.rows < kManyQueries ? score_few : score_many)(packed, keys, adds, upcoming, scores);
 }
 
 void scale_scores(const float* factors, const Scores& scores) {
-  const bool is_many = scores.rows >= kManyRows;
+  const bool is_many = scores.rows >= kManyQueries;
   for (int64_t row = 0; row < scores.rows; row += is_many ? kLanes : 1) {
     float* x = scores.data + row * scores.capacity;
     for (int64_t key = 0; key < scores.keys; key += is_many ? 1 : kLanes, x += kLanes) {
@@ -237,7 +239,7 @@ void scale_scores(const float* factors, const Scores& scores) {
 }
 
 void copy_scores(const Scores& scores, Rows out) {
-  const bool is_many = scores.rows >= kManyRows;
+  const bool is_many = scores.rows >= kManyQueries;
   for (int64_t row = 0; row < scores.rows; row += is_many ? kLanes : 1) {
     const float* from = scores.data + row * scores.capacity;
     for (int64_t key = 0; key < scores.keys; key += kLanes) {

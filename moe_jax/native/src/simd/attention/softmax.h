@@ -91,7 +91,7 @@ MOE_INLINE void fold_lanes(const Scores& scores, int64_t row, RunningSoftmax sof
 }
 
 void fold_scores(const Scores& scores, RunningSoftmax softmax) {
-  if (scores.rows < kManyRows) {
+  if (scores.rows < kManyQueries) {
     for (int64_t row = 0; row < scores.rows; ++row) fold_row(scores, row, softmax);
   } else {
     for (int64_t row = 0; row < scores.rows; row += kLanes) fold_lanes(scores, row, softmax);

@@ -153,11 +153,11 @@ void sum_few(const Scores& scores, int64_t first, const float* decay, const Cach
 
 void sum_values(const Scores& probabilities, const float* decay, const CacheRows& values,
                 Upcoming& upcoming, float* panel, Rows sums) {
-  if (probabilities.rows >= kManyRows) {
+  if (probabilities.rows >= kManyQueries) {
     return sum_many(probabilities, decay, values, upcoming, panel, sums);
   }
   with_cache_format(values.dtype, [&](auto format) {
-    for_tiles<2>(probabilities.rows, [&](int64_t first, auto height) {
+    for_tiles<kRegisters / 8>(probabilities.rows, [&](int64_t first, auto height) {
       sum_few<decltype(format), height>(probabilities, first, decay, values, upcoming, sums);
     });
   });

@@ -1,0 +1,63 @@
+// Rows of bfloat16 times bfloat16 or fp8 weights.
+
+// Adds the sums of a block of fp8 to those of earlier blocks.
+MOE_INLINE void add_scaled_block(const FloatBlock& block, Rows sums, Rows out) {
+  for (int64_t i = 0; i < block.panels; ++i) {
+    const Floats scale = block.scale(i, 0);
+    const int64_t column = (block.panel + i) * kPanel;
+    for (int64_t row = 0; row < out.count; ++row) {
+      const Floats total = block.begin > 0 ? load<Floats>(out[row] + column) : Floats{};
+      store(out[row] + column, multiply_add(load<Floats>(sums[row] + column), scale, total));
+    }
+  }
+}
+
+template <class Tiles>
+void multiply_bfloats(const FloatPanels& weights, const byte* const* rows, Rows out) {
+  const int64_t count = Tiles::padded(out.count), panels = ceil_div(weights.columns, kPanel);
+  const int64_t bytes = round_up(weights.inputs, kPairRun) * BFloat16::kBytes;
+  const Scratch<byte> row_memory(count * (bytes | kCacheLine));
+  const Strided<byte> gathered{row_memory.get(), bytes | kCacheLine};
+  for (int64_t row = 0; row < count; ++row) {
+    std::memcpy(gathered[row], rows[std::min(row, out.count - 1)], bytes);
+  }
+  const Scratch<float> sum_memory(count * (panels | 1) * kPanel);
+  const Rows sums{sum_memory.get(), count, (panels | 1) * kPanel};
+
+  const bool is_sweep = !weights.scales && out.count < kManyRows;
+  const BlockShape shape =
+      is_sweep ? BlockShape{panels, kPairRun, false} : shape_for_many_rows(weights);
+  const LineSource source(weights, shape, shape.inputs / 2);
+  const Tiles tiles(out.count);
+  for_blocks(weights, shape, [&](const FloatBlock& block, uintptr_t next) {
+    const FloatLines lines =
+        weights.scales ? source.expanded<Float16, 2>(block) : source.expanded<BFloat16, 2>(block);
+    const int64_t depth = round_up(block.end - block.begin, kPairRun);
+    // The next block: a run of each panel of fp8, or of each input. A sweep has prefetched it.
+    Span spans[FloatBlock::kMostInputs + 1];
+    const int64_t runs = is_sweep ? 0 : weights.scales ? block.panels : depth;
+    const int64_t run_bytes =
+        weights.scales ? depth * weights.input_bytes : block.panels * weights.panel_bytes;
+    for (int64_t i = 0; i < runs; ++i) {
+      const uintptr_t run = next + i * (weights.scales ? weights.panel_bytes : weights.input_bytes);
+      spans[i] = Span::of(run, run_bytes);
+    }
+    spans[runs] = {};
+    Upcoming upcoming{spans[0], spans + 1, runs * spans[0].pieces()};
+    Prefetcher prefetcher(upcoming, Tiles::steps(out.count, block.panels, depth));
+    tiles.multiply({{gathered[0] + block.begin * BFloat16::kBytes, gathered.stride},
+                    {lines.data, lines.panel_bytes},
+                    out.count,
+                    block.panels,
+                    depth,
+                    sums.data + block.panel * kPanel,
+                    sums.stride,
+                    kPanel,
+                    /*adds=*/!weights.scales && block.begin > 0},
+                   [&] { prefetcher.step(); });
+    if (weights.scales) add_scaled_block(block, sums, out);
+  });
+  for (int64_t row = 0; !weights.scales && row < out.count; ++row) {
+    std::memcpy(out[row], sums[row], panels * kLineBytes);
+  }
+}

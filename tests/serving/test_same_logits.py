@@ -1,0 +1,70 @@
+"""With the CPU kernels, a request's logits have the same bits whatever else the engine does."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import moe_jax as mj
+from moe_jax.cli.model_options import DEFAULT_MODEL
+from moe_jax.native import library, limits
+from moe_jax.serving import runner
+from tests.models.helpers import SAVED_TYPES, loaded
+
+# Whether XLA fuses a product with a sum is LLVM's choice.
+pytestmark = pytest.mark.optimized
+
+
+@pytest.fixture(autouse=True)
+def tokens_are_checksums(monkeypatch):
+    """One changed bit of any logit then changes the rest of an answer."""
+
+    def checksums(logits, inputs):
+        bits = logits.view(jnp.uint32) * (2 * jnp.arange(logits.shape[1], dtype=jnp.uint32) + 1)
+        return (bits.sum(-1) % (logits.shape[1] - 1 | 1)).astype(jnp.int32)
+
+    monkeypatch.setattr(runner, "draw_tokens", checksums)
+    runner._jitted_step.cache_clear()
+    yield
+    runner._jitted_step.cache_clear()
+    library.limit_threads(limits.cpu_count())
+
+
+def assert_neighbours_change_no_bit(model, page):
+    rng = np.random.default_rng(0)
+    start = rng.integers(model.config.vocab_size, size=2 * page).tolist()
+    tails = (rng.integers(model.config.vocab_size, size=n).tolist() for n in (page, page - 1, 1))
+    prompts = [start + tail for tail in tails]
+    options = {"max_tokens": page + 2, "stop_at_eos": False}
+
+    library.limit_threads(1)
+    alone = [
+        mj.Engine(model, max_batch=1, page_size=8 * page, num_pages=1).generate([p], **options)[0]
+        for p in prompts
+    ]
+    assert len({tuple(completion.tokens) for completion in alone}) == len(prompts)
+
+    # The prompts share pages, go in chunks, and outgrow the cache together.
+    library.limit_threads(limits.cpu_count())
+    engine = mj.Engine(model, max_batch=3, page_size=page, num_pages=8)
+    engine._loop._step_tokens = 2 * page
+    assert engine.generate(prompts, **options) == alone
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        pytest.param("deepseek_v3", {"quantize": "int8"}, marks=pytest.mark.essential),
+        *(
+            pytest.param(name, {"dtype": dtype}, marks=pytest.mark.slow)
+            for name, dtype in [("qwen2_moe", "float32"), ("glm4_moe", "bfloat16")]
+        ),
+    ],
+)
+def test_small_models(name, options):
+    assert name in SAVED_TYPES
+    assert_neighbours_change_no_bit(loaded(name, **options), page=4)
+
+
+@pytest.mark.granite
+def test_granite():
+    assert_neighbours_change_no_bit(mj.load(DEFAULT_MODEL, quantize="int8"), page=32)
