@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from moe_jax.checkpoints import conversion, loading
+from moe_jax.checkpoints import calibrated, conversion, loading
 from moe_jax.checkpoints.conversion import Recipe
 from moe_jax.checkpoints.sources import Source
-from moe_jax.checkpoints.weights import Role, StoredWeight
+from moe_jax.checkpoints.weights import Role, StoredWeight, assign
 from moe_jax.models.distributed.disaggregated import DisaggregatedDecoder
 from moe_jax.nn.basic import Frozen
 from moe_jax.parallel import Placement
@@ -28,6 +28,8 @@ def load_disaggregated(
     **options: Any,
 ) -> DisaggregatedDecoder:
     """As `load`. This process reads only the tensors that its devices hold."""
+    if options.get("calibration") is not None:
+        raise ValueError(calibrated.ONE_DEVICE)
     plan = loading.LoadPlan(hub_id_or_folder, mesh=None, **options)
     model, source, recipe = plan.model, plan.source, plan.recipe
     placements = loading.checked_placements(placements, model.config, len(sides.ffn))
@@ -44,7 +46,7 @@ def load_disaggregated(
             setattr(weight.owner, weight.attribute, None)
         elif sides.attention.ranks:
             copies = sides.attention.replicate(_convert(weight, source, recipe, sides.attention))
-            loading.assign(weight, jax.block_until_ready(copies), None)
+            assign(weight, jax.block_until_ready(copies), None)
     for moe, placement in zip(layers, placements, strict=True):
         exchange = FFNWorkers(placement, tuple(sides.attention.ranks), group)
         moe.exchange = nnx.data(Frozen(sides.attention.replicate(exchange)))

@@ -15,13 +15,14 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from moe_jax.checkpoints import conversion
+from moe_jax.calibration.samples import sample
+from moe_jax.checkpoints import calibrated, conversion
 from moe_jax.checkpoints.conversion import Recipe
 from moe_jax.checkpoints.locate import locate
 from moe_jax.checkpoints.opening import LocatedTensors, config_with_files
 from moe_jax.checkpoints.schemes import Schemes, read_schemes
 from moe_jax.checkpoints.sources import DeclaredTensors, RandomTensors, Source
-from moe_jax.checkpoints.weights import StoredWeight, table_name, weights_of
+from moe_jax.checkpoints.weights import StoredWeight, assign, table_name, weights_of
 from moe_jax.models.config import FLOAT_DTYPES, Config
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.distributed.sharding import Partition, Sharding
@@ -30,7 +31,7 @@ from moe_jax.nn.basic import Frozen, check_sizes
 from moe_jax.ops import checks
 from moe_jax.parallel import Placement
 from moe_jax.parallel.exchange import AllReduce
-from moe_jax.quant import QArray
+from moe_jax.text.encoder import TextEncoder
 
 QUANTIZATIONS = ("int8", "int4")
 
@@ -43,6 +44,7 @@ def load(
     revision: str | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
+    calibration: Sequence[str] | None = None,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
     placements: Sequence[Placement] | None = None,
@@ -65,6 +67,8 @@ def load(
             32. "int4" is the same, but with 4 bits for the routed experts' weights.
             Matrices stored as integers of no more bits stay as they are. None keeps all as stored.
         group_size: replaces that size. Larger groups are faster on long prompts, and less exact.
+        calibration: texts like those that the model will meet. With "int4", the experts are then
+            rounded so that they err least on them (GPTQ), which takes minutes.
         dtype: of activations, the cache and unquantized weights; by default the checkpoint's.
         mesh: splits experts, heads, MLPs and vocabulary over its axis "expert", or over all its
             axes if none has that name. Every process must make the same call.
@@ -85,6 +89,7 @@ def load(
         revision=revision,
         quantize=quantize,
         group_size=group_size,
+        calibration=calibration,
         dtype=dtype,
         mesh=mesh,
         placements=placements,
@@ -93,16 +98,7 @@ def load(
         progress=progress,
         check_memory=check_memory,
     )
-    model, source, recipe = plan.model, plan.source, plan.recipe
-    sharding = model.sharding
-    for weight in plan:
-        if sharding:
-            value = conversion.on_mesh(weight, source, recipe, sharding)
-        else:
-            value = conversion.on_one_device(weight, source, recipe)
-        # Waiting keeps the tensors that are read but not yet converted from piling up.
-        assign(weight, jax.block_until_ready(value), sharding)
-    return model
+    return plan.fill()
 
 
 class LoadPlan:
@@ -119,6 +115,7 @@ class LoadPlan:
         revision: str | None = None,
         quantize: str | None = None,
         group_size: int | None = None,
+        calibration: Sequence[str] | None = None,
         dtype: DTypeLike | None = None,
         mesh: Mesh | None = None,
         placements: Sequence[Placement] | None = None,
@@ -128,10 +125,15 @@ class LoadPlan:
         check_memory: bool = False,
     ):
         _check_options(quantize, group_size, dtype)
+        if calibration is not None:
+            calibrated.check_options(calibration, quantize, random_weights, mesh is not None)
         self._progress = sys.stderr.isatty() if progress is None else progress
         location = locate(hub_id_or_folder, revision, shape_only=random_weights)
         whole = config_with_files(location, config_only=random_weights)
         config = whole.first_layers(num_layers)
+        self._samples = None
+        if calibration is not None:
+            self._samples = sample(calibration, TextEncoder(config, os.fspath(hub_id_or_folder)))
         schemes = Schemes() if random_weights else read_schemes(config.settings)
         if isinstance(mesh, Mesh) and not mesh.local_devices:
             raise ValueError(f"process {jax.process_index()} has none of the mesh's devices")
@@ -143,6 +145,8 @@ class LoadPlan:
             model = _skeleton(config, recipe, schemes, folder, mesh)
             _place_experts(model, placements, conversion.whole)
             planned = _assign_shapes(model, tensors, recipe)
+            if calibration is not None:
+                calibrated.check_experts(planned)
             if check_memory:
                 require_room(model, hub_id_or_folder)
             return model, recipe, planned
@@ -169,6 +173,28 @@ class LoadPlan:
             for weight, size in zip(self._weights, sizes, strict=True):
                 yield weight
                 bar.update(size)
+
+    def values(self) -> Iterator[tuple[StoredWeight, Any]]:
+        """Reads and converts the weights, in order."""
+        model, source, recipe, sharding = self.model, self.source, self.recipe, self.model.sharding
+        if self._samples is not None:
+            yield from calibrated.calibrated(
+                model, self._weights, source, recipe, self._samples, progress=self._progress
+            )
+            return
+        for weight in self:
+            if sharding:
+                value = conversion.on_mesh(weight, source, recipe, sharding)
+            else:
+                value = conversion.on_one_device(weight, source, recipe)
+            # Waiting keeps the tensors that are read but not yet converted from piling up.
+            yield weight, jax.block_until_ready(value)
+
+    def fill(self) -> Decoder:
+        """Gives `model` its weights."""
+        for weight, value in list(self.values()):
+            assign(weight, value, self.model.sharding)
+        return self.model
 
 
 def model_config(
@@ -302,9 +328,3 @@ def checked_placements(
                 f"{placement.num_workers} workers, but there are {experts} on {devices} devices"
             )
     return placements
-
-
-def assign(weight: StoredWeight, value: Any, sharding: Sharding | None) -> None:
-    kind = Frozen if isinstance(value, QArray) or isinstance(weight.variable, Frozen) else nnx.Param
-    metadata: dict[str, Any] = {"partition": weight.partition} if sharding else {}
-    setattr(weight.owner, weight.attribute, kind(value, **metadata))

@@ -11,11 +11,11 @@ from flax import nnx
 from moe_jax.checkpoints.sources import Source, StoredTensors
 from moe_jax.models.config import Config
 from moe_jax.models.decoder import Decoder
-from moe_jax.models.distributed.sharding import Partition, share
+from moe_jax.models.distributed.sharding import Partition, Sharding, share
 from moe_jax.models.family import MoENames
 from moe_jax.models.specs import AttentionSpec, MLASpec, MLPSpec, MoESpec
 from moe_jax.nn import MLA, Attention, MoE
-from moe_jax.nn.basic import MLP, Linear, RMSNorm
+from moe_jax.nn.basic import MLP, Frozen, Linear, RMSNorm
 from moe_jax.parallel import Placement
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
@@ -242,3 +242,9 @@ def _moe(
     if spec.gated_shared:
         gate = Part(f"{prefix}.{names.shared_gate}", (1, hidden), np.transpose)
         yield StoredWeight(moe, "shared_gate", Role.ROUTER, [gate])
+
+
+def assign(weight: StoredWeight, value: Any, sharding: Sharding | None) -> None:
+    kind = Frozen if isinstance(value, QArray) or isinstance(weight.variable, Frozen) else nnx.Param
+    metadata: dict[str, Any] = {"partition": weight.partition} if sharding else {}
+    setattr(weight.owner, weight.attribute, kind(value, **metadata))

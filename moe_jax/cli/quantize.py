@@ -1,7 +1,7 @@
 """Save a quantized copy of a model.
 
-It converts one weight at a time, so the model need not fit in memory. The folder then serves as
---model for the other commands, on any device.
+It converts one weight at a time, or with --calibration one layer, so the model need not fit in
+memory. The folder then serves as --model for the other commands, on any device.
 """
 
 import argparse
@@ -9,6 +9,9 @@ import sys
 import time
 
 from moe_jax.cli.model_options import add_conversion_arguments, load_options
+from moe_jax.cli.text_files import name_of, read_prefixes
+
+_CALIBRATION_CHARACTERS = 1 << 21  # Far more than the tokens that are used.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantize",
         choices=["int8", "int4"],
-        default="int8",
-        help="int4 is for the routed experts, with the rest in int8 (default: %(default)s)",
+        help="int4 is for the routed experts, with the rest in int8 "
+        "(default: int8, or int4 with --calibration)",
+    )
+    parser.add_argument(
+        "--calibration",
+        action="append",
+        metavar="FILE",
+        help="round the experts to int4 so that they err least on this UTF-8 text (GPTQ); "
+        "may be repeated, and - is standard input",
     )
     add_conversion_arguments(parser)
     parser.add_argument(
@@ -38,7 +48,20 @@ def run(args: argparse.Namespace) -> int:
     from moe_jax.models.memory import in_units
 
     started = time.perf_counter()
-    size = convert(args.model, args.folder, overwrite=args.overwrite, **load_options(args))
+    options = load_options(args)
+    options["quantize"] = args.quantize or ("int4" if args.calibration else "int8")
+    if args.calibration:
+        options["calibration"] = [_start_of(file) for file in args.calibration]
+    size = convert(args.model, args.folder, overwrite=args.overwrite, **options)
     seconds = time.perf_counter() - started
     print(f"saved {in_units(size)} to {args.folder} in {seconds:.1f} s", file=sys.stderr)
     return 0
+
+
+def _start_of(file: str) -> str:
+    for text in read_prefixes(file):
+        if len(text) >= _CALIBRATION_CHARACTERS:
+            break
+    if not text.strip():
+        raise ValueError(f"{name_of(file)} has no text")
+    return text

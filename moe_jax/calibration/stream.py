@@ -1,0 +1,49 @@
+"""Takes the samples through a decoder whose blocks need to exist only one at a time."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from moe_jax.calibration.experts import ExpertInputs
+from moe_jax.calibration.samples import PADDING, Samples
+from moe_jax.models.block import Block, traced_once
+from moe_jax.models.decoder import Decoder
+
+
+class ResidualStream:
+    """Stages run a window at a time, which bounds their temporary memory."""
+
+    def __init__(self, model: Decoder, samples: Samples):
+        self._segments = samples.segments[:, None]
+        self._masks = self._segments != PADDING
+        self._windows = list(model.embed(jnp.asarray(samples.tokens[:, None]), None))
+
+    def attend(self, block: Block) -> None:
+        for index, segments in enumerate(self._segments):
+            self._windows[index] = block.attend(self._windows[index], None, segments)
+
+    def expert_inputs(self, block: Block) -> ExpertInputs:
+        """What `feed_forward` would give the block's experts. It does not need their weights."""
+        routed = [_routed(block, x) for x in self._windows]
+        return ExpertInputs.of(
+            *map(jnp.concatenate, zip(*routed, strict=True)), self._masks.ravel()
+        )
+
+    def feed_forward(self, block: Block) -> None:
+        for index, mask in enumerate(self._masks):
+            self._windows[index] = block.feed_forward(self._windows[index], mask)[0]
+
+    def is_finite(self) -> bool:
+        return all(map(_is_finite, self._windows))
+
+
+@traced_once
+def _routed(block: Block, x: Array) -> tuple[Array, Array, Array]:
+    rows = block.ffn_norm(x[0])
+    routing = block.ffn.router(rows)
+    return rows, routing.experts, routing.weights
+
+
+@jax.jit
+def _is_finite(x: Array) -> Array:
+    return jnp.isfinite(x).all()
