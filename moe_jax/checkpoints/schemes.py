@@ -58,9 +58,9 @@ class Scheme:
         return "I32" if self.is_packed else "F8_E4M3" if self.kind == "fp8" else "I8"
 
     def with_scales_in(self, dtype: str) -> "Scheme":
-        """Integer codes keep scales that are stored in BF16. All others are widened."""
+        """Integer codes keep scales that are stored in BF16. Others take `scale_dtype`."""
         is_kept = dtype == "BF16" and self.kind != "fp8"
-        return dataclasses.replace(self, scale_dtype="bfloat16" if is_kept else "float32")
+        return dataclasses.replace(self, scale_dtype="bfloat16") if is_kept else self
 
     def group_of_scale(self, inputs: int) -> np.ndarray:
         """For each stored scale of a row, the loaded group in which its columns start."""
@@ -166,7 +166,10 @@ def _saved_matrices(matrices: Fields, declared: dict[str, list[Scheme]]) -> Sche
         matrix = matrices.section(name)
         size = matrix.optional_size("group_size")
         schemes = declared[matrix.choice("config_group", tuple(declared))]
-        named[name] = tuple(dataclasses.replace(scheme, group_size=size) for scheme in schemes)
+        dtype = matrix.choice("scale_dtype", ("float32", "bfloat16"), "float32")
+        named[name] = tuple(
+            dataclasses.replace(scheme, group_size=size, scale_dtype=dtype) for scheme in schemes
+        )
     return Schemes(named=named)
 
 

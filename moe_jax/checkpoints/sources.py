@@ -74,7 +74,15 @@ class StoredTensors:
             codes = codes.view(np.int8)
         elif scheme.bits == 4:
             codes = _in_nibbles(codes, name)
-        scales = self._scales(name, shape, rows, scheme).astype(scale_dtype, copy=False)
+        stored = self._scales(name, shape, rows, scheme)
+        scales = stored.astype(scale_dtype, copy=False)
+        if scales.itemsize < stored.itemsize and not np.array_equal(
+            scales.astype(stored.dtype), stored, equal_nan=True
+        ):
+            raise ValueError(
+                f"tensor {name} has scales that are not {scale_dtype}, the scale_dtype that "
+                f"config.json gives it under {MATRICES_KEY}"
+            )
         format = dataclasses.replace(scheme.format, scale_dtype=scale_dtype)
         return host_rows(codes, scales.reshape(*codes.shape[:-1], -1), format, inputs)
 

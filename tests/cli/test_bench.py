@@ -61,7 +61,7 @@ def test_json_has_every_workload_with_its_least_work(capsys):
         assert ours["low"] <= ours["median"] <= ours["high"]
         assert row["speedup"] == pytest.approx(theirs["median"] / ours["median"])
     # Two of the four experts, with their scales; then x, the result and the routing.
-    assert rows["moe_ffn/one"]["bytes"] == 2 * 3 * (128 * 64 + 4 * 128 * 4) + 2 * 256 + 16
+    assert rows["moe_ffn/one"]["bytes"] == 2 * 3 * (128 * 64 + 4 * 128 * 2) + 2 * 256 + 16
     assert set(rows["post_projection/tiny"]["limits"]) == {"read", "float", "int8"}
 
 

@@ -137,7 +137,7 @@ def test_gradients_reach_the_norms_through_frozen_quantized_weights():
 
     quantized = grads(loaded("granitemoe", quantize="int8", num_layers=1))
     exact = grads(loaded("granitemoe", num_layers=1))
-    assert set(quantized) == {"blocks", "embedding", "norm"}
+    assert set(quantized) == {"blocks", "norm"}
     assert set(quantized["blocks"][0]) == {"attention_norm", "ffn", "ffn_norm"}
     assert set(quantized["blocks"][0]["ffn"]) == {"router"}
     first_norms = (g["blocks"][0]["attention_norm"]["scale"][...] for g in (quantized, exact))

@@ -107,10 +107,20 @@ def test_a_later_version_is_refused(tmp_path):
         mj.load(copy_of("version_2", tmp_path, moe_jax_format_version=3))
 
 
+def test_scales_are_as_narrow_as_the_model_and_are_never_rounded(tmp_path):
+    name = "model.layers.1.mlp.experts.5.up_proj.weight_scale"
+    narrow = saved(loaded("deepseek_v3", **INT4, dtype="bfloat16"), tmp_path / "narrow")
+    wide = saved(loaded("deepseek_v3", **INT4), tmp_path / "wide")
+    assert [tensors_of(folder)[name]["dtype"] for folder in (narrow, wide)] == ["BF16", "F32"]
+    edit_tensors(wide, lambda tensors: tensors.update({name: tensors[name] * np.float32(1.001)}))
+    with pytest.raises(ValueError, match="has scales that are not bfloat16"):
+        mj.load(wide)
+
+
 def test_a_short_last_group_is_stored_in_smaller_ones_that_must_agree(tmp_path):
     saved(loaded("deepseek_v3", **INT4), tmp_path)
     name = "model.layers.1.mlp.experts.5.down_proj.weight_scale"  # For 12 inputs, in groups of 8.
-    scales = np.frombuffer(tensors_of(tmp_path)[name]["data"], jax.numpy.bfloat16).reshape(24, 3)
+    scales = np.frombuffer(tensors_of(tmp_path)[name]["data"], "<f4").reshape(24, 3)
     assert (scales[:, 0] == scales[:, 1]).all() and (scales[:, 1] != scales[:, 2]).all()
     edit_tensors(tmp_path, lambda tensors: tensors.update({name: scales * np.float32([1, 2, 1])}))
     with pytest.raises(ValueError, match=f"{name} has different scales within one of the groups"):
@@ -137,7 +147,7 @@ def test_int4_is_stored_as_the_format_says(tmp_path):
     codes, wanted_scales = jax.device_get(jax.jit(lambda q: (q.codes, q.scales))(down))
     np.testing.assert_array_equal(nibbles[:, :12] - 8, codes[5].T)
     assert not nibbles[:, 12:].any()
-    assert scales["data"] == wanted_scales[5].T[:, [0, 0, 1]].astype(jax.numpy.bfloat16).tobytes()
+    assert scales["data"] == wanted_scales[5].T[:, [0, 0, 1]].tobytes()
     assert np.frombuffer(tensors[f"{name}.weight_shape"]["data"], "<i8").tolist() == [24, 12]
 
 

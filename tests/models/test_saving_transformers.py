@@ -86,6 +86,16 @@ def test_the_dtype_is_the_models(tmp_path):
     np.testing.assert_array_equal(table.float(), np.float32(model.head.kernel[...]).T)
 
 
+def test_a_quantized_bfloat16_model_runs_in_that_dtype(tmp_path):
+    config = json.loads(shipped_configs()["qwen3-30b-a3b"].read_text()) | SMALL
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_experts": 16}))
+    model = mj.load(tmp_path / "config.json", random_weights=True, num_layers=1, quantize="int4")
+    with torch.no_grad():
+        logits = opened(model, tmp_path / "saved")(torch.tensor(TOKENS)).logits
+    assert logits.dtype == torch.bfloat16
+    assert relative_error(forward(dequantized(model), TOKENS), logits.float().numpy()) < 0.05
+
+
 def assert_same_logits_but_for_activations(model, folder, **options):
     """transformers leaves activations as floats, so ours must too for a tight comparison."""
     with torch.no_grad():

@@ -28,17 +28,28 @@ def choose_schemes(outlines: dict[str, Outline]) -> dict[str, Scheme]:
         rows[_is_routed(name), format.kind].add((inputs, min(format.group_size or inputs, inputs)))
     columns = {family: _common_group(alike) for family, alike in rows.items()}
     return {
-        name: Scheme(f.kind, 1, columns[_is_routed(name), f.kind], f.group_size, f.kind != "fp8")
+        name: Scheme(
+            f.kind,
+            1,
+            columns[_is_routed(name), f.kind],
+            f.group_size,
+            is_packed=f.kind != "fp8",
+            scale_dtype=f.scale_dtype,
+        )
         for name, f in formats.items()
     }
 
 
-def stored(name: str, tensor: Tensor, scheme: Scheme | None) -> dict[str, np.ndarray]:
-    """What a file holds of the tensor."""
+def stored(
+    name: str, tensor: Tensor, scheme: Scheme | None, dtype: np.dtype
+) -> dict[str, np.ndarray]:
+    """What a file holds of the tensor, in a model of this dtype."""
     if scheme is None or tensor.scales is None:
         return {name: tensor.values}
     shape = tensor.values.shape
-    scales = {f"{name}_scale": tensor.scales.take(scheme.group_of_scale(shape[-1]), axis=-1)}
+    repeated = tensor.scales.take(scheme.group_of_scale(shape[-1]), axis=-1)
+    # transformers gives experts their scales' dtype, which must not be narrower than the model's.
+    scales = {f"{name}_scale": repeated if repeated.dtype == dtype else repeated.astype(np.float32)}
     if not scheme.is_packed:
         return scales | {name: tensor.values}
     packed = _packed(tensor.values, scheme.bits)
@@ -57,6 +68,8 @@ def quantization_config(schemes: dict[str, Scheme]) -> dict[str, Any]:
         groups.setdefault(group, _config_group(scheme))["targets"].append(name)
         # One entry for all layers and experts, and one more for each matrix that differs.
         entry = {"config_group": group, "group_size": scheme.group_size}
+        if scheme.scale_dtype != "float32":
+            entry["scale_dtype"] = scheme.scale_dtype
         if matrices.setdefault(pattern_of(name), entry) != entry:
             matrices[name] = entry
     routed = [group for group in groups.values() if _is_routed(group["targets"][0])]

@@ -57,9 +57,8 @@ def config_json(
         FILES_KEY: sorted(companions),
     }
     if schemes:
-        values["quantization_config"] = quantization_config(schemes)
-    if config.tied_head and HEAD in schemes:
-        values["quantization_config"][TIED_HEAD_KEY] = True
+        tied = {TIED_HEAD_KEY: True} if config.tied_head and HEAD in schemes else {}
+        values["quantization_config"] = quantization_config(schemes) | tied
     obstacle = experts_obstacle(outlines, schemes)
     if overrides := config.settings.section(OVERRIDES).values:
         obstacle = f"would ignore this model's {' and '.join(overrides)}"

@@ -14,7 +14,6 @@ from flax import nnx
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from moe_jax.checkpoints import conversion
 from moe_jax.checkpoints.checkpoint import INDEX, SINGLE
 from moe_jax.checkpoints.loading import LoadPlan
 from moe_jax.checkpoints.saving.compressed import choose_schemes, stored
@@ -79,7 +78,7 @@ def convert(
     if not overwrite and weight_files(path):
         raise ValueError(f"{path} holds a checkpoint; give another folder, or --overwrite")
     plan = LoadPlan(name, **options)
-    values = (conversion.on_one_device(w, plan.source, plan.recipe) for w in plan)
+    values = (value for _, value in plan.values())
     return _write(plan.model, _saved_weights(plan.model), values, path, overwrite)
 
 
@@ -138,7 +137,7 @@ def _write(
             (new / name).write_bytes(content)
         shards = _Shards(new)
         for name, tensor in tensors(zip(weights, values, strict=True), model.sharding):
-            shards.add(stored(name, tensor, schemes.get(name)))
+            shards.add(stored(name, tensor, schemes.get(name), model.dtype))
             if needs_table and name == HEAD:
                 shards.add({TABLE: tensor.dequantized(model.dtype)})
         shards.finish()
