@@ -34,13 +34,17 @@ def run(model: str, prompt: str, max_tokens: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a folder that `moe-jax quantize` wrote")
+    parser.add_argument("model", help="a hub id, or a folder that `moe-jax quantize` wrote")
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--max-tokens", type=int, default=1)
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
     times = [run(args.model, args.prompt, args.max_tokens) for _ in range(args.runs + 1)][1:]
     print(f"median {statistics.median(times):.2f} s, from {min(times):.2f} to {max(times):.2f}")
+    # Without `_exit`, the time would include Python's shutdown.
+    importing = [sys.executable, "-c", "import os, jax, flax.nnx; os._exit(0)"]
+    times = [seconds_of(lambda: subprocess.run(importing, check=True)) for _ in range(args.runs)]
+    print(f"importing JAX and Flax alone: {statistics.median(times):.2f} s")
 
 
 if __name__ == "__main__":

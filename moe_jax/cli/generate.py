@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     prompter = Prompter(args)
     prompt = prompter.prompt(text)
     options = prompter.defaults.fill(chosen, prompt)
-    engine = start_engine(args, max_batch=1)
+    engine = start_engine(args, max_batch=1, prompt_length=len(prompt))
     load_seconds = time.perf_counter() - started
 
     def clock() -> float:

@@ -88,6 +88,15 @@ class Loop:
             for shape in every_shape(self._max_batch, self._step_tokens, self._table_width()):
                 self._compile(shape)
 
+    def compile_first_step(self, prompt_length: int) -> None:
+        """For a prompt that will run alone."""
+        with self.lock:
+            self.size.require(prompt_length)
+        with self.lock, self._changing():
+            self._prepare()
+            tokens, width = min(prompt_length, self._step_tokens), self._table_width()
+            self._compile(Shape.holding(tokens, 1, prompt_length == 1, self._max_batch, width))
+
     def _launch(self) -> None:
         self._prepare()
         work = [lane.next_step() for lane in self.lanes]

@@ -1,0 +1,29 @@
+"""Starts an engine from a checkpoint as soon as can be."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from moe_jax.checkpoints.loading import LoadPlan
+from moe_jax.serving.engine import Engine, check_settings
+from moe_jax.serving.loop import Loop
+from moe_jax.serving.runner import WholeModelRunner
+
+_PAGE_SIZE = 64
+
+
+def start(plan: LoadPlan, prompt_length: int, *, max_batch: int, quantize_cache: Any) -> Engine:
+    """While the weights are read, compiles the first step of a prompt that will run alone.
+
+    That needs only their shapes, and JAX keeps the program for the engine. If it fails, the engine
+    meets the same fault and reports it.
+    """
+    check_settings(max_batch, _PAGE_SIZE, None, quantize_cache)
+    shapes = jax.tree.map(lambda leaf: leaf, plan.model)  # A copy, which loading leaves alone.
+    loop = Loop(WholeModelRunner(shapes, _PAGE_SIZE, quantize_cache), max_batch, None)
+    with ThreadPoolExecutor(1) as pool:
+        if prompt_length:
+            pool.submit(loop.compile_first_step, prompt_length)
+        model = plan.fill()
+    return Engine(model, max_batch=max_batch, page_size=_PAGE_SIZE, quantize_cache=quantize_cache)
