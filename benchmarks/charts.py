@@ -99,18 +99,22 @@ def scaling(rows: Rows) -> Figure:
 
 
 def generation(rows: Rows) -> Figure:
-    """Rates differ a hundredfold between phases, so each pair is drawn relative to llama.cpp."""
+    """Rates differ a hundredfold between phases, so each pair is drawn relative to the peer."""
     ours, theirs = [], []
     for row in rows:
         rates = {name: statistics.median(r) for name, r in row["tokens_per_second"].items()}
         ours.append(rates[OURS])
-        theirs.append(max(rate for name, rate in rates.items() if name.startswith("llama.cpp")))
+        theirs.append(rates[row["fastest"]])
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     names = [f"{r['model'].rpartition('/')[2]}\n{r['weights']}, {r['phase']}" for r in rows]
-    figure, (panel,) = panels(names, ["Tokens per second, relative to llama.cpp"], 0.46)
+    figure, (panel,) = panels(names, ["Tokens per second, relative to the faster peer"], 0.46)
     labels = [f"{rate:,.1f} ({ratio:.2f}x)" for rate, ratio in zip(ours, ratios, strict=True)]
-    peer = [1.0] * len(rows), [f"{rate:,.1f}" for rate in theirs]
-    paired_bars(panel, {OURS: (ratios, labels), "llama.cpp, its faster setting": peer})
+    peers = [row["fastest"].partition(",")[0] for row in rows]
+    peer = (
+        [1.0] * len(rows),
+        [f"{rate:,.1f} ({name})" for rate, name in zip(theirs, peers, strict=True)],
+    )
+    paired_bars(panel, {OURS: (ratios, labels), "the faster peer, at its best setting": peer})
     panel.margins(x=0.2)
     return figure
 

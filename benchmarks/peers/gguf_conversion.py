@@ -1,4 +1,4 @@
-"""Converts a float granitemoe or deepseek_v2 checkpoint to GGUF, in llama.cpp's environment.
+"""Converts a float granitemoe, deepseek_v2 or qwen3_moe checkpoint to GGUF.
 
 Matrices are Q8_0, except that the routed experts may take another type and the router stays
 float32. No tokenizer is written, so the model takes token ids.
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import llama_cpp
 import ml_dtypes  # noqa: F401  (lets NumPy read bfloat16)
 import numpy as np
 from safetensors import safe_open
@@ -27,6 +26,8 @@ GGUF_NAMES = {
     "self_attn.q_a_proj": "attn_q_a",
     "self_attn.q_a_layernorm": "attn_q_a_norm",
     "self_attn.q_b_proj": "attn_q_b",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
     "self_attn.k_proj": "attn_k",
     "self_attn.v_proj": "attn_v",
     "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
@@ -46,7 +47,7 @@ def describe_granite(out: gguf.GGUFWriter, config: Config) -> None:
     out.add_expert_count(config["num_local_experts"])
     out.add_attention_scale(config["attention_multiplier"])
     out.add_embedding_scale(config["embedding_multiplier"])
-    out.add_residual_scale(config["residual_multiplier"])
+    out.add_residual_scale(0)  # Off, since it is in the weights.
     out.add_logit_scale(config["logits_scaling"])
 
 
@@ -75,9 +76,18 @@ def describe_deepseek(out: gguf.GGUFWriter, config: Config) -> None:
         out.add_rope_scaling_yarn_log_mul(0.1 * yarn["mscale_all_dim"])
 
 
+def describe_qwen(out: gguf.GGUFWriter, config: Config) -> None:
+    out.add_head_count_kv(config["num_key_value_heads"])
+    out.add_key_length(config["head_dim"])
+    out.add_value_length(config["head_dim"])
+    out.add_expert_count(config["num_experts"])
+    out.add_expert_feed_forward_length(config["moe_intermediate_size"])
+
+
 ARCHITECTURES = {
     "granitemoe": ("granitemoe", describe_granite),
     "deepseek_v2": ("deepseek2", describe_deepseek),
+    "qwen3_moe": ("qwen3moe", describe_qwen),
 }
 
 
@@ -126,7 +136,7 @@ def tensors(folder: Path, config: Config) -> Iterator[tuple[str, np.ndarray]]:
                 ("ffn_gate_exps", "ffn_up_exps"), np.split(read(name), 2, 1), strict=True
             )
         if f"{layer}.mlp.gate" in holder:
-            experts = [f"{layer}.mlp.experts.{e}" for e in range(config["n_routed_experts"])]
+            experts = [f"{layer}.mlp.experts.{e}" for e in range(len(read(f"{layer}.mlp.gate")))]
             for part in PROJECTIONS:
                 yield f"ffn_{part}_exps", np.stack([read(f"{e}.{part}_proj") for e in experts])
 
@@ -136,22 +146,26 @@ def tensors(folder: Path, config: Config) -> Iterator[tuple[str, np.ndarray]]:
         yield "output", read("lm_head")
     for index in range(config["num_hidden_layers"]):
         for name, w in layer_tensors(f"model.layers.{index}"):
+            # ik_llama.cpp would apply Granite's multiplier to the residual stream as well.
+            if "residual_multiplier" in config and name in ("attn_output", "ffn_down_exps"):
+                w = w.astype(np.float32) * config["residual_multiplier"]
             yield f"blk.{index}.{name}", w
 
 
-def quantize(w: np.ndarray, kind: Type) -> np.ndarray:
+def quantize(w: np.ndarray, kind: Type, ggml: ctypes.CDLL) -> np.ndarray:
     """By llama.cpp's own quantizer, a matrix at a time."""
-    quantize_chunk = llama_cpp.llama_cpp._lib.ggml_quantize_chunk
+    quantize_chunk = ggml.ggml_quantize_chunk
     pointer, size = ctypes.c_void_p, ctypes.c_int64
-    quantize_chunk.argtypes = [ctypes.c_int, pointer, pointer, size, size, size, pointer]
+    quantize_chunk.argtypes = [ctypes.c_int, pointer, pointer, size, size, size, pointer, pointer]
     blocks = np.empty(gguf.quant_shape_to_byte_shape(w.shape, kind), np.uint8)
     for index in np.ndindex(w.shape[:-2]):
         matrix = np.ascontiguousarray(w[index], np.float32)
-        quantize_chunk(kind, matrix.ctypes.data, blocks[index].ctypes.data, 0, *matrix.shape, None)
+        source, target = matrix.ctypes.data, blocks[index].ctypes.data
+        quantize_chunk(kind, source, target, 0, *matrix.shape, None, None)  # ik's takes the last.
     return blocks
 
 
-def convert(folder: Path, path: Path, experts: str) -> None:
+def convert(folder: Path, path: Path, experts: str, ggml: ctypes.CDLL) -> None:
     config = json.loads((folder / "config.json").read_text())
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(".partial")
@@ -161,9 +175,14 @@ def convert(folder: Path, path: Path, experts: str) -> None:
             out.add_tensor(f"{name}.weight", w.astype(np.float32))
         else:
             kind = Type[experts] if name.endswith("_exps") else Type.Q8_0
-            out.add_tensor(f"{name}.weight", quantize(w, kind), raw_dtype=kind)
+            out.add_tensor(f"{name}.weight", quantize(w, kind, ggml), raw_dtype=kind)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
     unfinished.rename(path)
+
+
+def bits_per_weight(path: Path) -> float:
+    stored = gguf.GGUFReader(path).tensors
+    return 8 * sum(int(t.n_bytes) for t in stored) / sum(int(t.n_elements) for t in stored)
