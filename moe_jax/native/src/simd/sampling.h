@@ -94,7 +94,7 @@ class Drawing {
   }
 
   MOE_INLINE Floats uniforms(int64_t first) const {
-    Words high{}, low;
+    Words high{}, low{};
     for (int lane = 0; lane < kLanes; ++lane) low[lane] = uint32_t(first + lane);
     threefry(key_, high, low);
     return Floats((high ^ low) >> 9 | Words(splat(1.0f))) - 1.0f;

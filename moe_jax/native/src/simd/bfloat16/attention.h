@@ -84,28 +84,15 @@ bool are_finite(const CacheRows& values, int64_t begin, int64_t end) {
   return reduce(poison, Add{}) == 0;
 }
 
+// sums += weights x values, with zeros for the keys outside [begin, end).
 template <class Tiles>
-void sum_pairs(const Scores& scores, const float* decay, const CacheRows& values,
-               Upcoming& upcoming, float* panel, Rows sums) {
-  const int64_t last = scores.rows - 1, begin = scores.begins[0], end = scores.ends[last];
-  // A weight of zero would not keep NaN from the rows that do not see it.
-  if (!are_finite(values, begin, scores.begins[last]) || !are_finite(values, scores.ends[0], end)) {
-    return sum_many(scores, decay, values, upcoming, panel, sums);
-  }
-  for (int64_t row = 0; row < scores.rows; ++row) {
-    for (int64_t i = 0; decay[row] != 1 && i < round_up(values.width, kPair); i += kLanes) {
-      store(sums[row] + i, load<Floats>(sums[row] + i) * decay[row]);
-    }
-  }
-  const int64_t depth = round_up(scores.keys, kPairRun), bytes = depth * BFloat16::kBytes;
-  const Scratch<byte> weights(padded_rows(scores.rows) * bytes);
-  round_probabilities(scores, depth, {weights.get(), bytes});
-
-  constexpr int64_t kPanels = kValuePadding / kPanel;
-  const Strided<byte> panels{reinterpret_cast<byte*>(panel), bytes * kPanel};
-  const Tiles tiles(scores.rows);
-  Prefetcher prefetcher(
-      upcoming, ceil_div(values.width, kValuePadding) * Tiles::steps(scores.rows, kPanels, depth));
+void add_values(Strided<const byte> weights, const CacheRows& values, int64_t begin, int64_t end,
+                Upcoming& upcoming, float* panel, Rows sums) {
+  const int64_t depth = weights.stride / BFloat16::kBytes;
+  const Strided<byte> panels{reinterpret_cast<byte*>(panel), weights.stride * kPanel};
+  const Tiles tiles(sums.count);
+  Prefetcher prefetcher(upcoming, ceil_div(values.width, kValuePadding) *
+                                      Tiles::steps(sums.count, kValuePadding / kPanel, depth));
   for (int64_t column = 0; column < values.width; column += kValuePadding) {
     const int64_t count = 2 * ceil_div(std::min(kValuePadding, values.width - column), kPair);
     for (int64_t key = 0; key < depth; key += 2) {
@@ -121,16 +108,40 @@ void sum_pairs(const Scores& scores, const float* decay, const CacheRows& values
         }
       }
     }
-    tiles.multiply({{weights.get(), bytes},
-                    {panels.data, panels.stride},
-                    scores.rows,
-                    count,
-                    depth,
-                    sums.data + column,
-                    sums.stride,
-                    kPanel,
-                    /*adds=*/true},
-                   [&] { prefetcher.step(); });
+    const Strided<const byte> lines{panels.data, panels.stride};
+    tiles.multiply(
+        {weights, lines, sums.count, count, depth, sums.data + column, sums.stride, kPanel, true},
+        [&] { prefetcher.step(); });
   }
   prefetcher.finish();
+}
+
+template <class Tiles>
+void sum_pairs(const Scores& scores, const float* decay, const CacheRows& values,
+               Upcoming& upcoming, float* panel, Rows sums) {
+  for (int64_t row = 0; row < scores.rows; ++row) {
+    for (int64_t i = 0; decay[row] != 1 && i < round_up(values.width, kPair); i += kLanes) {
+      store(sums[row] + i, load<Floats>(sums[row] + i) * decay[row]);
+    }
+  }
+  const int64_t depth = round_up(scores.keys, kPairRun), padded = padded_rows(scores.rows);
+  const Scratch<byte> rounded(padded * depth * BFloat16::kBytes);
+  const Strided<const byte> weights{rounded.get(), depth * BFloat16::kBytes};
+  round_probabilities(scores, depth, {rounded.get(), weights.stride});
+
+  const int32_t *begins = scores.begins, *ends = scores.ends;
+  const int64_t last = scores.rows - 1;
+  if (are_finite(values, begins[0], begins[last]) && are_finite(values, ends[0], ends[last])) {
+    return add_values<Tiles>(weights, values, begins[0], ends[last], upcoming, panel, sums);
+  }
+  // A weight of zero would not keep NaN from the rows that do not see it. So each run of rows that
+  // see the same keys takes its sums from a product of its own.
+  const Scratch<float> copy(padded * sums.stride);
+  for (int64_t row = 0, next = 0; row <= last; row = next) {
+    while (next <= last && begins[next] == begins[row] && ends[next] == ends[row]) ++next;
+    std::copy(sums[0], sums[padded], copy.get());
+    add_values<Tiles>(weights, values, begins[row], ends[row], upcoming, panel,
+                      {copy.get(), sums.count, sums.stride});
+    std::copy(copy + row * sums.stride, copy + next * sums.stride, sums[row]);
+  }
 }
