@@ -14,8 +14,9 @@ constexpr int64_t kKeysPerSpareSplit = 256;
 // More tasks than this are handed out in runs, each of which allocates once.
 constexpr int64_t kRunsPerThread = 64;
 // Stretches double in length with the position, so that a long sequence has few to keep and merge.
-constexpr int64_t kFewestBlocksPerStretch = 2;
-constexpr int64_t kStretchesPerDoubling = 8;
+// Where many heads share a key, their sums are large and merging them costs more.
+constexpr int64_t kFewestBlocksPerStretch = 2, kManyHeads = 32;
+constexpr int64_t kStretchesPerDoubling = 4;
 
 }  // namespace
 
@@ -66,7 +67,7 @@ Attention::Attention(Call& call, Mask mask)
   }
   caches_.push_back({values_, value_width_});
   // The two round differently, so the choice must not depend on how many tokens there are.
-  bool is_bfloat16 = sharing_ >= kManyQueries && values_.dtype == DType::kBFloat16;
+  bool is_bfloat16 = sharing_ >= kernels().attention.many_rows && values_.dtype == DType::kBFloat16;
   for (const auto& [queries, keys] : parts_) {
     is_bfloat16 &= queries.dtype == DType::kBFloat16 && keys.array.dtype == DType::kBFloat16;
   }
@@ -87,7 +88,7 @@ std::vector<QueryTile> Attention::tile_sequences(Call& call) const {
     const int64_t q_len = std::clamp<int64_t>(q_lens[sequence], 0, tokens_);
     const int64_t present = std::min(q_len, tokens_ - used);
     // In decode one task takes every head, and so reads the pages front to back.
-    const int64_t heads = present == 1 || present * sharing_ < kManyQueries ? kv_heads_ : 1;
+    const int64_t heads = present == 1 || present * sharing_ < simd_.many_rows ? kv_heads_ : 1;
     for (int64_t head = 0; head < kv_heads_; head += heads) {
       for (int64_t first = 0; first < present; first += step) {
         tiles.push_back({table + sequence * width, used + first, std::min(step, present - first),
@@ -100,7 +101,7 @@ std::vector<QueryTile> Attention::tile_sequences(Call& call) const {
 }
 
 int64_t Attention::end_of_stretch(int64_t key) const {
-  int64_t length = kFewestBlocksPerStretch * block_keys_;
+  int64_t length = kFewestBlocksPerStretch * block_keys_ * (sharing_ >= kManyHeads ? 2 : 1);
   while (key >= 2 * kStretchesPerDoubling * length) length *= 2;
   return round_up(key + 1, length);
 }
@@ -129,7 +130,7 @@ int64_t Attention::split(const QueryTile& tile, int64_t wanted, std::vector<Task
 void Attention::reserve(const QueryTile& tile, int64_t partials, bool keeps_logits,
                         Progress& progress) const {
   const int64_t rows = tile.tokens * sharing_;
-  progress.rows = tile.heads * padded_rows(rows);
+  progress.rows = tile.heads * simd_.padded_rows(rows);
   // The extra panel keeps the rows of a tile in different sets of the processor's cache.
   progress.stride = round_up(value_width_, kValuePadding) + kPanel;
   progress.partials = partials;
@@ -204,7 +205,7 @@ void Attention::finish(const QueryTile& tile, const Progress& progress, const Ob
   }
   space.totals.resize(sharing_);
   for (int64_t head = 0; head < tile.heads; ++head) {
-    int64_t row = head * padded_rows(tile.tokens * sharing_);
+    int64_t row = head * simd_.padded_rows(tile.tokens * sharing_);
     for (int64_t token = 0; token < tile.tokens; ++token) {
       int64_t target = global_row(tile, head, token);
       const bool has_keys = mask_.end(tile, token) > mask_.begin(tile, token);

@@ -67,7 +67,7 @@ Upcoming Attention::find_spans(const QueryTile& tile, const int64_t* slots, int6
 
 // Scaled and packed, by head and then part.
 void Attention::load_queries(const QueryTile& tile, Workspace& space) const {
-  const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
+  const int64_t rows = tile.tokens * sharing_, padded = simd_.padded_rows(rows);
   float* packed = space.queries.resize(tile.heads * padded * key_width_);
   int64_t* indices = space.slots.resize(rows + kPanel);
   for (int64_t head = 0; head < tile.heads; ++head) {
@@ -88,7 +88,7 @@ void Attention::load_queries(const QueryTile& tile, Workspace& space) const {
 // Room for the scores of keys [first, first + count), with the range that each row sees.
 Scores Attention::mask_block(const QueryTile& tile, int64_t first, int64_t count,
                              Workspace& space) const {
-  const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
+  const int64_t rows = tile.tokens * sharing_, padded = simd_.padded_rows(rows);
   int32_t *begins = space.bounds.resize(2 * padded), *ends = begins + padded;
   const bool is_all_seen =
       mask_.begin(tile, tile.tokens - 1) <= first && mask_.end(tile, 0) >= first + count;
@@ -107,10 +107,10 @@ Scores Attention::mask_block(const QueryTile& tile, int64_t first, int64_t count
 void Attention::attend_block(const Task& task, int64_t first, const Partial& partial, float* logits,
                              Workspace& space) const {
   const QueryTile& tile = *task.tile;
-  const int64_t rows = tile.tokens * sharing_, padded = padded_rows(rows);
+  const int64_t rows = tile.tokens * sharing_, padded = simd_.padded_rows(rows);
   const int64_t count = std::min(block_keys_, task.key_end - first);
   const int64_t next_count = std::min(block_keys_, task.key_end - first - count);
-  float* panel = rows < kManyQueries ? nullptr : space.panel.resize(block_keys_ * kValuePadding);
+  float* panel = rows < simd_.many_rows ? nullptr : space.panel.resize(block_keys_ * kValuePadding);
   float* scales = scales_ ? space.scales.resize(block_keys_) : nullptr;
   int64_t* slots = space.slots.resize(2 * block_keys_);
   find_slots(tile, first, block_keys_ + next_count, slots);

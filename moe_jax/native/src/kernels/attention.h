@@ -11,11 +11,8 @@ constexpr int64_t kValuePadding = 4 * kPanel;
 // A block has room for a multiple of this many keys, which is whole tiles in every instruction set.
 constexpr int64_t kKeyTile = 3 * kPanel;
 
-// From this many query rows on, they lie across the vector lanes. Fewer would leave half empty.
-constexpr int64_t kManyQueries = kPanel / 2 + 1;
-
-constexpr int64_t padded_rows(int64_t rows) {
-  return rows < kManyQueries ? rows : round_up(rows, kPanel);
+constexpr int64_t padded_rows(int64_t rows, int64_t many_rows) {
+  return rows < many_rows ? rows : round_up(rows, kPanel);
 }
 
 // Vectors of `width` values, of which number i starts at data + slots[i] * stride. The slots go on
@@ -74,6 +71,10 @@ struct Softmax {
 };
 
 struct AttentionKernels {
+  // From this many query rows on, they lie across the vector lanes.
+  int64_t many_rows;
+  int64_t padded_rows(int64_t rows) const { return moe::padded_rows(rows, many_rows); }
+
   // Scales queries into the form that score_keys takes with keys of that dtype: padded_rows(rows)
   // times their width, padded.
   void (*pack_queries)(const CacheRows& queries, int64_t rows, float scale, DType keys,

@@ -4,11 +4,14 @@
 // takes the same terms in the same order, so a row's bits do not depend on how many others there
 // are.
 
+// Fewer would leave half of a wide vector empty.
+constexpr int64_t kManyQueries = std::max<int64_t>(kManyRows, kLanes / 2 + 1);
+
 #include "attention/cache.h"
 #include "attention/scores.h"
 #include "attention/softmax.h"
 #include "attention/values.h"
 
-constexpr AttentionKernels kAttentionKernels{pack_queries,   score_keys,  scale_scores,
+constexpr AttentionKernels kAttentionKernels{kManyQueries, pack_queries,   score_keys,  scale_scores,
                                              copy_scores,    fold_scores, sum_values,
                                              merge_partials, write_sums,  sum_probabilities};

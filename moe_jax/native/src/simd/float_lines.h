@@ -17,32 +17,20 @@ struct FloatBlock {
   int64_t panel, panels, begin, end, group;
 };
 
+// The most that a block has of each.
 struct BlockShape {
-  int64_t panels, inputs;  // the most of each
-  bool finishes_panels;    // whether the next block has the next inputs, or the next panels
+  int64_t panels, inputs;
 };
 
-// Calls body(block, where the next one starts). After the last block come the columns that the
-// caller is likely to ask for next.
 template <class Body>
 MOE_INLINE void for_blocks(const FloatPanels& weights, const BlockShape shape, Body body) {
   const int64_t panels = ceil_div(weights.columns, kPanel);
-  for (int64_t panel = 0, input = 0; panel < panels;) {
-    const int64_t group = weights.scales ? input / weights.group : 0;
-    const int64_t end =
-        std::min({input + shape.inputs, (group + 1) * weights.group, weights.inputs});
-    const FloatBlock block{weights, panel, std::min(shape.panels, panels - panel),
-                           input,   end,   group};
-    const bool has_panels = panel + block.panels < panels, has_inputs = end < weights.inputs;
-    if (has_inputs && (shape.finishes_panels || !has_panels)) {
-      input = end;
-      if (!shape.finishes_panels) panel = 0;
-    } else {
-      panel += block.panels;
-      if (shape.finishes_panels || !has_panels) input = 0;
+  for (int64_t panel = 0; panel < panels; panel += shape.panels) {
+    for (int64_t begin = 0, end; begin < weights.inputs; begin = end) {
+      const int64_t group = begin / weights.group;
+      end = std::min({begin + shape.inputs, (group + 1) * weights.group, weights.inputs});
+      body(FloatBlock{weights, panel, std::min(shape.panels, panels - panel), begin, end, group});
     }
-    body(block,
-         uintptr_t(weights.data) + input * weights.input_bytes + panel * weights.panel_bytes);
   }
 }
 
@@ -85,11 +73,14 @@ class LineSource {
     const byte* corner = w.data + block.begin * w.input_bytes + block.panel * w.panel_bytes;
     if (!w.scales) return {corner, w.input_bytes, w.panel_bytes};
     const int64_t skipped = block.begin % 4, inputs = skipped + block.end - block.begin;
-    for (int64_t i = 0; i < block.panels; ++i) {
-      const byte* codes = corner + i * w.panel_bytes - skipped * kPanel;
-      byte* halves = halves_ + i * kHalvesBytes;
-      for (int64_t k = 0; k < inputs; k += 4) {
-        widen_float8(codes + k * kPanel, halves + k * kHalfRow);
+    // The panels are streams side by side. After their last inputs come the next panels.
+    const int64_t ahead =
+        block.end < w.inputs ? inputs * kPanel : block.panels * w.panel_bytes - block.begin * kPanel;
+    for (int64_t k = 0; k < inputs; k += 4) {
+      for (int64_t i = 0; i < block.panels; ++i) {
+        const byte* codes = corner + i * w.panel_bytes + (k - skipped) * kPanel;
+        prefetch_far(uintptr_t(codes) + ahead);
+        widen_float8(codes, halves_ + i * kHalvesBytes + k * kHalfRow);
       }
     }
     return {halves_ + skipped * kHalfRow, kHalfRow, kHalvesBytes};
@@ -112,8 +103,9 @@ class LineSource {
       const int64_t whole = rows == kLineInputs ? columns / kPanel : 0;
       for (int64_t i = 0; i < whole; ++i) {
         const byte* corner = line + i * from.panel_bytes;
-        for (int row = 0; is_row_major && row < kLineInputs; ++row) {
-          prefetch_far(uintptr_t(corner) + (kRowsAhead + row) * from.input_bytes);
+        const bool starts_line = is_row_major && i * kPanel * Format::kBytes % kCacheLine == 0;
+        for (int row = 0; starts_line && row < kLineInputs; ++row) {
+          prefetch(uintptr_t(corner) + (kRowsAhead + row) * from.input_bytes);
         }
         expand<Format, kLineInputs>(corner, from.input_bytes, to + i * step);
       }

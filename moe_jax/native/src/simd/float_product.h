@@ -1,18 +1,11 @@
 // Products in float32. Each sum takes its terms in order, so its bits do not depend on how rows and
 // columns are cut up.
 
-// What tiles prefetch: for each panel, an address that moves by `pace` with every input. The next
-// tile of rows starts `share` further on.
-struct FloatLookahead {
-  uintptr_t address;
-  int64_t panel_bytes, pace, share;
-};
-
-// Adds kPanels of a block to kRows of `out`, which the first block overwrites.
-template <class Format, int kRows, int kPanels>
+// Adds kPanels of a block to kRows of `out`, which the first block overwrites. It may prefetch
+// the next inputs.
+template <class Format, bool kPrefetches, int kRows, int kPanels>
 MOE_INLINE void float_tile(const byte* const* rows, const FloatBlock& block, const FloatLines lines,
-                           const PanelChoice<kPanels> panels, float* out, int64_t stride,
-                           FloatLookahead ahead) {
+                           const PanelChoice<kPanels> panels, float* out, int64_t stride) {
   constexpr int kVectors = kPanels * kPanelVectors;
   const bool is_scaled = block.weights.scales, resumes = block.begin > 0;
   const byte *x[kRows], *weights[kPanels];
@@ -29,6 +22,7 @@ MOE_INLINE void float_tile(const byte* const* rows, const FloatBlock& block, con
   }
 
   const int64_t end = block.end * Float32::kBytes;
+  const int64_t ahead = is_scaled ? 0 : (block.end - block.begin) * lines.input_bytes;
   int64_t offset = 0;
   MOE_UNROLL_TWICE for (int64_t next = block.begin * Float32::kBytes; next < end;
                         next += Float32::kBytes) {
@@ -37,13 +31,15 @@ MOE_INLINE void float_tile(const byte* const* rows, const FloatBlock& block, con
     Floats w[kVectors];
     MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int panel = v / kPanelVectors, lane = v % kPanelVectors * kLanes;
-      if (lane == 0) prefetch_far(ahead.address + panel * ahead.panel_bytes);
-      w[v] = Format::read(weights[panel] + offset + lane * Format::kBytes);
+      const byte* from = weights[panel] + offset + lane * Format::kBytes;
+      if (kPrefetches && v * kLanes * Format::kBytes % kCacheLine == 0) {
+        prefetch(uintptr_t(from) + ahead);
+      }
+      w[v] = Format::read(from);
     }
     MOE_FOR_GRID(kRows, kVectors) {
       sums[row][v] = multiply_add(splat(load<float>(x[row] + at)), w[v], sums[row][v]);
     }
-    ahead.address += ahead.pace;
     offset += lines.input_bytes;
   }
 
@@ -73,28 +69,18 @@ constexpr int float_tile_panels(int64_t rows) {
 }
 
 // Multiplies panels [begin, end) of a block.
-template <class Format>
+template <class Format, bool kPrefetches>
 __attribute__((noinline)) void float_tiles(const byte* const* rows, const FloatBlock& shared,
                                            const FloatLines lines, int64_t begin, int64_t end,
-                                           const Rows out, FloatLookahead ahead) {
+                                           const Rows out) {
   const FloatBlock block = shared;  // A copy is known not to change as sums are stored.
   for_tiles<kTileRows>(out.count, [&](int64_t first, auto height) __attribute__((always_inline)) {
     constexpr int kPanels = float_tile_panels(height);
     for (int64_t i = begin; i < end; i += kPanels) {
-      float_tile<Format, height, kPanels>(
-          rows + first, block, lines, {i, 1, end}, out[first] + block.panel * kPanel, out.stride,
-          {ahead.address + i * ahead.panel_bytes, ahead.panel_bytes, ahead.pace, 0});
+      float_tile<Format, kPrefetches, height, kPanels>(
+          rows + first, block, lines, {i, 1, end}, out[first] + block.panel * kPanel, out.stride);
     }
-    ahead.address += ahead.share;
   });
-}
-
-// Between them, the tiles of a block prefetch the next, which starts at `next`.
-MOE_INLINE FloatLookahead look_ahead(const FloatBlock& block, uintptr_t next, int64_t rows) {
-  const FloatPanels& weights = block.weights;
-  if (!weights.scales) return {next, weights.panel_bytes, weights.input_bytes, 0};
-  const int64_t pace = ceil_div(weights.input_bytes, ceil_div(rows, kTileRows));
-  return {next, weights.panel_bytes, pace, (block.end - block.begin) * pace};
 }
 
 // Few rows: multiply the weights where they lie.
@@ -104,18 +90,17 @@ void stream_floats(const FloatPanels& weights, const byte* const* rows, Rows out
   // Narrow rows are swept more at a time, or the prefetches would come too late.
   const int64_t sweep = std::clamp<int64_t>(4096 / (panels * weights.panel_bytes), 8, 64);
   const BlockShape shape =
-      weights.scales ? BlockShape{float_tile_panels(out.count), FloatBlock::kMostInputs, true}
-                     : BlockShape{panels, sweep, false};
+      weights.scales ? BlockShape{float_tile_panels(out.count), FloatBlock::kMostInputs}
+                     : BlockShape{panels, sweep};
   const LineSource source(weights, shape, /*expanded_inputs=*/0);
-  for_blocks(weights, shape, [&](const FloatBlock& block, uintptr_t next) {
-    float_tiles<Format>(rows, block, source.stored(block), 0, block.panels, out,
-                        look_ahead(block, next, out.count));
+  for_blocks(weights, shape, [&](const FloatBlock& block) {
+    float_tiles<Format, true>(rows, block, source.stored(block), 0, block.panels, out);
   });
 }
 
 // Row-major weights have to be read in long runs.
 MOE_INLINE BlockShape shape_for_many_rows(const FloatPanels& weights) {
-  return {weights.scales ? kTilePanels : 8, FloatBlock::kMostInputs, !weights.scales};
+  return {weights.scales ? kTilePanels : 8, FloatBlock::kMostInputs};
 }
 
 // Many rows: expand each block once, into panels that stay in cache.
@@ -123,11 +108,10 @@ template <class Format>
 void expand_floats(const FloatPanels& weights, const byte* const* rows, Rows out) {
   const BlockShape shape = shape_for_many_rows(weights);
   const LineSource source(weights, shape, shape.inputs);
-  for_blocks(weights, shape, [&](const FloatBlock& block, uintptr_t next) {
+  for_blocks(weights, shape, [&](const FloatBlock& block) {
     const FloatLines lines = source.expanded<Format, 1>(block);
     for (int64_t i = 0; i < block.panels; i += kTilePanels) {
-      float_tiles<Float32>(rows, block, lines, i, std::min(i + kTilePanels, block.panels), out,
-                           look_ahead(block, next, out.count));
+      float_tiles<Float32, false>(rows, block, lines, i, std::min(i + kTilePanels, block.panels), out);
     }
   });
 }

@@ -80,10 +80,10 @@ struct Tile {
 
   template <class AddProducts>
   MOE_INLINE void add_lines(int64_t lines, Grid<Ints>& sums, AddProducts add) {
-    if constexpr (kIsRegular) {
+    if constexpr (kIsRegular && (kRegisters > 16 || !kIsExpanded)) {
       MOE_UNROLL for (int i = 0; i < kRegularLines; ++i) add_line<Ints>(sums, add);
     } else {
-      const int64_t end = offset + lines * Dot::kEncodedLineBytes;
+      const int64_t end = offset + (kIsRegular ? kRegularLines : lines) * Dot::kEncodedLineBytes;
       do add_line<Ints>(sums, add);
       while (offset != end);
     }

@@ -26,25 +26,13 @@ void multiply_bfloats(const FloatPanels& weights, const byte* const* rows, Rows 
 
   const bool is_sweep = !weights.scales && out.count < kManyRows;
   const BlockShape shape =
-      is_sweep ? BlockShape{panels, kPairRun, false} : shape_for_many_rows(weights);
+      is_sweep ? BlockShape{panels, kPairRun} : shape_for_many_rows(weights);
   const LineSource source(weights, shape, shape.inputs / 2);
   const Tiles tiles(out.count);
-  for_blocks(weights, shape, [&](const FloatBlock& block, uintptr_t next) {
+  for_blocks(weights, shape, [&](const FloatBlock& block) {
     const FloatLines lines =
         weights.scales ? source.expanded<Float16, 2>(block) : source.expanded<BFloat16, 2>(block);
     const int64_t depth = round_up(block.end - block.begin, kPairRun);
-    // The next block: a run of each panel of fp8, or of each input. A sweep has prefetched it.
-    Span spans[FloatBlock::kMostInputs + 1];
-    const int64_t runs = is_sweep ? 0 : weights.scales ? block.panels : depth;
-    const int64_t run_bytes =
-        weights.scales ? depth * weights.input_bytes : block.panels * weights.panel_bytes;
-    for (int64_t i = 0; i < runs; ++i) {
-      const uintptr_t run = next + i * (weights.scales ? weights.panel_bytes : weights.input_bytes);
-      spans[i] = Span::of(run, run_bytes);
-    }
-    spans[runs] = {};
-    Upcoming upcoming{spans[0], spans + 1, runs * spans[0].pieces()};
-    Prefetcher prefetcher(upcoming, Tiles::steps(out.count, block.panels, depth));
     tiles.multiply({{gathered[0] + block.begin * BFloat16::kBytes, gathered.stride},
                     {lines.data, lines.panel_bytes},
                     out.count,
@@ -54,7 +42,7 @@ void multiply_bfloats(const FloatPanels& weights, const byte* const* rows, Rows 
                     sums.stride,
                     kPanel,
                     /*adds=*/!weights.scales && block.begin > 0},
-                   [&] { prefetcher.step(); });
+                   /*step=*/[] {});
     if (weights.scales) add_scaled_block(block, sums, out);
   });
   for (int64_t row = 0; !weights.scales && row < out.count; ++row) {
