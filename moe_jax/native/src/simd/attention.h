@@ -12,6 +12,6 @@ constexpr int64_t kManyQueries = std::max<int64_t>(kManyRows, kLanes / 2 + 1);
 #include "attention/softmax.h"
 #include "attention/values.h"
 
-constexpr AttentionKernels kAttentionKernels{kManyQueries, pack_queries,   score_keys,  scale_scores,
-                                             copy_scores,    fold_scores, sum_values,
-                                             merge_partials, write_sums,  sum_probabilities};
+constexpr AttentionKernels kAttentionKernels{
+    kManyQueries, pack_queries, score_keys,     scale_scores, copy_scores,
+    fold_scores,  sum_values,   merge_partials, write_sums,   sum_probabilities};

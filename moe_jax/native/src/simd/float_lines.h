@@ -74,8 +74,9 @@ class LineSource {
     if (!w.scales) return {corner, w.input_bytes, w.panel_bytes};
     const int64_t skipped = block.begin % 4, inputs = skipped + block.end - block.begin;
     // The panels are streams side by side. After their last inputs come the next panels.
-    const int64_t ahead =
-        block.end < w.inputs ? inputs * kPanel : block.panels * w.panel_bytes - block.begin * kPanel;
+    const int64_t ahead = block.end < w.inputs
+                              ? inputs * kPanel
+                              : block.panels * w.panel_bytes - block.begin * kPanel;
     for (int64_t k = 0; k < inputs; k += 4) {
       for (int64_t i = 0; i < block.panels; ++i) {
         const byte* codes = corner + i * w.panel_bytes + (k - skipped) * kPanel;

@@ -89,9 +89,9 @@ void stream_floats(const FloatPanels& weights, const byte* const* rows, Rows out
   const int64_t panels = ceil_div(weights.columns, kPanel);
   // Narrow rows are swept more at a time, or the prefetches would come too late.
   const int64_t sweep = std::clamp<int64_t>(4096 / (panels * weights.panel_bytes), 8, 64);
-  const BlockShape shape =
-      weights.scales ? BlockShape{float_tile_panels(out.count), FloatBlock::kMostInputs}
-                     : BlockShape{panels, sweep};
+  const BlockShape shape = weights.scales
+                               ? BlockShape{float_tile_panels(out.count), FloatBlock::kMostInputs}
+                               : BlockShape{panels, sweep};
   const LineSource source(weights, shape, /*expanded_inputs=*/0);
   for_blocks(weights, shape, [&](const FloatBlock& block) {
     float_tiles<Format, true>(rows, block, source.stored(block), 0, block.panels, out);
@@ -111,7 +111,8 @@ void expand_floats(const FloatPanels& weights, const byte* const* rows, Rows out
   for_blocks(weights, shape, [&](const FloatBlock& block) {
     const FloatLines lines = source.expanded<Format, 1>(block);
     for (int64_t i = 0; i < block.panels; i += kTilePanels) {
-      float_tiles<Float32, false>(rows, block, lines, i, std::min(i + kTilePanels, block.panels), out);
+      float_tiles<Float32, false>(rows, block, lines, i, std::min(i + kTilePanels, block.panels),
+                                  out);
     }
   });
 }

@@ -23,6 +23,8 @@ struct Tile {
   static constexpr int kRegularLines = kRegularSegment * Dot::kBits / 32;
   static constexpr int kRows = kRowCount, kPanels = kPanelCount;
   static constexpr bool kIsExpanded = kSource == Source::kExpanded;
+  // Regular segments are expanded with their scales: see expand_panels.
+  static constexpr bool kHasScales = kIsExpanded && kRegular;
   static constexpr int kWeightLineBytes = (kIsExpanded ? Dot::kSteps * kPanels : 1) * kLineBytes;
   template <class Vector>
   using Grid = Vector[kRows][kPanels * kPanelVectors];
@@ -66,14 +68,14 @@ struct Tile {
       }
     }
     // Expanded weights have enough tiles to share out the panels.
-    MOE_UNROLL for (int i = 0; i < (kIsExpanded ? 1 : kPanels); ++i) {
+    MOE_UNROLL for (int i = 0; i < (kHasScales ? 0 : kIsExpanded ? 1 : kPanels); ++i) {
       if (kSource == Source::kStreamed) {
         prefetch(uintptr_t(panels[i]) + line + kStreamLead);
       } else {
         prefetch_far(ahead.codes + i * ahead.panel_bytes);
       }
     }
-    ahead.codes += ahead.pace;
+    if (!kHasScales) ahead.codes += ahead.pace;
     offset += Dot::kEncodedLineBytes;
     line += kWeightLineBytes;
   }
@@ -133,6 +135,7 @@ MOE_INLINE Floats add_segment(Floats total, Ints sum, float row_scale, Floats sc
 // plus the sum. A bfloat16 scale times kRounder is exact, so one fused multiply-add takes it off
 // again and gives what add_segment's conversion and first product do.
 constexpr int32_t kRounderBits = 0x4b400000;
+constexpr int64_t kExpandedScaleBytes = 2 * kTilePanels * kLineBytes;
 
 // Adds one row's sums over a part of a long segment to those of its earlier parts, which `unscaled`
 // holds. The last part adds them all to the totals.
@@ -156,7 +159,7 @@ __attribute__((noinline)) void add_part(const IntegerPanels& weights, const Segm
 
 // `unscaled` is laid out like `out`.
 template <class Dot, int kRows, int kPanels, Source kSource, bool kRegular>
-__attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const Pass<kPanels> pass,
+__attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const Pass<kPanels>& pass,
                                             const byte* const* rows, float* out, int32_t* unscaled,
                                             int64_t stride) {
   constexpr int kVectors = kPanels * kPanelVectors;
@@ -185,8 +188,13 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
       totals[row][v] = load<Floats>(out + row * stride + pass.panels.column(v));
     }
   }
-  for (int64_t index = pass.begin; index < pass.end; ++index, ++segment) {
-    const int64_t first_line = tile.line = (segment->first_line - origin) * tile.kWeightLineBytes;
+  constexpr int64_t kHalves = kPanel * BFloat16::kBytes;
+  const int64_t group_bytes = weights.group_bytes, scales_ahead = pass.scales_ahead;
+  const int64_t lines_ahead = ceil_div(tile.kRegularLines * pass.ahead.pace, kLineBytes);
+  tile.line = 0;
+  for (int64_t index = pass.begin, end = pass.end; index < end; ++index, ++segment) {
+    if (!tile.kHasScales) tile.line = (segment->first_line - origin) * tile.kWeightLineBytes;
+    const int64_t first_line = tile.line;
     Ints sums[kRows][kVectors] = {};
     // Sums that are narrow at first leave no registers for the wide ones until they end.
     constexpr bool kStartsLate = kRegular && Dot::kSumsNarrow;
@@ -207,29 +215,42 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
       }
       continue;
     }
-    const int64_t group = segment->weight_group * weights.group_bytes;
-    MOE_UNROLL for (const byte* panel : scales) {
-      prefetch(uintptr_t(panel + group) + pass.scales_ahead);
+    const int64_t group = segment->weight_group * group_bytes;
+    const byte* own_scales =
+        tile.panels[0] + first_line + tile.kRegularLines * tile.kWeightLineBytes;
+    if (tile.kHasScales) {
+      tile.line = own_scales + kExpandedScaleBytes - tile.panels[0];
+      for (int64_t i = 0; i < lines_ahead; ++i, tile.ahead.codes += kLineBytes) {
+        prefetch_far(tile.ahead.codes);
+      }
+    } else {
+      MOE_UNROLL for (const byte* panel : scales) prefetch(uintptr_t(panel + group) + scales_ahead);
     }
-    const auto add_sums = [&](int64_t group_bytes, auto scaled) __attribute__((always_inline)) {
+    const auto add_sums = [&](auto is_fused) __attribute__((always_inline)) {
       MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats scale =
-            read_scales(scales[v / kPanelVectors] + group, group_bytes, v % kPanelVectors);
+        Floats scale, unrounder;
+        if (tile.kHasScales) {
+          scale = load<Floats>(own_scales + 2 * v * sizeof(Floats));
+          unrounder = load<Floats>(own_scales + (2 * v + 1) * sizeof(Floats));
+        } else {
+          scale = read_scales(scales[v / kPanelVectors] + group, is_fused ? kHalves : group_bytes,
+                              v % kPanelVectors);
+          unrounder = scale * -kRounder;
+        }
         MOE_UNROLL for (int row = 0; row < kRows; ++row) {
+          const Ints sum = sums[row][v];
+          const Floats scaled = is_fused   ? multiply_add(Floats(sum), scale, unrounder)
+                                : kRegular ? (Floats(sum) - kRounder) * scale
+                                           : __builtin_convertvector(sum, Floats) * scale;
           const Floats row_scale = splat(tile.header(row, index).scale);
-          totals[row][v] = multiply_add(scaled(sums[row][v], scale), row_scale, totals[row][v]);
+          totals[row][v] = multiply_add(scaled, row_scale, totals[row][v]);
         }
       }
     };
-    constexpr int64_t kHalves = kPanel * BFloat16::kBytes;
-    if (kRegular && kFusesMultiplyAdd && weights.group_bytes == kHalves) {
-      add_sums(kHalves, [&](Ints sum, Floats scale) __attribute__((always_inline)) {
-        return multiply_add(Floats(sum), scale, scale * -kRounder);
-      });
+    if (kRegular && kFusesMultiplyAdd && group_bytes == kHalves) {
+      add_sums(std::true_type{});
     } else {
-      add_sums(weights.group_bytes, [&](Ints sum, Floats scale) __attribute__((always_inline)) {
-        return (kRegular ? Floats(sum) - kRounder : __builtin_convertvector(sum, Floats)) * scale;
-      });
+      add_sums(std::false_type{});
     }
   }
   keep_totals_in_memory();
@@ -253,17 +274,32 @@ void stream_panels(const IntegerPanels& weights, const byte* const* rows, Rows o
   }
 }
 
-template <class Dot>
+// Each regular segment is followed by its scales, and each vector of those by its product with
+// -kRounder.
+template <class Dot, bool kRegular>
 void expand_panels(const IntegerPanels& weights, const Pass<kTilePanels>& pass, byte* expanded) {
-  const int64_t first = weights.segments[pass.begin].first_line * kLineBytes;
-  const int64_t end = weights.segments[pass.end - 1].end_line() * kLineBytes;
-  const byte* panels[kTilePanels];
-  for (int i = 0; i < kTilePanels; ++i) panels[i] = weights.panel_codes(pass.panels[i]);
-  for (int64_t line = first; line < end; line += kLineBytes) {
-    MOE_UNROLL for (int step = 0; step < Dot::kSteps; ++step) {
-      MOE_UNROLL for (int v = 0; v < kTilePanels * kPanelVectors; ++v, expanded += sizeof(Shorts)) {
-        store(expanded, Dot::expand(panels[v / kPanelVectors] + line, step, v % kPanelVectors));
+  constexpr int kVectors = kTilePanels * kPanelVectors;
+  const byte *panels[kTilePanels], *scales[kTilePanels];
+  for (int i = 0; i < kTilePanels; ++i) {
+    panels[i] = weights.panel_codes(pass.panels[i]),
+    scales[i] = weights.panel_scales(pass.panels[i]);
+  }
+  const int64_t group_bytes = weights.group_bytes;
+  int64_t line = weights.segments[pass.begin].first_line * kLineBytes;
+  for (int64_t index = pass.begin; index < pass.end; ++index) {
+    const Segment segment = weights.segments[index];
+    for (; line < segment.end_line() * kLineBytes; line += kLineBytes) {
+      MOE_UNROLL for (int step = 0; step < Dot::kSteps; ++step) {
+        MOE_UNROLL for (int v = 0; v < kVectors; ++v, expanded += sizeof(Shorts)) {
+          store(expanded, Dot::expand(panels[v / kPanelVectors] + line, step, v % kPanelVectors));
+        }
       }
+    }
+    MOE_UNROLL for (int v = 0; v < (kRegular ? kVectors : 0); ++v, expanded += 2 * sizeof(Floats)) {
+      const byte* group = scales[v / kPanelVectors] + segment.weight_group * group_bytes;
+      prefetch_far(uintptr_t(group) + pass.scales_ahead);
+      const Floats scale = read_scales(group, group_bytes, v % kPanelVectors);
+      store(expanded, scale), store(expanded + sizeof(Floats), scale * -kRounder);
     }
   }
 }
@@ -276,7 +312,8 @@ void tile_panels(const IntegerPanels& weights, const byte* const* rows, Rows out
   constexpr int64_t kExpandedLineBytes = Dot::kSteps * kTilePanels * kLineBytes;
   const int64_t pass_lines =
       std::clamp(32768 / kExpandedLineBytes, weights.longest_segment, kPassLines);
-  const Scratch<byte> expanded(kExpands ? pass_lines * kExpandedLineBytes : 0);
+  const int64_t scale_bytes = kRegular ? pass_lines / Dot::kBits * kExpandedScaleBytes : 0;
+  const Scratch<byte> expanded(kExpands ? pass_lines * kExpandedLineBytes + scale_bytes : 0);
   // Each of `shares` tiles, or groups of tiles, prefetches a run of lines of every panel.
   constexpr int64_t kGroup = kExpands ? kTilePanels : 1;
   const int64_t shares = ceil_div(out.count, kMaxRows) / kGroup,
@@ -301,7 +338,7 @@ void tile_panels(const IntegerPanels& weights, const byte* const* rows, Rows out
                              groups_ahead * weights.group_bytes,
                              {codes, pace, weights.lines * kLineBytes},
                              expanded.get()};
-      if (kExpands) expand_panels<Dot>(weights, pass, expanded.get());
+      if (kExpands) expand_panels<Dot, kRegular>(weights, pass, expanded.get());
       int64_t tile = 0;
       for_tiles<kMaxRows>(out.count, [&](int64_t first, auto height) {
         const int64_t share = std::min(tile / kGroup, shares - 1);

@@ -124,7 +124,8 @@ void sum_pairs(const Scores& scores, const float* decay, const CacheRows& values
       store(sums[row] + i, load<Floats>(sums[row] + i) * decay[row]);
     }
   }
-  const int64_t depth = round_up(scores.keys, kPairRun), padded = padded_rows(scores.rows, kManyQueries);
+  const int64_t depth = round_up(scores.keys, kPairRun),
+                padded = padded_rows(scores.rows, kManyQueries);
   const Scratch<byte> rounded(padded * depth * BFloat16::kBytes);
   const Strided<const byte> weights{rounded.get(), depth * BFloat16::kBytes};
   round_probabilities(scores, depth, {rounded.get(), weights.stride});

@@ -25,8 +25,7 @@ void multiply_bfloats(const FloatPanels& weights, const byte* const* rows, Rows 
   const Rows sums{sum_memory.get(), count, (panels | 1) * kPanel};
 
   const bool is_sweep = !weights.scales && out.count < kManyRows;
-  const BlockShape shape =
-      is_sweep ? BlockShape{panels, kPairRun} : shape_for_many_rows(weights);
+  const BlockShape shape = is_sweep ? BlockShape{panels, kPairRun} : shape_for_many_rows(weights);
   const LineSource source(weights, shape, shape.inputs / 2);
   const Tiles tiles(out.count);
   for_blocks(weights, shape, [&](const FloatBlock& block) {
