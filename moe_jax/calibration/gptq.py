@@ -14,10 +14,8 @@ from jaxtyping import Array, Float, Int8
 
 from moe_jax.quant.weight_quantizer import nearest_codes
 
-_BLOCKS = (
-    128,
-    8,
-)  # Inputs go in blocks, and in blocks within those, so that most work is products.
+# Inputs go in blocks, and in blocks within those, so that most work is products.
+_BLOCKS = (128, 8)
 
 product = functools.partial(jnp.matmul, precision="highest")
 

@@ -13,8 +13,8 @@ from moe_jax.models.rope_keys import yarn_of
 from moe_jax.models.specs import LayerSpec, MoESpec
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
-# transformers cannot tie a quantized head. So a save has a float table too, and this key in its
-# `quantization_config`, which says that the table only repeats the head.
+# transformers cannot tie a quantized head. So a save for it has a float table too, and this key
+# in `quantization_config` says that the table only repeats the head.
 TIED_HEAD_KEY = "moe_jax_tied_head"
 
 

@@ -16,6 +16,7 @@ from moe_jax.serving.runner import Runner, WholeModelRunner
 from moe_jax.text import check_messages
 from moe_jax.text.encoder import TextEncoder
 
+DEFAULT_PAGE_SIZE = 64
 _MAX_PAGE_SIZE = 4096
 _MAX_CHAT_TOKENS = 2**20  # Well past the context, since callers encode a chat to learn its length.
 
@@ -54,7 +55,7 @@ class Engine:
         model: Decoder,
         *,
         max_batch: int = 8,
-        page_size: int = 64,
+        page_size: int = DEFAULT_PAGE_SIZE,
         num_pages: int | None = None,
         quantize_cache: Literal["int8"] | None = None,
     ):

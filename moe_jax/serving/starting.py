@@ -6,11 +6,10 @@ from typing import Any
 import jax
 
 from moe_jax.checkpoints.loading import LoadPlan
-from moe_jax.serving.engine import Engine, check_settings
+from moe_jax.models.memory import smallest_cache_tokens
+from moe_jax.serving.engine import DEFAULT_PAGE_SIZE, Engine, check_settings
 from moe_jax.serving.loop import Loop
 from moe_jax.serving.runner import WholeModelRunner
-
-_PAGE_SIZE = 64
 
 
 def start(plan: LoadPlan, prompt_length: int, *, max_batch: int, quantize_cache: Any) -> Engine:
@@ -19,11 +18,12 @@ def start(plan: LoadPlan, prompt_length: int, *, max_batch: int, quantize_cache:
     That needs only their shapes, and JAX keeps the program for the engine. If it fails, the engine
     meets the same fault and reports it.
     """
-    check_settings(max_batch, _PAGE_SIZE, None, quantize_cache)
+    check_settings(max_batch, DEFAULT_PAGE_SIZE, None, quantize_cache)
     shapes = jax.tree.map(lambda leaf: leaf, plan.model)  # A copy, which loading leaves alone.
-    loop = Loop(WholeModelRunner(shapes, _PAGE_SIZE, quantize_cache), max_batch, None)
+    loop = Loop(WholeModelRunner(shapes, DEFAULT_PAGE_SIZE, quantize_cache), max_batch, None)
     with ThreadPoolExecutor(1) as pool:
-        if prompt_length:
+        # It allocates a cache, and loading has made sure of room for the smallest only.
+        if 0 < prompt_length <= smallest_cache_tokens(shapes):
             pool.submit(loop.compile_first_step, prompt_length)
         model = plan.fill()
-    return Engine(model, max_batch=max_batch, page_size=_PAGE_SIZE, quantize_cache=quantize_cache)
+    return Engine(model, max_batch=max_batch, quantize_cache=quantize_cache)

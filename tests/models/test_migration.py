@@ -9,7 +9,7 @@ import moe_jax as mj
 from moe_jax.models.config import read_config
 from moe_jax.nn import Yarn
 from moe_jax.nn.rotary import Rotary
-from tests.models.helpers import copy_of, expected, forward, relative_error
+from tests.models.helpers import copy_of, expected, forward, loaded, relative_error
 
 YARN = {"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 16}
 
@@ -92,3 +92,10 @@ def test_routing_that_transformers_lacks_survives_another_save(tmp_path):
     mj.save(model, tmp_path / "saved")
     assert read_config(tmp_path / "saved/config.json").moes == model.config.moes
     assert model.config.moes[0].scoring == "softmax"
+
+
+def test_a_tied_model_of_version_1_keeps_its_float_table(tmp_path):
+    model = mj.load(copy_of("version_1", tmp_path, tie_word_embeddings=True))
+    tokens, _ = expected("deepseek_v3")
+    assert model.embedding is not None
+    assert (forward(model, tokens) == forward(loaded("version_1"), tokens)).all()

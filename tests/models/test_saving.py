@@ -238,3 +238,12 @@ def test_what_cannot_be_saved_whole_is_refused(tmp_path):
         with pytest.raises(ValueError, match=message):
             mj.save(model, tmp_path / "saved")
     assert not os.listdir(tmp_path)
+
+
+def test_a_tied_head_is_stored_once_where_transformers_cannot_read_it(tmp_path):
+    model = loaded("granitemoe", quantize="int8")
+    for _ in range(2):  # The second replaces the first.
+        assert "model.embed_tokens.weight" not in tensors_of(saved(model, tmp_path))
+    again = mj.load(tmp_path)
+    assert again.embedding is None
+    assert_same_weights(again, model)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moe_jax as mj
+from moe_jax.quant.quantizer import dequantize_columns
 from tests.ops.harness import DATA, FLOATS, as_float32, normal, weight
 
 KINDS = ["int8", "int4", "fp8"]
@@ -138,3 +139,15 @@ def test_pack_keeps_values_and_leading_axes(device_kind, kind, group_size):
     abstract = jax.eval_shape(lambda w: mj.pack(w, device_kind=device_kind), w)
     assert (abstract.shape, abstract.layout) == (w.shape, packed.layout)
     assert mj.pack(packed, device_kind=device_kind) is packed
+
+
+@pytest.mark.parametrize("device_kind", DEVICE_KINDS)
+@pytest.mark.parametrize(("kind", "group_size"), [("int8", None), ("int4", 32), ("fp8", 128)])
+@mj.tuning.override(mj.tuning.Entry("[NT]*", "*", "*", "pallas"))
+def test_columns_are_read_from_any_layout(device_kind, kind, group_size):
+    w = weight(0, 131, 133, kind=kind, group_size=group_size)
+    indices = np.array([[132, 0, 17], [-1, 64, 133]])
+    expected = np.asarray(mj.dequantize(w, jnp.float32)).T[indices % 133]
+    expected[1, [0, 2]] = 0
+    columns = jax.jit(dequantize_columns)(mj.pack(w, device_kind=device_kind), indices)
+    np.testing.assert_array_equal(columns, expected)

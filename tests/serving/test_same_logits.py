@@ -1,5 +1,7 @@
 """With the CPU kernels, a request's logits have the same bits whatever else the engine does."""
 
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import moe_jax as mj
 from moe_jax.cli.model_options import DEFAULT_MODEL
 from moe_jax.native import library, limits
 from moe_jax.serving import runner
+from moe_jax.serving.scheduler import Scheduler
 from tests.models.helpers import SAVED_TYPES, loaded
 
 # Whether XLA fuses a product with a sum is LLVM's choice.
@@ -47,7 +50,10 @@ def assert_neighbours_change_no_bit(model, page):
     library.limit_threads(limits.cpu_count())
     engine = mj.Engine(model, max_batch=3, page_size=page, num_pages=8)
     engine._loop._step_tokens = 2 * page
-    assert engine.generate(prompts, **options) == alone
+    preempt = Scheduler._preempt
+    with mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=preempt) as spy:
+        assert engine.generate(prompts, **options) == alone
+    assert spy.called
 
 
 @pytest.mark.parametrize(

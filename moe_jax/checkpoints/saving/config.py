@@ -59,14 +59,19 @@ def config_json(
     if schemes:
         tied = {TIED_HEAD_KEY: True} if config.tied_head and HEAD in schemes else {}
         values["quantization_config"] = quantization_config(schemes) | tied
-    obstacle = experts_obstacle(outlines, schemes)
-    if overrides := config.settings.section(OVERRIDES).values:
-        obstacle = f"would ignore this model's {' and '.join(overrides)}"
-    if obstacle:
+    if obstacle := transformers_obstacle(config, outlines, schemes):
         # transformers would only warn, and give wrong logits. This key names its weights' file,
         # and it stops at any value that is not such a name, quoting it.
         values["transformers_weights"] = f"none. Open it with moe-jax: transformers {obstacle}"
     return as_json(values)
+
+
+def transformers_obstacle(
+    config: Config, outlines: dict[str, Outline], schemes: dict[str, Scheme]
+) -> str | None:
+    if overrides := config.settings.section(OVERRIDES).values:
+        return f"would ignore this model's {' and '.join(overrides)}"
+    return experts_obstacle(outlines, schemes)
 
 
 def companion_files(config: Config) -> dict[str, bytes]:

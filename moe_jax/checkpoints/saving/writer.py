@@ -17,7 +17,12 @@ from tqdm.auto import tqdm
 from moe_jax.checkpoints.checkpoint import INDEX, SINGLE
 from moe_jax.checkpoints.loading import LoadPlan
 from moe_jax.checkpoints.saving.compressed import choose_schemes, stored
-from moe_jax.checkpoints.saving.config import as_json, companion_files, config_json
+from moe_jax.checkpoints.saving.config import (
+    as_json,
+    companion_files,
+    config_json,
+    transformers_obstacle,
+)
 from moe_jax.checkpoints.saving.earlier import earlier_files, weight_files
 from moe_jax.checkpoints.saving.folder import CONFIG, replacing_checkpoint
 from moe_jax.checkpoints.saving.tensors import Outline, outlines, tensors
@@ -123,9 +128,11 @@ def _write(
     overwrite: bool,
 ) -> int:
     planned = outlines((weight, weight.variable.get_value()) for weight in weights)
-    if needs_table := model.config.tied_head and HEAD in planned:  # See `TIED_HEAD_KEY`.
-        planned[TABLE] = Outline(planned[HEAD].shape, model.dtype.name)
     schemes, companions = choose_schemes(planned), companion_files(model.config)
+    is_for_transformers = not transformers_obstacle(model.config, planned, schemes)
+    # See `TIED_HEAD_KEY`.
+    if needs_table := is_for_transformers and model.config.tied_head and HEAD in planned:
+        planned[TABLE] = Outline(planned[HEAD].shape, model.dtype.name)
     files = companions | {CONFIG: config_json(model, planned, schemes, companions)}
 
     def find_earlier() -> set[str]:
