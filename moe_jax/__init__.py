@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from moe_jax.ops import (
     Dispatch,
     Routing,
+    attention,
     combine,
     dispatch,
     grouped_matmul,
@@ -45,6 +46,7 @@ __all__ = [
     "QArray",
     "Routing",
     "Update",
+    "attention",
     "combine",
     "compat",
     "dequantize",

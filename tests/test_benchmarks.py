@@ -12,7 +12,7 @@ from moe_jax.measure import timing, workloads
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 SCRIPTS = sorted(p for p in FOLDER.rglob("*.py") if '"__main__"' in p.read_text())
-EXTRAS = {"charts": "matplotlib", "pytorch_peer": "torch"}
+EXTRAS = {"charts": "matplotlib", "pytorch_peer": "torch", "pytorch_training": "torch"}
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import statistics
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import numpy as np
 import psutil
 
 import moe_jax as mj
-from moe_jax.measure.timing import seconds_of
+from moe_jax.measure.timing import peak_memory, seconds_of
 from moe_jax.models.memory import cache_bytes, weight_bytes
 from moe_jax.serving.inputs import Shape
 from moe_jax.serving.options import checked_options
@@ -62,17 +61,10 @@ def long_prompt(args: argparse.Namespace) -> None:
     jax.block_until_ready(jax.tree.leaves(model))
     prompt = np.random.default_rng(0).integers(model.config.vocab_size, size=args.length).tolist()
     num_pages, process = args.length // PAGE_SIZE + 1, psutil.Process()
-    loaded = peak = process.memory_info().rss
-    done = threading.Event()
-
-    def watch() -> None:
-        nonlocal peak
-        while not done.wait(0.005):
-            peak = max(peak, process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    mj.Engine(model, num_pages=num_pages).generate([prompt], max_tokens=4)
-    done.set()
+    loaded = process.memory_info().rss
+    peak = peak_memory(
+        lambda: mj.Engine(model, num_pages=num_pages).generate([prompt], max_tokens=4)
+    )
     cache, weights = cache_bytes(model, num_pages * PAGE_SIZE), weight_bytes(model)
     print(f"weights {weights / 1e6:.0f} MB, cache {cache / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB")
     print(f"beyond weights and cache: {(peak - weights - cache) / 1e6:.0f} MB, of which")

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import psutil
 
 K = TypeVar("K")
 Run = Callable[[], Any]
@@ -37,6 +39,20 @@ def seconds_of(run: Run) -> float:
     start = time.perf_counter()
     jax.block_until_ready(run())
     return time.perf_counter() - start
+
+
+def peak_memory(run: Run) -> int:
+    """The most resident bytes during a call, Python, JAX and compiling included."""
+    process, seen, done = psutil.Process(), [0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            seen.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    run()
+    done.set()
+    return max(seen)
 
 
 @functools.cache

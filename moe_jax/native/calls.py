@@ -11,7 +11,7 @@ from jax import ShapeDtypeStruct
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from moe_jax.quant import QArray, Weight, is_integer, to_layout
+from moe_jax.quant import Adapted, AnyWeight, QArray, Weight, base_of, is_integer, to_layout
 
 Tiles = Mapping[str, int]
 
@@ -23,10 +23,11 @@ _NARROW = 64  # So few columns, as a router's, are one task's. Threads share out
 _INTEGER_COLUMNS = {"decode": 512, "prefill": 128}
 _FP8_COLUMNS = {"decode": 256, "prefill": 256}
 _FLOAT_COLUMNS = {"decode": 1024, "prefill": 256}
+_ADAPTED_COLUMNS = 512
 _ATTENTION_ROWS = 96
 
 
-def phase(rows: int, w: Weight | None = None) -> str:
+def phase(rows: int, w: AnyWeight | None = None) -> str:
     """Is "decode" if so few rows meet each matrix of `w` that memory is the limit."""
     experts = 1 if w is None else math.prod(w.shape[:-2])
     return "decode" if rows < 8 * experts else "prefill"
@@ -46,7 +47,7 @@ def route(
     tiles: Tiles,
 ) -> tuple[Array, Array]:
     tokens, experts = logits.shape
-    return _call(
+    return call(
         "route",
         tuple(ShapeDtypeStruct((tokens, top_k), dtype) for dtype in (jnp.int32, jnp.float32)),
         logits,
@@ -82,7 +83,7 @@ def dispatch(
         rows = QArray(codes, scales, "int8", -1, group_size)
     row_leaves, structure = jax.tree.flatten(rows)
     counts = ShapeDtypeStruct((num_experts,), jnp.int32)
-    group_sizes, positions, *leaves = _call(
+    group_sizes, positions, *leaves = call(
         "dispatch",
         (counts, ShapeDtypeStruct(experts.shape, jnp.int32), *row_leaves),
         experts,
@@ -95,7 +96,7 @@ def dispatch(
 
 def combine(y: Array, positions: Array, weights: Array, *, tiles: Tiles) -> Array:
     out = ShapeDtypeStruct((len(positions), y.shape[1]), y.dtype)
-    return _call("combine", out, y, positions, weights)
+    return call("combine", out, y, positions, weights)
 
 
 def matmul(x: Array | QArray, w: Weight, **options: Any) -> Array:
@@ -111,14 +112,14 @@ def grouped_matmul(
     out_dtype: DTypeLike,
     tiles: Tiles,
 ) -> Array:
-    leaves, description = _describe(w, jax.tree.leaves(x)[0].dtype, activation_group)
-    return _call(
+    leaves, attributes = describe(activation_group, weights=(w, jax.tree.leaves(x)[0].dtype))
+    return call(
         "grouped_matmul",
         ShapeDtypeStruct((x.shape[0], w.shape[-1]), out_dtype),
         *leaves,
         group_sizes,
         *jax.tree.leaves(x),
-        weights=description,
+        **attributes,
         **_product_tiles(x.shape[0], w, tiles),
     )
 
@@ -127,26 +128,29 @@ def moe_ffn(
     x: Array,
     experts: Array,
     weights: Array,
-    gate: Weight,
-    up: Weight,
-    down: Weight,
+    gate: AnyWeight,
+    up: AnyWeight,
+    down: AnyWeight,
     *,
     activation_group: int | None,
     tiles: Tiles,
-) -> Array:
-    described = {
-        "gate": _describe(gate, x.dtype, activation_group),
-        "up": _describe(up, x.dtype, activation_group),
-        "down": _describe(down, jnp.float32, activation_group),
-    }
-    return _call(
+    keeps: bool = False,
+) -> Any:
+    leaves, attributes = describe(
+        activation_group, gate=(gate, x.dtype), up=(up, x.dtype), down=(down, jnp.float32)
+    )
+    out = ShapeDtypeStruct((len(x), down.shape[-1]), x.dtype)
+    kept_dtype = x.dtype if x.dtype == jnp.bfloat16 else jnp.float32
+    kept = ShapeDtypeStruct((*experts.shape, 2, gate.shape[-1]), kept_dtype)
+    return call(
         "moe_ffn",
-        ShapeDtypeStruct((len(x), down.shape[-1]), x.dtype),
-        *(leaf for leaves, _ in described.values() for leaf in leaves),
+        (out, kept) if keeps else out,
+        *leaves,
         x,
         experts,
         weights,
-        **{name: description for name, (_, description) in described.items()},
+        keeps=keeps,
+        **attributes,
         **_product_tiles(experts.size, gate, tiles),
         down_columns=_tile(tiles, "down_columns", _default_columns(experts.size, down)),
     )
@@ -156,13 +160,13 @@ def post_projection(
     attention: Array, w_uv: Weight, w_o: Weight, *, activation_group: int | None, tiles: Tiles
 ) -> Array:
     tokens, heads, _ = attention.shape
-    leaves, description = _describe(w_uv, attention.dtype, activation_group)
-    values = _call(
+    leaves, attributes = describe(activation_group, weights=(w_uv, attention.dtype))
+    values = call(
         "head_matmul",
         ShapeDtypeStruct((tokens, heads * w_uv.shape[-1]), attention.dtype),
         *leaves,
         attention,
-        weights=description,
+        **attributes,
         **_product_tiles(tokens * heads, w_uv, {}),
     )
     return matmul(
@@ -171,15 +175,15 @@ def post_projection(
 
 
 def rms_norm(x: Array, scale: Array, *, eps: float, out_dtype: DTypeLike, tiles: Tiles) -> Array:
-    return _call("rms_norm", ShapeDtypeStruct(x.shape, out_dtype), x, scale, eps=np.float32(eps))
+    return call("rms_norm", ShapeDtypeStruct(x.shape, out_dtype), x, scale, eps=np.float32(eps))
 
 
 def rotate(x: Array, turns: Array, *, interleaved: bool, tiles: Tiles) -> Array:
-    return _call("rotate", ShapeDtypeStruct(x.shape, x.dtype), x, turns, interleaved=interleaved)
+    return call("rotate", ShapeDtypeStruct(x.shape, x.dtype), x, turns, interleaved=interleaved)
 
 
 def draw(logits: Array, *settings: Array, tiles: Tiles) -> Array:
-    return _call("draw", ShapeDtypeStruct(logits.shape[:1], jnp.int32), logits, *settings)
+    return call("draw", ShapeDtypeStruct(logits.shape[:1], jnp.int32), logits, *settings)
 
 
 def write_cache(cache: Array, rows: Array, slots: Array, *, tiles: Tiles) -> Array:
@@ -190,7 +194,7 @@ def write_cache(cache: Array, rows: Array, slots: Array, *, tiles: Tiles) -> Arr
 
 def nsa_compress(x: Array, weight: Array, seq_lens: Array, *, stride: int, tiles: Tiles) -> Array:
     out = ShapeDtypeStruct((len(x) // stride, *x.shape[1:]), x.dtype)
-    return _call("compress", out, x, weight, seq_lens, stride=stride)
+    return call("compress", out, x, weight, seq_lens, stride=stride)
 
 
 def mla_attention(
@@ -246,7 +250,7 @@ def _attention(
 ) -> Any:
     q = key_parts[0][0]
     out = ShapeDtypeStruct((*q.shape[:2], values.shape[-1]), q.dtype)
-    return _call(
+    return call(
         name,
         (out, ShapeDtypeStruct(q.shape[:2], jnp.float32), *more_results),
         *((values.codes, values.scales) if isinstance(values, QArray) else (values,)),
@@ -260,10 +264,26 @@ def _attention(
     )
 
 
-def _describe(
+def describe(
+    activation_group: int | None, **weights: tuple[AnyWeight, DTypeLike]
+) -> tuple[list[Array], dict[str, Any]]:
+    """The operands and attributes that `take_weights` reads. Each comes with its input's dtype."""
+    operands: list[Array] = []
+    attributes: dict[str, Any] = {}
+    for name, (w, activations) in weights.items():
+        leaves, numbers = _describe_matrices(base_of(w), activations, activation_group)
+        operands += leaves
+        if isinstance(w, Adapted):
+            operands += [w.a, w.b]
+            attributes[f"{name}_scale"] = np.float32(w.scale)
+        rank = w.a.shape[-1] if isinstance(w, Adapted) else 0
+        attributes[name] = np.array([*numbers, rank], np.int64)
+    return operands, attributes
+
+
+def _describe_matrices(
     w: Weight, activations: DTypeLike, activation_group: int | None
-) -> tuple[list[Array], np.ndarray]:
-    """The operands of a weight, and the eight numbers that `Product` reads about it."""
+) -> tuple[list[Array], list[int]]:
     experts, inputs, outputs = (1, *w.shape)[-3:]
     if isinstance(w, QArray):
         # Plain weights are packed by the kernel, one panel at a time and only for experts in use.
@@ -274,31 +294,33 @@ def _describe(
         bits, is_packed, group_size = 8 * w.dtype.itemsize, False, None
     groups = (min(size or inputs, inputs) for size in (group_size, activation_group))
     description = [bits, is_packed, experts, inputs, outputs, *groups, activations == jnp.bfloat16]
-    return jax.tree.leaves(w), np.array(description, np.int64)
+    return jax.tree.leaves(w), description
 
 
 def _tile(tiles: Tiles, name: str, default: int) -> int:
     return min(tiles.get(name, default), _LARGEST_TILE)
 
 
-def _default_columns(rows: int, w: Weight) -> int:
+def _default_columns(rows: int, w: AnyWeight) -> int:
+    if isinstance(w, Adapted):  # Every task repeats the product with the adapter's first factor.
+        return max(_default_columns(rows, w.base), _ADAPTED_COLUMNS)
     floats = _FP8_COLUMNS if isinstance(w, QArray) else _FLOAT_COLUMNS
     return (_INTEGER_COLUMNS if is_integer(w) else floats)[phase(rows, w)]
 
 
-def _default_rows(rows: int, w: Weight) -> int:
+def _default_rows(rows: int, w: AnyWeight) -> int:
     is_narrow = w.shape[-1] <= _NARROW and len(w.shape) == 2
     return min(max(-(-rows // 2), 4), _ROWS_PER_TILE // 4) if is_narrow else _ROWS_PER_TILE
 
 
-def _product_tiles(rows: int, w: Weight, tiles: Tiles) -> dict[str, int]:
+def _product_tiles(rows: int, w: AnyWeight, tiles: Tiles) -> dict[str, int]:
     return {
         "rows": _tile(tiles, "rows", _default_rows(rows, w)),
         "columns": _tile(tiles, "columns", _default_columns(rows, w)),
     }
 
 
-def _call(name: str, results: Any, *operands: Array, **attributes: Any) -> Any:
+def call(name: str, results: Any, *operands: Array, **attributes: Any) -> Any:
     typed = {
         key: np.int64(value) if isinstance(value, int | np.integer) else value
         for key, value in attributes.items()

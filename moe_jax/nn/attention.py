@@ -1,6 +1,7 @@
 """Grouped-query attention."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal
 
@@ -13,11 +14,19 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax import ops
-from moe_jax.nn.basic import DEFAULT_INIT, Linear, RMSNorm, check_input, check_sizes
+from moe_jax.nn.basic import (
+    DEFAULT_INIT,
+    Linear,
+    RMSNorm,
+    check_input,
+    check_sizes,
+    unless_pallas,
+    use_implementation,
+)
 from moe_jax.nn.causal import causal_attention, per_token
 from moe_jax.nn.paging import PagedLayer, StepPlan, widened
 from moe_jax.nn.rotary import Rotary, Yarn
-from moe_jax.ops import checks
+from moe_jax.ops import Implementation, checks
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.quant.layouts.tpu import LANES
@@ -97,10 +106,12 @@ class Attention(PagedLayer[KeyValueCache]):
         rope_interleaved: rotate adjacent features together, instead of the two halves.
         dtype: of the computation, the result and the cache; by default `param_dtype`. Under
             float16 the computation is float32, so that nothing overflows on the way.
+        implementation: of the layer's ops.
     """
 
     q_norm: Any = None
     k_norm: Any = None
+    implementation: Implementation
 
     def __init__(
         self,
@@ -123,6 +134,7 @@ class Attention(PagedLayer[KeyValueCache]):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_INIT,
+        implementation: Implementation = None,
     ):
         check_sizes(hidden=hidden, num_heads=num_heads)
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
@@ -154,6 +166,7 @@ class Attention(PagedLayer[KeyValueCache]):
             dtypes = activation_dtype(self.dtype), param_dtype
             norms = (nnx.data(RMSNorm(count * head_dim, norm_eps, *dtypes)) for count in heads)
             self.q_norm, self.k_norm = norms
+        use_implementation(self, implementation)
 
     def __call__(
         self,
@@ -165,7 +178,9 @@ class Attention(PagedLayer[KeyValueCache]):
         """Attends over whole sequences, with no cache. Tokens see only their own segment."""
         check_input(x, self.hidden, ("B", "T"))
         q, k, v = self._project(x, per_token("positions", positions, jnp.arange(x.shape[1]), x))
-        attended = causal_attention(q, k, v, segment_ids, self.scale, self.window)
+        attended = causal_attention(
+            q, k, v, segment_ids, self.scale, self.window, self.implementation
+        )
         return self.out(attended).astype(self.dtype)
 
     def init_cache(
@@ -204,10 +219,19 @@ class Attention(PagedLayer[KeyValueCache]):
         """`step` with its bookkeeping done, as a model does it once for all layers."""
         q, k, v = self._project(x, plan.positions)
         rows = _CacheRows(self.num_kv_heads, self.head_dim, *cache.keys.shape[2:])
-        keys = ops.write_cache(cache.keys, rows.of_keys(k), plan.slots)
-        values = ops.write_cache(cache.values, rows.of_keys(v), plan.slots)
+        write = functools.partial(
+            ops.write_cache, implementation=unless_pallas(self.implementation)
+        )
+        keys = write(cache.keys, rows.of_keys(k), plan.slots)
+        values = write(cache.values, rows.of_keys(v), plan.slots)
         attended = ops.paged_attention(
-            rows.of_queries(q), keys, values, scale=self.scale, window=self.window, **plan.sequences
+            rows.of_queries(q),
+            keys,
+            values,
+            scale=self.scale,
+            window=self.window,
+            implementation=self.implementation,
+            **plan.sequences,
         )
         y = self.out(rows.own_heads(attended).reshape(len(x), -1))
         return y.astype(self.dtype), KeyValueCache(keys, values)
@@ -220,7 +244,8 @@ class Attention(PagedLayer[KeyValueCache]):
             q, k = _normalized(q, self.q_norm), _normalized(k, self.k_norm)
         if self.clip is not None:
             q, k, v = (heads.clip(-self.clip, self.clip) for heads in (q, k, v))
-        return self.rotary(q, positions), self.rotary(k, positions), v
+        q, k = (self.rotary(heads, positions, self.implementation) for heads in (q, k))
+        return q, k, v
 
 
 def _normalized(heads: Float[Array, "... N D"], norm: RMSNorm) -> Float[Array, "... N D"]:

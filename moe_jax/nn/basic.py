@@ -1,5 +1,7 @@
 """The small parts that every layer is made of."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +13,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe_jax import ops
+from moe_jax.ops.core.call import Implementation, check_implementation
 from moe_jax.ops.rowwise import rms_norm
-from moe_jax.quant import QArray
+from moe_jax.quant import Adapted, QArray, Weight
 
 DEFAULT_INIT: Initializer = jax.nn.initializers.lecun_normal()
 
@@ -36,12 +39,61 @@ def check_input(x: Array, hidden: int, leading: tuple[str, ...] | None = None) -
         raise ValueError(f"x must have a floating-point dtype, got {x.dtype}")
 
 
+def use_implementation(layer: nnx.Module, implementation: Implementation) -> None:
+    """Sets it in a layer and all its parts."""
+    check_implementation(implementation)
+    layer.implementation = implementation  # type: ignore[attr-defined]
+    for part in vars(layer).values():
+        if isinstance(part, nnx.Module):
+            use_implementation(part, implementation)
+
+
+def unless_pallas(implementation: Implementation) -> Implementation:
+    """For a layer's ops that have no Pallas kernels."""
+    return None if implementation == "pallas" else implementation
+
+
 def stacked_param(
-    count: int, shape: tuple[int, int], init: Callable[..., Array], dtype: DTypeLike, rngs: nnx.Rngs
+    count: int,
+    shape: tuple[int, int],
+    init: Initializer,
+    dtype: DTypeLike,
+    rngs: nnx.Rngs,
+    *,
+    transposed: bool = False,
+    sharding: jax.NamedSharding | None = None,
 ) -> nnx.Variable:
-    """`count` matrices, each initialized with the fan-in of one."""
-    keys = jax.random.split(rngs.params(), count)
-    return nnx.Param(jax.vmap(lambda key: init(key, shape, dtype))(keys))
+    """`count` matrices of this shape, each initialized by itself, and then perhaps transposed."""
+    boxes = []
+
+    def matrix(key: Array) -> Array:
+        boxes.append(made := init(key, shape, dtype))
+        values = getattr(made, "raw_value", made)
+        return values.T if transposed else values
+
+    stack = (
+        jax.vmap(matrix) if sharding is None else jax.jit(jax.vmap(matrix), out_shardings=sharding)
+    )
+    values, step = stack(jax.random.split(rngs.params(), count)), -1 if transposed else 1
+    first = None if sharding is None else sharding.spec[0]
+    return _param_like(boxes[0], values, lambda names: (first, *names[::step]))
+
+
+def column_param(inputs: int, init: Initializer, rngs: nnx.Rngs) -> nnx.Variable:
+    """A float32 matrix of one column, which no mesh axis could split."""
+    made = init(rngs.params(), (inputs, 1), jnp.float32)
+    return _param_like(made, getattr(made, "raw_value", made), lambda names: (names[0], None))
+
+
+def _param_like(made: Any, values: Array, rename: Callable[[Any], Any]) -> nnx.Variable:
+    """Keeps the annotations that `nnx.with_partitioning` has given a matrix."""
+    if not isinstance(made, nnx.VariableMetadata):
+        return nnx.Param(values)
+    metadata = dict(made.metadata)
+    for key in ("out_sharding", "sharding_names"):  # The second is an older Flax's.
+        if names := metadata.get(key):
+            metadata[key] = rename((*names, None)[:2])
+    return nnx.Param(dataclasses.replace(made, raw_value=values, metadata=metadata))
 
 
 def operand(weight: nnx.Variable, dtype: DTypeLike) -> Any:
@@ -66,10 +118,12 @@ class Adapter(nnx.Module):
         self.b = nnx.LoRAParam(b)
         self.scale = scale
 
-    def __call__(self, x: Array, product: Callable[..., Array] = ops.matmul) -> Array:
-        """What it adds to `product(x, matrix)`, in float32."""
-        narrow = product(x, operand(self.a, x.dtype))
-        return self.scale * product(narrow, operand(self.b, x.dtype), out_dtype=jnp.float32)
+
+def adapted(weight: Weight, adapter: Adapter | None) -> Any:
+    """What a product takes for both."""
+    if adapter is None:
+        return weight
+    return Adapted(weight, adapter.a[...], adapter.b[...], adapter.scale)
 
 
 class Linear(nnx.Module):
@@ -77,6 +131,7 @@ class Linear(nnx.Module):
 
     adapter: Adapter | None = None
     bias: nnx.Variable | None = None
+    implementation: Implementation = None
 
     def __init__(
         self, inputs: int, outputs: int, init: Initializer, param_dtype: DTypeLike, rngs: nnx.Rngs
@@ -87,14 +142,16 @@ class Linear(nnx.Module):
         self, x: Float[Array, "... I"], out_dtype: DTypeLike | None = None
     ) -> Float[Array, "... O"]:
         kernel = operand(self.kernel, x.dtype)
-        group = activation_group(kernel)
-        if self.adapter is None and self.bias is None:
-            return ops.matmul(x, kernel, activation_group=group, out_dtype=out_dtype)
-        y = ops.matmul(x, kernel, activation_group=group, out_dtype=jnp.float32)
-        if self.adapter is not None:
-            y += self.adapter(x)
-        if self.bias is not None:
-            y += self.bias[...].astype(jnp.float32)
+        product = functools.partial(
+            ops.matmul,
+            x,
+            adapted(kernel, self.adapter),
+            activation_group=activation_group(kernel),
+            implementation=self.implementation,
+        )
+        if self.bias is None:
+            return product(out_dtype=out_dtype)
+        y = product(out_dtype=jnp.float32) + self.bias[...].astype(jnp.float32)
         return y.astype(x.dtype if out_dtype is None else out_dtype)
 
 
@@ -102,6 +159,7 @@ class RMSNorm(nnx.Module):
     """Normalizes in float32 and rounds once, to `dtype`."""
 
     axes: tuple[str, ...] = ()
+    implementation: Implementation = None
 
     def __init__(self, size: int, eps: float, dtype: DTypeLike, param_dtype: DTypeLike):
         self.scale: nnx.Variable = nnx.Param(jnp.ones(size, param_dtype))
@@ -114,7 +172,10 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
         if not self.axes:
-            return rms_norm(x, self.scale[...], eps=self.eps, out_dtype=self.dtype)
+            how = unless_pallas(self.implementation)
+            return rms_norm(
+                x, self.scale[...], eps=self.eps, out_dtype=self.dtype, implementation=how
+            )
         x = x.astype(jnp.float32)
         mean = jax.lax.psum(jnp.sum(x * x, axis=-1, keepdims=True), self.axes) / self.whole_size
         x *= jax.lax.rsqrt(mean + self.eps)

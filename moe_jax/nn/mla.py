@@ -1,6 +1,7 @@
 """Multi-head latent attention (DeepSeek-V2, arXiv 2405.04434)."""
 
 import dataclasses
+import functools
 from typing import Literal
 
 import jax
@@ -20,10 +21,13 @@ from moe_jax.nn.basic import (
     check_sizes,
     operand,
     stacked_param,
+    unless_pallas,
+    use_implementation,
 )
 from moe_jax.nn.causal import causal_attention, per_token
 from moe_jax.nn.paging import PagedLayer, StepPlan
 from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops import Implementation
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.quant import QArray, to_layout
@@ -65,9 +69,11 @@ class MLA(PagedLayer[LatentCache]):
         fuse_query: without `q_rank`, project the query and the latent in one product.
         dtype: of the computation, the result and the cache; by default `param_dtype`. Under
             float16 the computation is float32, so that nothing overflows on the way.
+        implementation: of the layer's ops.
     """
 
     q: Linear | None = None
+    implementation: Implementation
 
     def __init__(
         self,
@@ -88,6 +94,7 @@ class MLA(PagedLayer[LatentCache]):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_INIT,
+        implementation: Implementation = None,
     ):
         check_sizes(hidden=hidden, num_heads=num_heads, kv_rank=kv_rank)
         check_sizes(nope_dim=nope_dim, rope_dim=rope_dim, v_dim=v_dim)
@@ -111,16 +118,13 @@ class MLA(PagedLayer[LatentCache]):
         self.q_norm = RMSNorm(q_rank, _LATENT_EPS, activations, param_dtype) if q_rank else None
         self.q_up = Linear(q_rank, q_width, kernel_init, param_dtype, rngs) if q_rank else None
         self.kv_norm = RMSNorm(kv_rank, _LATENT_EPS, activations, param_dtype)
-
-        def transposed_init(key: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
-            return kernel_init(key, shape[::-1], dtype).T
-
         # Stored as decoding reads it, from a query's features to the latent.
         self.w_uk = stacked_param(
-            num_heads, (nope_dim, kv_rank), transposed_init, param_dtype, rngs
+            num_heads, (kv_rank, nope_dim), kernel_init, param_dtype, rngs, transposed=True
         )
         self.w_uv = stacked_param(num_heads, (kv_rank, v_dim), kernel_init, param_dtype, rngs)
         self.out = Linear(num_heads * v_dim, hidden, kernel_init, param_dtype, rngs)
+        use_implementation(self, implementation)
 
     def __call__(
         self,
@@ -136,11 +140,12 @@ class MLA(PagedLayer[LatentCache]):
         check_input(x, self.hidden, ("B", "T"))
         positions = per_token("positions", positions, jnp.arange(x.shape[1]), x)
         q_nope, q_rope, latent, k_rope = self._project(x, positions)
-        k_nope = jnp.einsum("btl,ndl->btnd", latent, operand(self.w_uk, latent.dtype))
-        v = jnp.einsum("btl,nlv->btnv", latent, operand(self.w_uv, latent.dtype))
+        w_uk, w_uv = (operand(w, latent.dtype) for w in (self.w_uk, self.w_uv))
+        k_nope, v = (self._expand(latent, w) for w in (w_uk.mT, w_uv))
         q = jnp.concatenate([q_nope, q_rope], axis=-1)
-        k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, q_rope.shape)], axis=-1)
-        return self.out(causal_attention(q, k, v, segment_ids, self.scale)).astype(self.dtype)
+        k = jnp.concatenate([k_nope, k_rope + jnp.zeros_like(q_rope)], axis=-1)
+        attended = causal_attention(q, k, v, segment_ids, self.scale, None, self.implementation)
+        return self.out(attended).astype(self.dtype)
 
     def init_cache(
         self,
@@ -184,23 +189,41 @@ class MLA(PagedLayer[LatentCache]):
         q_nope, q_rope, latent, k_rope = self._project(x, plan.positions)
         if padding := cache.rope.shape[-1] - self.rotary.width:
             q_rope, k_rope = (jnp.pad(a, [(0, 0), (0, 0), (0, padding)]) for a in (q_rope, k_rope))
-        cache = LatentCache(
-            ops.write_cache(cache.latent, latent, plan.slots),
-            ops.write_cache(cache.rope, k_rope[:, 0], plan.slots),
+        how = self.implementation
+        write = functools.partial(
+            ops.write_cache, slots=plan.slots, implementation=unless_pallas(how)
         )
-        q_latent = _per_head_product(q_nope, operand(self.w_uk, q_nope.dtype))
+        cache = LatentCache(write(cache.latent, latent), write(cache.rope, k_rope[:, 0]))
+        q_latent = _per_head_product(q_nope, operand(self.w_uk, q_nope.dtype), how)
         attended = ops.mla_attention(
-            q_latent, q_rope, cache.latent, cache.rope, scale=self.scale, **plan.sequences
+            q_latent,
+            q_rope,
+            cache.latent,
+            cache.rope,
+            scale=self.scale,
+            implementation=how,
+            **plan.sequences,
         )
         return self._output(attended).astype(self.dtype), cache
 
+    def _expand(
+        self, latent: Float[Array, "B T L"], w: Float[Array, "N L D"]
+    ) -> Float[Array, "B T N D"]:
+        if any((split := jax.typeof(w).sharding).spec):  # Such an axis cannot join another.
+            w = jax.reshard(w, split.update(spec=jax.P()))
+        side_by_side = w.swapaxes(0, 1).reshape(self.kv_rank, -1)
+        y = ops.matmul(latent, side_by_side, implementation=self.implementation)
+        return y.reshape(*y.shape[:2], len(w), -1)
+
     def _output(self, attended: Float[Array, "T N L"]) -> Float[Array, "T H"]:
-        w_uv = operand(self.w_uv, attended.dtype)
+        w_uv, how = operand(self.w_uv, attended.dtype), self.implementation
         # post_projection hides the values from an adapter, and rounds them to w_uv's dtype.
         if self.out.adapter is not None or w_uv.dtype == jnp.float16:
-            return self.out(_per_head_product(attended, w_uv).reshape(len(attended), -1))
+            return self.out(_per_head_product(attended, w_uv, how).reshape(len(attended), -1))
         w_o = operand(self.out.kernel, attended.dtype)
-        return ops.post_projection(attended, w_uv, w_o, activation_group=activation_group(w_o))
+        return ops.post_projection(
+            attended, w_uv, w_o, activation_group=activation_group(w_o), implementation=how
+        )
 
     def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array, Array]:
         """Each head's query without and with rotation, the latent, and the one rotary key."""
@@ -210,8 +233,11 @@ class MLA(PagedLayer[LatentCache]):
         q, latent, k_rope = jnp.split(projected, [rope_start - self.kv_rank, rope_start], axis=-1)
         q = self._queries(x, q).reshape(*x.shape[:-1], self.num_heads, -1)
         q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
-        k_rope = self.rotary(k_rope[..., None, :], positions)
-        return q_nope, self.rotary(q_rope, positions), self.kv_norm(latent), k_rope
+        rotate = functools.partial(
+            self.rotary, positions=positions, implementation=self.implementation
+        )
+        k_rope = rotate(k_rope[..., None, :])
+        return q_nope, rotate(q_rope), self.kv_norm(latent), k_rope
 
     def _queries(self, x: Array, projected: Array) -> Array:
         if self.q_norm is None or self.q_up is None:
@@ -219,11 +245,14 @@ class MLA(PagedLayer[LatentCache]):
         return self.q_up(self.q_norm(projected))
 
 
-def _per_head_product(x: Float[Array, "T N I"], w: Float[Array, "N I O"]) -> Float[Array, "T N O"]:
+def _per_head_product(
+    x: Float[Array, "T N I"], w: Float[Array, "N I O"], implementation: Implementation
+) -> Float[Array, "T N O"]:
     def as_groups(x: Array, w: Array) -> Array:
         # XLA:CPU would convert all of a 16-bit w to float32 in every step.
         tokens, heads, width = x.shape
-        y = ops.grouped_matmul(x.swapaxes(0, 1).reshape(-1, width), w, jnp.full(heads, tokens))
+        rows, how = x.swapaxes(0, 1).reshape(-1, width), unless_pallas(implementation)
+        y = ops.grouped_matmul(rows, w, jnp.full(heads, tokens), implementation=how)
         return y.reshape(heads, tokens, -1).swapaxes(0, 1)
 
     def batched(x: Array, w: Array) -> Array:

@@ -21,15 +21,20 @@ from moe_jax.nn.basic import (
     Adapter,
     Frozen,
     activation_group,
+    adapted,
     check_input,
     check_sizes,
+    column_param,
     operand,
     stacked_param,
+    unless_pallas,
+    use_implementation,
 )
-from moe_jax.ops import Routing, checks
+from moe_jax.ops import Implementation, Routing, checks
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.parallel.exchange import Exchange, Experts
-from moe_jax.quant import Weight, is_integer
+from moe_jax.parallel.expert_parallel import AllToAll
+from moe_jax.parallel.meshes import AnyMesh
 
 
 class Router(nnx.Module):
@@ -42,6 +47,8 @@ class Router(nnx.Module):
     With `use_bias`, the variable `bias` steers the choice but not the weights; it starts at zero
     and is not an `nnx.Param`. `update_bias` trains it.
     """
+
+    implementation: Implementation
 
     def __init__(
         self,
@@ -59,6 +66,7 @@ class Router(nnx.Module):
         use_bias: bool = True,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_INIT,
+        implementation: Implementation = None,
     ):
         check_sizes(hidden=hidden, num_experts=num_experts)
         self.hidden = hidden
@@ -66,6 +74,7 @@ class Router(nnx.Module):
         _check_rule(self.rule, num_experts)
         self.kernel = nnx.Param(kernel_init(rngs.params(), (hidden, num_experts), param_dtype))
         self.bias = Frozen(jnp.zeros(num_experts, jnp.float32)) if use_bias else None
+        use_implementation(self, implementation)
 
     def __call__(self, x: Float[Array, "... H"]) -> Routing:
         """The result keeps x's leading axes, and has every expert's score for balance losses.
@@ -73,10 +82,11 @@ class Router(nnx.Module):
         A token's weights are NaN if any of its logits is not finite, or any bias is NaN.
         """
         check_input(x, self.hidden)
-        rows = x.reshape(-1, self.hidden).astype(jnp.float32)
-        logits = ops.matmul(rows, self.kernel[...].astype(jnp.float32))
+        logits = _float32_product(x.reshape(-1, self.hidden), self.kernel, self.implementation)
         bias = None if self.bias is None else self.bias[...]
-        routing = ops.route(logits, bias=bias, **vars(self.rule))
+        routing = ops.route(
+            logits, bias=bias, implementation=self.implementation, **vars(self.rule)
+        )
         # `route` passes over such an expert, which would hide a damaged weight for good.
         is_damaged = ~jnp.isfinite(logits) | (False if bias is None else jnp.isnan(bias))
         weights = jnp.where(is_damaged.any(axis=-1, keepdims=True), jnp.nan, routing.weights)
@@ -136,12 +146,15 @@ class MoE(nnx.Module):
         num_shared: shared experts, held as one MLP that many times as wide.
         shared_width: that MLP's width, if it is another.
         gated_shared: multiply its result by a learned sigmoid gate, one for each token.
+        mesh: splits the experts over its axis "expert", and sends each token to their devices.
         exchange: private. How tokens reach experts that are on other devices.
         dtype: of the computation and the result; by default `param_dtype`. The router stays
             float32. Under float16 all the computation does, so that nothing overflows on the way.
+        implementation: of the layer's ops.
         **router_options: keywords of `Router`.
     """
 
+    implementation: Implementation
     exchange: nnx.Variable | None = None
     shared_gate: nnx.Variable | None = None
     gate_adapter: Adapter | None = None
@@ -159,10 +172,12 @@ class MoE(nnx.Module):
         num_shared: int = 0,
         shared_width: int = 0,
         gated_shared: bool = False,
+        mesh: AnyMesh | None = None,
         exchange: Exchange | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_INIT,
+        implementation: Implementation = None,
         **router_options: Any,
     ):
         check_sizes(width=width)
@@ -171,21 +186,26 @@ class MoE(nnx.Module):
         shared_width = shared_width or num_shared * width
         if gated_shared and not shared_width:
             raise ValueError("gated_shared needs shared experts: give num_shared or shared_width")
+        sharding = None
+        if mesh is not None:
+            exchange = AllToAll.evenly(num_experts, mesh)
+            sharding = jax.NamedSharding(mesh, jax.P(exchange.axes))
         if exchange is not None:
             self.exchange = nnx.data(Frozen(exchange))
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
         self.router = Router(
             hidden, num_experts, top_k, rngs=rngs, kernel_init=kernel_init, **router_options
         )
-        self.gate = stacked_param(num_experts, (hidden, width), kernel_init, param_dtype, rngs)
-        self.up = stacked_param(num_experts, (hidden, width), kernel_init, param_dtype, rngs)
-        self.down = stacked_param(num_experts, (width, hidden), kernel_init, param_dtype, rngs)
+        self.gate, self.up, self.down = (
+            stacked_param(num_experts, shape, kernel_init, param_dtype, rngs, sharding=sharding)
+            for shape in ((hidden, width), (hidden, width), (width, hidden))
+        )
         self.shared = (
             MLP(hidden, shared_width, kernel_init, param_dtype, rngs) if shared_width else None
         )
         if gated_shared:
-            gate = kernel_init(rngs.params(), (hidden, 1), jnp.float32)
-            self.shared_gate = nnx.data(nnx.Param(gate))
+            self.shared_gate = nnx.data(column_param(hidden, kernel_init, rngs))
+        use_implementation(self, implementation)
 
     @overload
     def __call__(
@@ -248,45 +268,19 @@ class MoE(nnx.Module):
         y = self.shared(rows)
         if self.shared_gate is None:
             return y
-        logit = ops.matmul(rows.astype(jnp.float32), self.shared_gate[...].astype(jnp.float32))
+        logit = _float32_product(rows, self.shared_gate, self.implementation)
         return (jax.nn.sigmoid(logit) * y).astype(y.dtype)
 
     def _experts(self, dtype: DTypeLike) -> Experts:
-        gate, up, down = (operand(w, dtype) for w in (self.gate, self.up, self.down))
-        plain = (gate, up, down, activation_group(gate), None)
+        stacks = [operand(w, dtype) for w in (self.gate, self.up, self.down)]
         adapters = (self.gate_adapter, self.up_adapter, self.down_adapter)
-        return _AdaptedExperts(*plain, adapters) if any(adapters) else Experts(*plain)
+        gate, up, down = map(adapted, stacks, adapters)
+        return Experts(gate, up, down, activation_group(stacks[0]), self.implementation)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _AdaptedExperts(Experts):
-    """Adapters act before the activation, so this takes `moe_ffn`'s steps one at a time."""
-
-    adapters: tuple[Adapter | None, ...]
-
-    def __call__(self, x: Array, routing: Routing) -> Array:
-        # Like moe_ffn's, the backward pass recomputes the rows, which are top_k times the tokens.
-        return jax.checkpoint(lambda *inputs: self._steps(*inputs))(x, routing)
-
-    def _steps(self, rows: Array, routing: Routing) -> Array:
-        moved, group = (
-            ops.dispatch(rows, routing.experts, self.gate.shape[0]),
-            self.activation_group,
-        )
-        product = functools.partial(ops.grouped_matmul, group_sizes=moved.group_sizes)
-
-        def project(x: Any, weight: Weight, adapter: Adapter | None) -> Array:
-            narrow = x.astype(rows.dtype)
-            source = x if is_integer(weight) else narrow  # Quantizing is rounding enough.
-            y = product(source, weight, activation_group=group, out_dtype=jnp.float32)
-            return y if adapter is None else y + adapter(narrow, product)
-
-        gate_adapter, up_adapter, down_adapter = self.adapters
-        h = jax.nn.silu(project(moved.rows, self.gate, gate_adapter))
-        h *= project(moved.rows, self.up, up_adapter)
-        y = project(h, self.down, down_adapter)
-        return ops.combine(y, moved, routing.weights).astype(rows.dtype)
+def _float32_product(x: Array, kernel: nnx.Variable, implementation: Implementation) -> Array:
+    wide = (each.astype(jnp.float32) for each in (x, kernel[...]))
+    return ops.matmul(*wide, implementation=unless_pallas(implementation))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from moe_jax.nn.basic import unless_pallas
+from moe_jax.ops import Implementation
 from moe_jax.ops.rowwise import rotate
 
 
@@ -91,10 +93,14 @@ class Rotary:
         return frequencies.astype(np.float32)
 
     def __call__(
-        self, x: Float[Array, "*T N R"], positions: Int[Array, "*T"]
+        self,
+        x: Float[Array, "*T N R"],
+        positions: Int[Array, "*T"],
+        implementation: Implementation = None,
     ) -> Float[Array, "*T N R"]:
         angles = positions[..., None].astype(jnp.float32) * self.frequencies()
         amplitude = self.yarn.amplitude if self.yarn else 1.0
         turns = amplitude * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-2)
         # As one array behind a barrier, they are computed once, not for every head and layer.
-        return rotate(x, jax.lax.optimization_barrier(turns), interleaved=self.interleaved)
+        turns, how = jax.lax.optimization_barrier(turns), unless_pallas(implementation)
+        return rotate(x, turns, interleaved=self.interleaved, implementation=how)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from moe_jax.quant import QArray, Weight, effective_group
+from moe_jax.quant import Adapted, QArray, effective_group
 
 _FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 _INT32 = np.iinfo(np.int32)
@@ -47,7 +47,9 @@ def integers(name: str, x: Any) -> Array:
     return array(name, x if x.dtype == jnp.int32 else x.astype(jnp.int32))
 
 
-def weight(name: str, w: Any) -> Weight:
+def weight(name: str, w: Any) -> Any:
+    if isinstance(w, Adapted):  # Only the layers make these.
+        return w
     if not isinstance(w, QArray):
         return floats(name, w)
     if w.axis != -2:

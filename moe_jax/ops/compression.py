@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax import reference
 from moe_jax.ops import checks, xla
-from moe_jax.ops.attention import write_cache
+from moe_jax.ops.cached_attention import write_cache
 from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.call import Implementation, Op
 from moe_jax.ops.indexing import on_any_sharding

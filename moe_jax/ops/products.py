@@ -12,8 +12,14 @@ from moe_jax import reference
 from moe_jax.ops import checks, xla
 from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.call import Implementation, Op
+from moe_jax.ops.product_gradients import (
+    MOE_FFN_KEEPING,
+    moe_ffn_pull_back,
+    post_projection_pull_back,
+    product_pull_back,
+)
 from moe_jax.ops.routing import Routing
-from moe_jax.quant import QArray, Weight, dequantize, is_integer
+from moe_jax.quant import QArray, Weight, base_of, dequantize, is_integer
 
 _MAX_EXACT_TERMS = 131_071  # One more product of -128 and -128 would overflow int32.
 
@@ -174,7 +180,7 @@ def _product_arguments(
 
 def _activation_group(group: int | None, **weights: Any) -> int | None:
     group = checks.optional_positive("activation_group", group)
-    integer_weights = {name: w for name, w in weights.items() if is_integer(w)}
+    integer_weights = {name: base_of(w) for name, w in weights.items() if is_integer(base_of(w))}
     for name, w in integer_weights.items():
         terms = min(filter(None, (w.shape[-2], w.group_size, group)))
         if terms > _MAX_EXACT_TERMS:
@@ -193,15 +199,47 @@ def _last_product_result(x: Any, *operands: Any, **options: Any) -> Any:
     return _product_result(x, operands[-1], out_dtype=x.dtype)
 
 
-_MATMUL = Op("matmul", _product_result, reference.matmul, xla.matmul, row_operands=1)
-_GROUPED_MATMUL = Op(
-    "grouped_matmul", _product_result, reference.grouped_matmul, xla.grouped_matmul
+def _matmul_pull_back(run: Any, operands: Any, y: Any, dy: Any, **_: Any) -> Any:
+    return product_pull_back(_MATMUL if len(operands) == 2 else _GROUPED_MATMUL, run, operands, dy)
+
+
+def _post_pull_back(
+    run: Any, operands: Any, y: Any, dy: Any, *, activation_group: int | None, **_: Any
+) -> Any:
+    return post_projection_pull_back(_MATMUL, run, operands, dy, activation_group)
+
+
+_MATMUL = Op(
+    "matmul",
+    _product_result,
+    reference.matmul,
+    xla.matmul,
+    pull_back=_matmul_pull_back,
+    row_operands=1,
+    axes="T I, I O -> T O",
 )
-_MOE_FFN = Op("moe_ffn", _last_product_result, reference.moe_ffn, xla.moe_ffn, row_operands=3)
+_GROUPED_MATMUL = Op(
+    "grouped_matmul",
+    _product_result,
+    reference.grouped_matmul,
+    xla.grouped_matmul,
+    pull_back=_matmul_pull_back,
+)
+_MOE_FFN = Op(
+    "moe_ffn",
+    _last_product_result,
+    reference.moe_ffn,
+    xla.moe_ffn,
+    pull_back=moe_ffn_pull_back,
+    keeping=MOE_FFN_KEEPING,
+    row_operands=3,
+    axes="T, T, T, E _ F, E _ F, E F _ -> T",
+)
 _POST_PROJECTION = Op(
     "post_projection",
     _last_product_result,
     reference.post_projection,
     xla.post_projection,
+    pull_back=_post_pull_back,
     row_operands=1,
 )

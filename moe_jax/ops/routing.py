@@ -134,7 +134,15 @@ def _ids_and_weights(logits: Any, bias: Any, **options: Any) -> Any:
     return ids, jax.ShapeDtypeStruct(ids.shape, jnp.float32)
 
 
-_ROUTE = Op("route", _ids_and_weights, reference.route, xla.route, xla.route_backward, 1)
+_ROUTE = Op(
+    "route",
+    _ids_and_weights,
+    reference.route,
+    xla.route,
+    xla.route_backward,
+    row_operands=1,
+    axes="T, _ -> T, T",
+)
 _CHOOSE_EXPERTS = Op(
     "choose_experts", _ids, reference.choose_experts, xla.choose_experts, row_operands=1
 )

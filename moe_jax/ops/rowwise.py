@@ -50,7 +50,7 @@ def _rows(x: Array, row_axes: int) -> Array:
     return x.reshape(math.prod(x.shape[:-row_axes]), *x.shape[-row_axes:])
 
 
-def _op(plain: Callable[..., Array], row_operands: int) -> Op:
+def _op(plain: Callable[..., Array], row_operands: int, axes: str) -> Op:
     """XLA fuses the plain version well."""
 
     def results(x: Any, *_: Any, out_dtype: DTypeLike | None = None, **options: Any) -> Any:
@@ -59,7 +59,8 @@ def _op(plain: Callable[..., Array], row_operands: int) -> Op:
     def xla(*operands: Array, target: Any, **options: Any) -> Array:
         return plain(*operands, **options)
 
-    return Op(plain.__name__, results, plain, xla, row_operands=row_operands)
+    return Op(plain.__name__, results, plain, xla, row_operands=row_operands, axes=axes)
 
 
-_RMS_NORM, _ROTATE = _op(reference.rms_norm, 1), _op(reference.rotate, 2)
+_RMS_NORM = _op(reference.rms_norm, 1, "T, _ -> T")
+_ROTATE = _op(reference.rotate, 2, "T N, T -> T N")

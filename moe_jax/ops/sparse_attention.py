@@ -9,7 +9,12 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax import reference
 from moe_jax.ops import checks, xla
-from moe_jax.ops.attention import attention_results, grouped_operands, lse_without_keys, paging
+from moe_jax.ops.cached_attention import (
+    attention_results,
+    grouped_operands,
+    lse_without_keys,
+    paging,
+)
 from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.call import Implementation, Op
 from moe_jax.ops.indexing import on_any_sharding

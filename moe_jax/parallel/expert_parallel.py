@@ -79,6 +79,17 @@ class AllToAll:
     axes: Axes = dataclasses.field(metadata=STATIC)
     quantize: Literal["int8"] | None = dataclasses.field(default=None, metadata=STATIC)
 
+    @classmethod
+    def evenly(cls, num_experts: int, mesh: AnyMesh) -> "AllToAll":
+        """With consecutive experts on each device of the axis "expert"."""
+        axes = checked_axes(mesh, "expert")
+        count = checks.positive("num_experts", num_experts)
+        if count % (devices := size_of(mesh, axes)):
+            raise ValueError(
+                f'{count} experts do not divide among the {devices} devices of "expert"'
+            )
+        return cls(Placement.even(count, devices), mesh, axes)
+
     def __call__(self, x: Array, routing: Routing, experts: Experts) -> Array:
         return _across_mesh(tuning.snapshot(), self, (x, routing.experts, routing.weights), experts)
 

@@ -10,17 +10,28 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.quant import QArray, Weight, dequantize, is_integer, quantize
+from moe_jax.quant import (
+    Adapted,
+    AnyWeight,
+    QArray,
+    Weight,
+    dequantize,
+    is_integer,
+    quantize,
+)
 
 
 def matmul(
     x: Float[Array, "M I"] | QArray,
-    w: Weight,
+    w: AnyWeight,
     *,
     activation_group: int | None,
     out_dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "M O"]:
-    if not isinstance(w, QArray) or not is_integer(w):
+    if isinstance(w, Adapted):
+        product = functools.partial(matmul, activation_group=activation_group)
+        y = product(x, w.base) + w.scale * product(product(x, w.a), w.b)
+    elif not isinstance(w, QArray) or not is_integer(w):
         y = jnp.matmul(_values(x), _values(w), precision="highest")
     elif isinstance(x, QArray):
         y = _integer_product(x, w)
@@ -47,7 +58,7 @@ def grouped_matmul(
         y = matmul(rows, expert[1], activation_group=activation_group)
         return jnp.where(is_own, y, total), None
 
-    zeros = jnp.zeros((num_rows, w.shape[-1]), jnp.float32)
+    zeros = jnp.zeros_like(ends, jnp.float32, (num_rows, w.shape[-1]))
     return lax.scan(add_expert, zeros, (jnp.arange(w.shape[0]), w))[0].astype(out_dtype)
 
 
@@ -55,9 +66,9 @@ def moe_ffn(
     x: Float[Array, "T H"],
     experts: Int[Array, "T K"],
     weights: Float[Array, "T K"],
-    gate: Weight,
-    up: Weight,
-    down: Weight,
+    gate: AnyWeight,
+    up: AnyWeight,
+    down: AnyWeight,
     *,
     activation_group: int | None,
 ) -> Float[Array, "T H"]:
@@ -69,8 +80,10 @@ def moe_ffn(
         is_chosen = (experts == index).any(-1, keepdims=True)
         weight = jnp.where(experts == index, weights, 0).sum(-1, keepdims=True)
         rows = jnp.where(is_chosen, x32, 0)
-        y = product(jax.nn.silu(product(rows, gate)) * product(rows, up), down)
-        return total + weight * jnp.where(is_chosen, y, 0), None
+        h = jax.nn.silu(product(rows, gate)) * product(rows, up)
+        unrounded = jax.tree.map(_values, down, is_leaf=lambda w: isinstance(w, QArray))
+        y, exact = (jnp.where(is_chosen, product(h, w), 0) for w in (down, unrounded))
+        return total + _weighted(weight, y, exact), None
 
     stacked = (jnp.arange(gate.shape[0]), gate, up, down)
     return lax.scan(add_expert, jnp.zeros_like(x32), stacked)[0].astype(x.dtype)
@@ -85,6 +98,18 @@ def post_projection(
     values = jax.vmap(product, in_axes=(1, 0), out_axes=1)(attention, w_uv)
     # Without the barrier XLA may skip the rounding of the values.
     return product(lax.optimization_barrier(values).reshape(len(values), -1), w_o)
+
+
+@jax.custom_jvp
+def _weighted(weight: Array, y: Array, exact: Array) -> Array:
+    """Like every gradient, the weight's passes straight through the quantization of h."""
+    return weight * y
+
+
+@_weighted.defjvp
+def _weighted_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    weight, _, exact = primals
+    return _weighted(*primals), tangents[0] * exact + weight * tangents[1]
 
 
 def _values(x: Array | QArray) -> Array:
@@ -110,7 +135,7 @@ def _integer_product(x: QArray, w: QArray) -> Array:
         row_scales = x_scales[:, start // (x.group_size or length), None]
         return total + exact * row_scales * w_scales[start // (w.group_size or length)]
 
-    zeros = jnp.zeros((x.shape[0], w.shape[1]), jnp.float32)
+    zeros = jnp.zeros_like(x_scales, jnp.float32, (x.shape[0], w.shape[1]))
     return lax.fori_loop(0, len(w_codes) // run, add_run, zeros)
 
 

@@ -12,7 +12,6 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
-from moe_jax.nn.causal import causal_attention
 from moe_jax.nn.rotary import Rotary
 from tests.nn.helpers import normal, numpy_init
 
@@ -39,13 +38,6 @@ def test_rotary_pairing(interleaved, sine_at):
     wanted[[0, sine_at]] = np.cos(1), np.sin(1)
     turned = jax.jit(Rotary(4, 1e4, interleaved))(np.eye(1, 4)[None], np.ones(1, int))
     chex.assert_trees_all_close(turned[0, 0], wanted, atol=1e-6)
-
-
-def test_query_blocks_join_up():
-    """With zero queries each token gets the running mean, across several blocks and a remainder."""
-    values = np.arange(600, dtype=np.float32).reshape(1, -1, 1, 1)
-    means = jax.jit(causal_attention)(0 * values, values, values, None, 1.0)
-    chex.assert_trees_all_close(means, values[..., 0] / 2, rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["MLA", "Attention"])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
+from moe_jax.quant import Adapted
 from tests.ops.harness import as_int8, normal, paged, random_routing, weight
 
 
@@ -70,6 +71,24 @@ def _frozen_moe_ffn():
         return mj.moe_ffn(x, mj.Routing(routing.experts, weights), gate, up, down, **how)
 
     return Example(op, (normal(3, 6, 128), routing.weights))
+
+
+def _adapted_moe_ffn():
+    routing = random_routing(0, 6, 2, 3)
+    frozen = [weight(i, 3, 32, 32, kind=kind) for i, kind in enumerate(["int8", "fp8", "fp8"])]
+
+    def op(x, weights, *factors, **how):
+        ws = (Adapted(w, *factors[2 * i : 2 * i + 2], 0.5) for i, w in enumerate(frozen))
+        return mj.moe_ffn(x, mj.Routing(routing.experts, weights), *ws, **how)
+
+    factors = (weight(i, 3, *((4, 32) if i % 2 else (32, 4))) for i in range(6))
+    return Example(op, (normal(3, 6, 32), routing.weights, *factors))
+
+
+def _attention():
+    options = {"scale": 0.3, "segment_ids": np.arange(14).reshape(2, 7) // 5, "window": 4}
+    floats = normal(0, 2, 7, 4, 8), normal(1, 2, 7, 2, 8), normal(2, 2, 7, 2, 6)
+    return Example(lambda *xs, **how: mj.attention(*xs, **options, **how), floats)
 
 
 def _post_projection():
@@ -159,6 +178,8 @@ _MAKERS = [
     _grouped_matmul,
     _moe_ffn,
     _frozen_moe_ffn,
+    _adapted_moe_ffn,
+    _attention,
     _post_projection,
     _write_cache,
     _mla_attention,

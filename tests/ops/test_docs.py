@@ -7,7 +7,15 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "name", ["quant.quantizer", "ops.routing", "ops.permute", "ops.core.explain", "ops.compression"]
+    "name",
+    [
+        "quant.quantizer",
+        "ops.routing",
+        "ops.permute",
+        "ops.core.explain",
+        "ops.compression",
+        "ops.sequence_attention",
+    ],
 )
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"moe_jax.{name}"))

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from tests.ops.calls import each_op
-from tests.ops.harness import as_float32, assert_close, normal, weight
+from moe_jax.ops.core.explain import trace_calls
+from tests.ops.calls import EXAMPLES, each_op
+from tests.ops.harness import as_float32, assert_close, normal, random_routing, weight
 
 
 def loss(op, *floats, implementation):
@@ -34,6 +35,31 @@ def test_gradients_match_the_reference(make):
     actual = gradients(example.op, *example.floats, implementation=None)
     assert all(np.isfinite(np.asarray(gradient)).all() for gradient in actual)
     assert_close(actual, expected_gradients(make), tolerance=1e-4)
+
+
+@each_op("matmul", "moe_ffn", "frozen_moe_ffn", "adapted_moe_ffn", "post_projection")
+def test_the_products_backward_passes_in_xla(make):
+    example = make()
+    actual = gradients(example.op, *example.floats, implementation="xla")
+    assert_close(actual, expected_gradients(make), tolerance=1e-4)
+
+
+def test_explain_lists_the_ops_of_a_backward_pass():
+    example = EXAMPLES["moe_ffn"]()
+    gradient = jax.grad(functools.partial(loss, example.op, implementation=None))
+    choices = mj.explain(gradient, *example.floats, device_kind="cpu")
+    found = [(choice.op, choice.implementation) for choice in choices]
+    assert found == [("moe_ffn_keeping", "native"), ("moe_ffn_backward", "native")]
+
+
+def test_moe_ffn_keeps_no_row_for_each_slot_and_computes_only_wanted_gradients():
+    routing, ws = random_routing(0, 7, 3, 2), (weight(0, 2, 64, 4), weight(1, 2, 64, 4))
+    x, down = normal(2, 7, 64), weight(3, 2, 4, 64)
+    pull_back = jax.vjp(lambda x, down: mj.moe_ffn(x, routing, *ws, down), x, down)[1]
+    kept = {leaf.shape for leaf in jax.tree.leaves(pull_back)}
+    assert kept == {x.shape, (7, 3), (7, 3, 2, 4), ws[0].shape, down.shape}
+    [call] = trace_calls(pull_back, x)
+    assert call.options["wanted"] == ((False, False), (False, False), (True, False))
 
 
 @each_op("route", "grouped_matmul")

@@ -92,6 +92,19 @@ def test_shard_map_sums_the_gradient_of_a_replicated_weight():
     assert_close(gradient, np.tile(x.sum(0)[:, None], 8))
 
 
+@each_op("frozen_moe_ffn", "grouped_matmul", "paged_attention")
+def test_the_reference_is_differentiated_under_shard_map(make):
+    def total(first):
+        y = example.op(first, *example.floats[1:], implementation="reference")
+        return jax.tree.leaves(y)[0].sum()
+
+    example = make()
+    specs = {"mesh": cpu_mesh(), "in_specs": P("x"), "out_specs": P("x")}
+    sharded = jax.jit(jax.shard_map(jax.grad(total), **specs))
+    expected = jax.jit(jax.grad(total))(first := example.floats[0])
+    assert_close(sharded(np.concatenate([first, first])), np.concatenate([expected, expected]))
+
+
 def test_results_keep_their_varying_axes():
     leaky = jax.shard_map(mj.matmul, mesh=cpu_mesh(), in_specs=(P("x"), P()), out_specs=P())
     with pytest.raises(ValueError, match="replicat"):
@@ -99,11 +112,11 @@ def test_results_keep_their_varying_axes():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_experts_give_way_to_xla_and_are_not_gathered(axis_type):
+def test_sharded_experts_keep_their_kernels_and_are_not_gathered(axis_type):
     x, routing, *ws = args = experts_call()
     ws = jax.device_put(ws, jax.NamedSharding(cpu_mesh(axis_type=axis_type), P("x")))
     [choice] = mj.explain(mj.moe_ffn, x, routing, *ws)
-    assert choice.implementation == "xla" and "several devices" in choice.reason
+    assert choice.implementation == "native"
 
     compiled = jax.jit(mj.moe_ffn).lower(x, routing, *ws).compile()
     assert_close(compiled(x, routing, *ws), mj.moe_ffn(*args, implementation="reference"))
@@ -121,10 +134,10 @@ def test_explicitly_sharded_rows_stay_sharded_and_differentiate():
     assert_close(gradient, np.tile(x.sum(0)[:, None], 6))
 
 
-def test_a_named_kernel_refuses_a_sharded_call():
-    w = jax.device_put(weight(1, 8, 8), jax.NamedSharding(cpu_mesh(), P(None, "x")))
+def test_a_named_kernel_refuses_a_sharded_call_that_cannot_be_cut():
+    w = jax.device_put(weight(1, 2, 8, 8), jax.NamedSharding(cpu_mesh(), P("x")))
     with pytest.raises(ValueError, match="shard_map"):
-        mj.matmul(normal(0, 4, 8), w, implementation="native")
+        mj.grouped_matmul(normal(0, 4, 8), w, [1, 2], implementation="native")
 
 
 def test_a_partly_manual_mesh_gives_way_to_xla():

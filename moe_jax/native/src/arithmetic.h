@@ -7,6 +7,13 @@
 
 namespace moe {
 
+// Float a [experts][inputs][rank] and b [experts][rank][outputs]. A rank of 0 is no adapter.
+struct Adapter {
+  Array a, b;
+  int64_t rank;
+  float scale;
+};
+
 // Stacked weights [experts][inputs][outputs], row-major or packed in panels.
 struct Weights {
   Array values, scales;
@@ -14,6 +21,7 @@ struct Weights {
   int64_t group, activation_group;  // how many inputs share a scale
   bool is_integer, is_packed;
   bool meets_bfloat16;  // whether the activations have that type
+  Adapter adapter;
 
   int64_t lines() const { return ceil_div(inputs * bits, 32); }  // of a panel
   int64_t groups() const { return ceil_div(inputs, group); }
@@ -65,5 +73,7 @@ class Arithmetic {
 
 std::unique_ptr<const Arithmetic> integer_arithmetic(const Weights& weights, const Kernels& simd);
 std::unique_ptr<const Arithmetic> float_arithmetic(const Weights& weights, const Kernels& simd);
+std::unique_ptr<const Arithmetic> with_adapter(const Weights& weights, const Kernels& simd,
+                                               std::unique_ptr<const Arithmetic> base);
 
 }  // namespace moe

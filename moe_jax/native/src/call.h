@@ -27,6 +27,8 @@ class Call {
 #define MOE_FOR_EACH_HANDLER(DO)                                  \
   DO(route) DO(dispatch) DO(combine)                              \
   DO(grouped_matmul) DO(head_matmul) DO(moe_ffn)                  \
+  DO(transposed_matmul) DO(weight_gradient) DO(moe_ffn_backward)  \
+  DO(sequence_attention) DO(sequence_attention_backward)          \
   DO(rms_norm) DO(rotate) DO(draw)                                \
   DO(write_cache) DO(compress)                                    \
   DO(attention) DO(compressed_attention) DO(selected_attention)   \

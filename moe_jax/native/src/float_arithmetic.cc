@@ -38,9 +38,7 @@ class FloatArithmetic final : public Arithmetic {
               strip.scales, w_.groups(), strip.group_bytes},
              rows, out);
     } else {
-      kernel({w_.values.at(expert * w_.inputs * w_.outputs + column), dtype, w_.inputs, width,
-              w_.outputs * w_.values.item_bytes, panel_row},
-             rows, out);
+      kernel(row_major(w_.values, expert, w_.inputs, w_.outputs, column, width), rows, out);
     }
   }
 

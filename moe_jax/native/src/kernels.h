@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "kernels/attention.h"
+#include "kernels/gradients.h"
 #include "kernels/probes.h"
 #include "kernels/products.h"
 #include "kernels/routing.h"
@@ -24,7 +25,7 @@ struct Window {
   const float* weights;  // [block][heads]
 };
 
-struct Kernels : ProductKernels, RoutingKernels, ProbeKernels {
+struct Kernels : ProductKernels, RoutingKernels, GradientKernels, ProbeKernels {
   // The second may round probabilities to bfloat16. It needs queries, keys and values of that type,
   // and many rows.
   AttentionKernels attention, bfloat16_attention;

@@ -17,7 +17,7 @@ bool multiplies(Trial trial, int64_t bits, const IntegerProblem& problem) {
   const auto& [expert_rows, inputs, outputs, group, scales] = problem;
   const int64_t experts = expert_rows.size(), groups = ceil_div(inputs, group);
   const int64_t rows = std::accumulate(expert_rows.begin(), expert_rows.end(), 0);
-  trial.set_integers("weights", {bits, /*packed=*/1, experts, inputs, outputs, group, group, 0});
+  trial.set_integers("weights", {bits, /*packed=*/1, experts, inputs, outputs, group, group, 0, 0});
   trial.set_integer("rows", rows);
   trial.set_integer("columns", outputs);
   trial.add_codes({experts, outputs, inputs * bits / 8});
@@ -49,7 +49,7 @@ bool multiplies_bfloats(const Kernels& kernels, const Kernels& trusted) {
   constexpr int64_t kExperts = 3, kInputs = 70, kOutputs = 112, kRows = 57;
   Trial trial(kernels, trusted);
   trial.set_integers("weights", {/*bits=*/16, /*packed=*/0, kExperts, kInputs, kOutputs, kInputs,
-                                 kInputs, /*meets_bfloat16=*/1});
+                                 kInputs, /*meets_bfloat16=*/1, /*rank=*/0});
   trial.set_integer("rows", kRows);
   trial.set_integer("columns", kOutputs);
   trial.add_floats({kExperts, kInputs, kOutputs}, DType::kBFloat16);

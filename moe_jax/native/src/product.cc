@@ -1,13 +1,14 @@
 #include "product.h"
 
+#include <string>
+
 namespace moe {
 namespace {
 
 constexpr int64_t kWaveRows = 512;
 constexpr int64_t kTasksPerThread = 2;
 
-Weights take_weights(Call& call, std::string_view name) {
-  const int64_t* description = call.integers(name, 8);
+Weights take_matrices(Call& call, const int64_t* description) {
   require(*std::min_element(description + 2, description + 7) > 0, "weights have an empty axis");
   Weights w{};
   w.values = call.operand();
@@ -40,6 +41,17 @@ Weights take_weights(Call& call, std::string_view name) {
 
 }  // namespace
 
+Weights take_weights(Call& call, std::string_view name) {
+  const int64_t* description = call.integers(name, 9);
+  Weights w = take_matrices(call, description);
+  if (const int64_t rank = description[8]; rank > 0) {
+    w.adapter = {call.operand(), call.operand(), rank, call.real(std::string(name) + "_scale")};
+    w.adapter.a.require_floats(w.experts * w.inputs * rank);
+    w.adapter.b.require_floats(w.experts * rank * w.outputs);
+  }
+  return w;
+}
+
 std::vector<Wave> plan_waves(const std::vector<int64_t>& group_sizes, int64_t tile_rows) {
   require(tile_rows > 0, "tile sizes must be positive");
   std::vector<Wave> waves;
@@ -65,12 +77,14 @@ int64_t strip_width(int64_t wanted, int64_t columns, int64_t blocks, const Pool&
 
 Product::Product(Call& call, std::string_view name)
     : w_(take_weights(call, name)),
-      arithmetic_(w_.is_integer ? integer_arithmetic(w_, simd_) : float_arithmetic(w_, simd_)) {}
+      arithmetic_(with_adapter(
+          w_, simd_, (w_.is_integer ? integer_arithmetic : float_arithmetic)(w_, simd_))) {}
 
 bool Product::prepares_like(const Product& other) const {
   const Weights& w = other.w_;
   return &simd_ == &other.simd_ && w_.values.dtype == w.values.dtype && w_.bits == w.bits &&
-         w_.inputs == w.inputs && w_.group == w.group && w_.activation_group == w.activation_group;
+         w_.inputs == w.inputs && w_.group == w.group &&
+         w_.activation_group == w.activation_group && is_adapted() == other.is_adapted();
 }
 
 }  // namespace moe

@@ -26,9 +26,11 @@ std::vector<Wave> plan_waves(const std::vector<int64_t>& group_sizes, int64_t ti
 // and if fewer, enough of them to stream side by side.
 int64_t strip_width(int64_t wanted, int64_t columns, int64_t blocks, const Pool& pool);
 
+// From the call's next operands, as its attribute `name` describes them.
+Weights take_weights(Call& call, std::string_view name);
+
 class Product {
  public:
-  // Takes the weights from the call's next operands, as its attribute `name` describes them.
   Product(Call& call, std::string_view name);
 
   int64_t experts() const { return w_.experts; }
@@ -37,6 +39,7 @@ class Product {
   int64_t activation_group() const { return w_.activation_group; }
   int64_t activation_groups() const { return w_.activation_groups(); }
   bool is_integer() const { return w_.is_integer; }
+  bool is_adapted() const { return w_.adapter.rank > 0; }
 
   // Activations are prepared once per row, into the form that the inner loop reads.
   int64_t prepared_bytes() const { return arithmetic_->prepared_bytes(); }

@@ -1,11 +1,12 @@
 """The contract between the ops and their kernels.
 
-A back end is a module in this package, imported when first needed. It computes forward passes on
-one device. Gradients, `vmap`, meshes and empty arrays are handled before it is reached.
+A back end is a module in this package, imported when first needed. It computes on
+one device. The chain rule, `vmap`, meshes and empty arrays are handled before it is reached.
 
 Operands go by position and options by keyword. Both are checked, and no axis is empty. Integer
 operands are int32 but hold whatever the user put there. Weights are float arrays or QArrays in any
-layout. `activation_group` is None unless a weight is int8 or int4.
+layout. `activation_group` is None unless a weight is int8 or int4. The native `matmul` and
+`moe_ffn` ops also take `Adapted` weights.
 
     route(logits[T,E], bias f32[E] | None, *, top_k, scoring, num_groups, top_groups, group_score,
           normalize, scale) -> (experts i32[T,K], weights f32[T,K])
@@ -32,6 +33,17 @@ layout. `activation_group` is None unless a weight is int8 or int4.
     rotate(x[T,N,D], turns f32[T,2,pairs], *, interleaved) -> [T,N,D]
     draw(logits f32[B,V], temperatures f32[B], top_ps f32[B], top_ks[B], keys u32[B,2],
          positions[B]) -> i32[B]
+    attention(q[B,T,G,R,D], k[B,T,G,D], v[B,T,G,V], segments[B,T] | None, *, scale, causal, window)
+        -> (out[B,T,G,R,V], lse f32[B,T,G,R]); q, k and v are finite
+
+Backward passes are made of these. Without `group_sizes`, a weight is one matrix.
+
+    transposed_matmul(dy[M,O], w[E,I,O], group_sizes[E] | None, *, out_dtype) -> [M,I]
+    weight_gradient(x[M,I], dy[M,O], group_sizes[E] | None, *, out_dtype) -> [E,I,O]
+    moe_ffn_keeping(as moe_ffn) -> ([T,H], kept[T,K,2,F])
+    moe_ffn_backward(x, experts, weights, kept, dy[T,H], gate, up, down, *, wanted,
+                     activation_group) -> (dx, d_weights, *`wanted_parts` of the stacks' gradients)
+    attention_backward(q, k, v, segments, out, lse, d_out, *, as attention) -> (dq, dk, dv)
 
 `positions` is the row of each slot, or -1 for a skipped one; rows that no slot fills are zero in
 every leaf. `dispatch` may get a plain-layout QArray, or a float array and `quantize="int8"`. The

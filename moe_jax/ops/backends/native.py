@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from moe_jax.native import calls, library
+from moe_jax.native import calls, gradient_calls, library
 from moe_jax.ops.backends import Kernel, Tiles, tile_grid
-from moe_jax.quant import QArray, Weight
+from moe_jax.quant import QArray, Weight, base_of
 
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -30,7 +30,7 @@ def preferred_layout(w: QArray) -> str:
 
 
 def _refusal(*operands: Any, out_dtype: Any = jnp.float32, **options: Any) -> str | None:
-    arrays = jax.tree.leaves([x for x in operands if not isinstance(x, QArray)])
+    arrays = jax.tree.leaves([x for x in operands if not isinstance(base_of(x), QArray)])
     for dtype in (out_dtype, *(array.dtype for array in arrays)):
         if jnp.issubdtype(dtype, jnp.floating) and dtype not in _FLOATS:
             return f"the native kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"
@@ -44,6 +44,7 @@ def _copy_refusal(x: Any, *rest: Any, quantize: str | None = None, **options: An
 
 
 def _product_regime(rows: int, w: Weight) -> str:
+    w = base_of(w)
     return f"{w.kind if isinstance(w, QArray) else 'float'} {calls.phase(rows, w)}"
 
 
@@ -85,6 +86,12 @@ _KERNELS = {
     "matmul": Kernel(calls.matmul, _refusal, _matmul_regime, _product_candidates),
     "grouped_matmul": Kernel(calls.grouped_matmul, _refusal, _matmul_regime, _product_candidates),
     "moe_ffn": Kernel(calls.moe_ffn, _refusal, _ffn_regime, _ffn_candidates),
+    "moe_ffn_keeping": Kernel(functools.partial(calls.moe_ffn, keeps=True), _refusal),
+    "moe_ffn_backward": Kernel(gradient_calls.moe_ffn_backward, _refusal),
+    "transposed_matmul": Kernel(gradient_calls.transposed_matmul, _refusal),
+    "weight_gradient": Kernel(gradient_calls.weight_gradient, _refusal),
+    "attention": Kernel(gradient_calls.attention, _refusal),
+    "attention_backward": Kernel(gradient_calls.attention_backward, _refusal),
     "post_projection": Kernel(calls.post_projection, _refusal, _post_regime, _product_candidates),
     "rms_norm": Kernel(calls.rms_norm, _refusal),
     "rotate": Kernel(calls.rotate, _refusal),

@@ -3,7 +3,6 @@
 That is `jit`, gradients, the types of sharded arrays, and empty arrays.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from moe_jax.ops.core import choice, primitive, tuning
-from moe_jax.ops.core.call import Call, Implementation, Invocation, Op, check_implementation, spec
-from moe_jax.ops.core.target import Target
-from moe_jax.quant import QArray
-
-Operands = tuple[Any, ...]
+from moe_jax.ops.core.axes import Cut
+from moe_jax.ops.core.call import Call, Implementation, Invocation, Op, check_implementation
+from moe_jax.ops.core.gradient import Operands, differentiable
 
 
 def apply(op: Op, *operands: Any, implementation: Implementation, **options: Any) -> Any:
@@ -33,16 +30,18 @@ def apply(op: Op, *operands: Any, implementation: Implementation, **options: Any
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(invocation: Invocation, operands: Operands) -> Any:
     leaves = jax.tree.leaves(operands)
-    results = Call.of(invocation, operands).results
+    results = (call := Call.of(invocation, operands)).results
     if any(leaf.size == 0 for leaf in leaves):
         return jax.tree.map(lambda result: jnp.zeros(result.shape, result.dtype), results)
 
-    run = functools.partial(_differentiable, invocation)
+    def run(operands: Operands) -> Any:
+        return differentiable(invocation, _vary_alike(operands))
+
     mesh = primitive.mesh_of([jax.typeof(leaf) for leaf in leaves])
     if not mesh.explicit_axes:
-        return run(_vary_alike(operands))
+        return run(operands)
 
-    # XLA partitions the op. A result with the first operand's rows is split as they are.
+    # A result with the first operand's rows is split as they are.
     def sharding(result: jax.ShapeDtypeStruct) -> jax.NamedSharding:
         axes = jax.typeof(leaves[0]).sharding.spec
         if result.shape != leaves[0].shape:
@@ -51,8 +50,22 @@ def _apply(invocation: Invocation, operands: Operands) -> Any:
 
     shardings = jax.tree.map(sharding, results)
     with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)
-        return automatic(_vary_alike(operands))
+        if invocation.op.axes is None or mesh.auto_axes or invocation.interpreters:
+            automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)
+            return automatic(_vary_alike(operands))
+        return jax.reshard(_on_each_device(call, run, leaves, mesh), shardings)
+
+
+def _on_each_device(call: Call, run: Callable[..., Any], leaves: list[Any], mesh: Any) -> Any:
+    cut = Cut.following(call, [jax.typeof(leaf).sharding.spec for leaf in leaves], mesh.shape)
+    specs = tuple(cut.specs(cut.axes.operands))
+    results = jax.shard_map(
+        cut.on_each_device(run),
+        in_specs=specs,
+        out_specs=tuple(cut.specs(cut.axes.results)),
+        axis_names=set(mesh.explicit_axes),
+    )(*jax.reshard(tuple(leaves), tuple(jax.NamedSharding(mesh, spec) for spec in specs)))
+    return jax.tree.unflatten(jax.tree.structure(call.results), results)
 
 
 def _vary_alike(operands: Operands) -> Operands:
@@ -67,74 +80,3 @@ def _vary_alike(operands: Operands) -> Operands:
 
     axes = frozenset().union(*map(varying, jax.tree.leaves(operands)))
     return jax.tree.map(cast, operands)
-
-
-def _differentiable(invocation: Invocation, operands: Operands) -> Any:
-    results = primitive.bind(invocation, lax.stop_gradient(operands))
-    if not any(map(_is_float, operands)):
-        return results
-    # The op stays outside the custom_vjp, which could not hold an interpreter's side effects.
-    frozen = tuple(x if _is_float(x) else lax.stop_gradient(x) for x in operands)
-    return _with_gradient(invocation, frozen, results)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_gradient(invocation: Invocation, operands: Operands, results: Any) -> Any:
-    return results
-
-
-def _forward(invocation: Invocation, operands: Operands, results: Any) -> tuple[Any, Any]:
-    return _with_gradient(invocation, operands, results), (operands, results)
-
-
-def _backward(invocation: Invocation, saved: Any, cotangents: Any) -> tuple[Operands, None]:
-    operands, results = saved
-    backward = dataclasses.replace(
-        invocation,
-        op=_backward_of(invocation.op),
-        implementation="reference" if invocation.implementation == "reference" else "xla",
-        interpreters=(),
-    )
-    return primitive.bind(backward, (operands, results, _floats(cotangents))), None
-
-
-_with_gradient.defvjp(_forward, _backward)
-
-
-@functools.cache
-def _backward_of(op: Op) -> Op:
-    """The op from (operands, results, cotangents) to a gradient for each float operand."""
-
-    def shapes(operands: Operands, *_: Any, **options: Any) -> Operands:
-        return jax.tree.map(spec, _floats(operands))
-
-    def reference(operands: Operands, results: Any, cotangents: Any, **options: Any) -> Operands:
-        return _pull_back(functools.partial(op.reference, **options), operands, cotangents)
-
-    def xla(
-        operands: Operands, results: Any, cotangents: Any, *, target: Target, **options: Any
-    ) -> Operands:
-        if op.backward is not None:
-            return op.backward(operands, results, cotangents, target=target, **options)
-        return _pull_back(functools.partial(op.xla, target=target, **options), operands, cotangents)
-
-    return Op(f"{op.name}_backward", shapes, reference, xla)
-
-
-def _pull_back(forward: Callable[..., Any], operands: Operands, cotangents: Any) -> Operands:
-    def of_floats(floats: Operands) -> Any:
-        merged = (x if f is None else f for x, f in zip(operands, floats, strict=True))
-        return _floats(forward(*merged))
-
-    return jax.vjp(of_floats, _floats(operands))[1](cotangents)[0]
-
-
-def _floats(tree: Any) -> Any:
-    """Replaces with None whatever has no gradient: integers and QArrays."""
-    return jax.tree.map(
-        lambda x: x if _is_float(x) else None, tree, is_leaf=lambda x: isinstance(x, QArray)
-    )
-
-
-def _is_float(x: Any) -> bool:
-    return x is not None and not isinstance(x, QArray) and jnp.issubdtype(x.dtype, jnp.floating)

@@ -28,8 +28,14 @@ class Op:
         reference: the plain statement of the op.
         xla: the efficient version for any device. It also takes `target=`.
         backward: maps (operands, results, cotangents) and `target=` to a gradient or None for each
-            operand. By default `xla` is differentiated.
+            operand, in XLA. By default `xla` is differentiated.
         row_operands: how many leading operands hold independent rows, as each result then does.
+        pull_back: in place of `backward`, makes the gradients from other ops. It gets a function
+            that runs an op, the operands, what was kept, the cotangents, and as `wanted=` the
+            operands with a flag for each leaf.
+        keeping: the op that returns (results, what to keep for `pull_back`). By default the
+            results are kept.
+        axes: along which the op can be cut; see `core/axes.py`.
     """
 
     name: str
@@ -38,6 +44,9 @@ class Op:
     xla: Callable[..., Any] = dataclasses.field(repr=False)
     backward: Callable[..., Any] | None = dataclasses.field(default=None, repr=False)
     row_operands: int = dataclasses.field(default=0, repr=False)
+    pull_back: Callable[..., Any] | None = dataclasses.field(default=None, repr=False)
+    keeping: "Op | None" = dataclasses.field(default=None, repr=False)
+    axes: str | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from moe_jax.ops.backends import Kernel, Tiles, implementation_of
 from moe_jax.ops.core import forms, jax_private
 from moe_jax.ops.core.call import Call
 from moe_jax.ops.core.target import Target
+from moe_jax.quant import Adapted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +137,8 @@ def _kernel_or_refusal(call: Call, target: Target, name: str) -> Kernel | str:
     if reason := backend.unavailable():
         return reason
     is_pallas = implementation_of(name) == "pallas"
+    if is_pallas and any(isinstance(x, Adapted) for x in call.operands):
+        return "its weights have an adapter"
     if is_pallas and target.in_shard_map and jax_private.check_vma is None:
         return f"under shard_map it needs the switch check_vma, which jax {jax.__version__} lacks"
     try:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh
 
-from moe_jax.ops.core import choice
+from moe_jax.ops.core import automatic, choice
 from moe_jax.ops.core.call import Call
 from moe_jax.ops.core.choice import Choice
 from moe_jax.ops.core.primitive import op_p
@@ -39,6 +39,8 @@ def explain(
     for call, mesh in _trace(fn, args, kwargs):
         is_sharded = expected.is_sharded if mesh.empty else spans_devices(mesh)
         target = Target(device.platform, device.device_kind, is_sharded, bool(mesh.manual_axes))
+        if automatic.can_cut(call, target, mesh):
+            target = Target(device.platform, device.device_kind, in_shard_map=True)
         choices.append(choice.plan(call, target).choice)
     return choices
 

@@ -7,7 +7,7 @@ every platform's kernels on every call, and let one platform's refusal break ano
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,23 +16,25 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 from jaxtyping import Array
 
 from moe_jax.ops import backends
-from moe_jax.ops.core import choice, jax_private
+from moe_jax.ops.core import automatic, choice, jax_private
 from moe_jax.ops.core.call import Call, Invocation
 from moe_jax.ops.core.target import Target
 
 # For each enclosing vmap, outermost first: its size, and which leaves it maps.
 Maps = tuple[tuple[int, tuple[bool, ...]], ...]
 
+_ANY = Target("other", "any device")
+
 op_p = Primitive("moe_jax")
 op_p.multiple_results = True
 
 
 def bind(invocation: Invocation, operands: tuple[Any, ...]) -> Any:
-    """Stages the op. It cannot be differentiated."""
+    """Stages the op. Only its reference can be differentiated."""
     call = Call.of(invocation, operands)
     results = op_p.bind(*jax.tree.leaves(operands), call=call, maps=())
     return jax.tree.unflatten(jax.tree.structure(call.results), results)
@@ -93,38 +95,85 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _refuse_derivative(*_: Any, call: Call, maps: Maps) -> Any:
-    raise NotImplementedError(f"the ops have first derivatives only, and {call.op.name} has none")
+def _derivative(primals: Any, tangents: Any, *, call: Call, maps: Maps) -> tuple[Any, Any]:
+    """The reference is plain jnp, so JAX can differentiate it in any mode and to any order."""
+    if call.invocation.implementation != "reference":
+        raise NotImplementedError(
+            f"{call.op.name} has first derivatives only; for more, pass implementation='reference'"
+        )
+    run = _mapped(functools.partial(_run, call, choice.plan(call, _ANY), _ANY), maps)
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+    def of_moving(values: dict[int, Array]) -> list[Array]:
+        return run(*(values.get(i, x) for i, x in enumerate(primals)))
+
+    with _standard_modes():
+        derivatives = jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))[1]
+    derivatives = [
+        ad.Zero(jax.typeof(t)) if t.dtype == jax.dtypes.float0 else t for t in derivatives
+    ]
+    return op_p.bind(*primals, call=call, maps=maps), derivatives
 
 
 def _lower(ctx: Any, *values: Any, platform: str, call: Call, maps: Maps) -> Any:
     mesh = mesh_of(ctx.avals_in)
     target = Target.of_lowering(ctx, platform, mesh)
+    is_exported = ctx.module_context.lowering_parameters.for_export
+    if is_cut := not maps and not is_exported and automatic.can_cut(call, target, mesh):
+        target = dataclasses.replace(target, is_sharded=False, in_shard_map=True)
     plan = choice.plan(call, target)
-    run = functools.partial(_run, call, plan, target)
-    for _, is_mapped in reversed(maps):
-        if plan.kernel is None:
-            run = jax.vmap(run, in_axes=tuple(0 if flag else None for flag in is_mapped))
-        else:
-            run = functools.partial(_one_by_one, run, is_mapped)
+    if is_exported and plan.choice.implementation == "native":
+        raise ValueError(
+            f"jax.export cannot hold the native kernel of {call.op.name}; pass "
+            "implementation='xla', or for all ops trace the function under "
+            "mj.tuning.override(mj.tuning.Entry('*', '*', '*', 'xla'))"
+        )
 
-    with contextlib.ExitStack() as stack:
+    def on_device(operands: tuple[Any, ...]) -> list[Array]:
+        share = Call.of(call.invocation, operands)
+        own_plan = choice.plan(share, target)
+        manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
+        with _tracing(own_plan, manual), jax.sharding.use_abstract_mesh(manual):
+            return _run(share, own_plan, target, *jax.tree.leaves(operands))
+
+    avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    inner = dataclasses.replace(ctx, avals_in=avals)
+    if is_cut:
+        return automatic.lower(inner, values, call, mesh, on_device)
+    run = _mapped(functools.partial(_run, call, plan, target), maps, plan.kernel is not None)
+    with _tracing(plan, mesh):
+        results = mlir.lower_fun(run, multiple_results=True)(inner, *values)
+    ctx.set_tokens_out(inner.tokens_out)
+    return results
+
+
+@contextlib.contextmanager
+def _standard_modes() -> Iterator[None]:
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@contextlib.contextmanager
+def _tracing(plan: choice.Plan, mesh: AbstractMesh) -> Iterator[None]:
+    with _standard_modes(), jax.disable_jit(False), contextlib.ExitStack() as stack:
         if jax_private.check_vma is not None:
             # The results' varying axes are settled, so implementations need not track them.
             stack.enter_context(jax_private.check_vma(False))
-        stack.enter_context(jax.disable_jit(False))
-        stack.enter_context(jax.numpy_rank_promotion("allow"))
-        stack.enter_context(jax.numpy_dtype_promotion("standard"))
         if plan.kernel is not None:
             stack.enter_context(jax.enable_x64(False))
             stack.enter_context(jax.sharding.use_abstract_mesh(mesh))  # Pallas reads the chip here.
         if plan.interpreter is not None:
             stack.enter_context(backends.load_interpreter(plan.interpreter).interpret_mode())
-        avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-        inner = dataclasses.replace(ctx, avals_in=avals)
-        results = mlir.lower_fun(run, multiple_results=True)(inner, *values)
-    ctx.set_tokens_out(inner.tokens_out)
-    return results
+        yield
+
+
+def _mapped(run: Callable[..., Any], maps: Maps, is_kernel: bool = False) -> Callable[..., Any]:
+    for _, is_mapped in reversed(maps):
+        if is_kernel:
+            run = functools.partial(_one_by_one, run, is_mapped)
+        else:
+            run = jax.vmap(run, in_axes=tuple(0 if flag else None for flag in is_mapped))
+    return run
 
 
 def _run(call: Call, plan: choice.Plan, target: Target, *leaves: Array) -> list[Array]:
@@ -146,7 +195,7 @@ def _one_by_one(run: Callable[..., Any], is_mapped: tuple[bool, ...], *leaves: A
     return lax.map(step, [x if flag else None for x, flag in zip(leaves, is_mapped, strict=True)])
 
 
-ad.primitive_jvps[op_p] = _refuse_derivative
+ad.primitive_jvps[op_p] = _derivative
 batching.primitive_batchers[op_p] = _batch
 mlir.register_lowering(op_p, functools.partial(_lower, platform="other"))
 for _platform in ("cpu", "cuda", "tpu"):

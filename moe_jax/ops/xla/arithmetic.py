@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int8
 
 from moe_jax.ops.core.target import Target
-from moe_jax.quant import QArray, Weight, dequantize, is_integer, quantize
+from moe_jax.quant import Adapted, AnyWeight, QArray, Weight, dequantize, is_integer, quantize
 from moe_jax.quant.layouts import round_up
 
 _EXACT_IN_FLOAT32 = 1024  # This many products of int8 codes sum to at most 2^24.
@@ -25,8 +26,15 @@ def contract(spec: str, a: Array, b: Array, target: Target) -> Array:
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def prepare(x: Array | QArray, w: Weight, activation_group: int | None) -> Array | QArray:
+def narrowed(x: Array, dtype: DTypeLike, target: Target) -> Array:
+    """An operand of a computation in `dtype`. Matrix units need 16-bit operands."""
+    return x.astype(dtype) if target.platform != "cpu" and dtype == jnp.bfloat16 else x
+
+
+def prepare(x: Array | QArray, w: AnyWeight, activation_group: int | None) -> Any:
     """The activations as a product with `w` reads them."""
+    if isinstance(w, Adapted):
+        return prepare(x, w.base, activation_group), x
     if isinstance(x, QArray) or not is_integer(w):
         return x
     return quantize(x, "int8", axis=-1, group_size=activation_group)
@@ -34,6 +42,11 @@ def prepare(x: Array | QArray, w: Weight, activation_group: int | None) -> Array
 
 def product(x: Any, w: Any, target: Target) -> Float[Array, "M O"]:
     """Prepared activations `[M, I]` times weights `[I, O]`, in float32."""
+    if isinstance(w, Adapted):
+        y, rows = product(x[0], w.base, target), x[1]
+        for factor in (w.a, w.b):
+            rows = product(*(narrowed(m, x[1].dtype, target) for m in (rows, factor)), target)
+        return y + w.scale * rows
     if is_integer(w):
         return _integer_product(x, w, target)
     is_float32 = not isinstance(w, QArray) and w.dtype == jnp.float32
@@ -48,8 +61,12 @@ def product(x: Any, w: Any, target: Target) -> Float[Array, "M O"]:
     return contract("mi,io->mo", x, dequantize(w, x.dtype if is_narrow else jnp.float32), target)
 
 
-def transposed_product(dy: Float[Array, "M O"], w: Weight, target: Target) -> Float[Array, "M I"]:
-    return contract("mo,io->mi", dy, dequantize(w) if isinstance(w, QArray) else w, target)
+def transposed_product(
+    dy: Float[Array, "M O"], w: Weight, dtype: DTypeLike, target: Target
+) -> Float[Array, "M I"]:
+    """In float32, for a result in `dtype`."""
+    values = dequantize(w) if isinstance(w, QArray) else w
+    return contract("mo,io->mi", *(narrowed(m, dtype, target) for m in (dy, values)), target)
 
 
 def _product_in_blocks(x: Array, w: Weight, target: Target) -> Array:

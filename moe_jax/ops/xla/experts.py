@@ -16,9 +16,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.ops.core.target import Target
-from moe_jax.ops.xla.arithmetic import contract, prepare, product, transposed_product
-from moe_jax.ops.xla.permute import combine, sort_slots, take_rows
-from moe_jax.quant import QArray, Weight, is_integer
+from moe_jax.ops.xla.arithmetic import contract, narrowed, prepare, product, transposed_product
+from moe_jax.ops.xla.permute import take_rows
+from moe_jax.quant import AnyWeight, QArray, Weight, base_of
 
 _MOST_UNPACKED = 2**28  # Codes that are brought out of a kernel's layout at a time.
 
@@ -32,65 +32,42 @@ def grouped_matmul(
     out_dtype: DTypeLike,
     target: Target,
 ) -> Float[Array, "M O"]:
-    rows = prepare(x, w, activation_group)
-    return _grouped(x, rows, w, group_sizes, jnp.dtype(out_dtype), target)
+    return multiply_groups(prepare(x, w, activation_group), w, group_sizes, out_dtype, target)
 
 
-def moe_ffn(
-    x: Float[Array, "T H"],
-    experts: Int[Array, "T K"],
-    weights: Float[Array, "T K"],
-    gate: Weight,
-    up: Weight,
-    down: Weight,
-    *,
-    activation_group: int | None,
-    target: Target,
-) -> Float[Array, "T H"]:
-    order, group_sizes, positions = sort_slots(experts, gate.shape[0])
-    tokens = order // experts.shape[1]
-    multiply = functools.partial(
-        _grouped, group_sizes=group_sizes, dtype=jnp.dtype(jnp.float32), target=target
-    )
-    source = take_rows(x.astype(jnp.float32), tokens)
-    gate_rows = take_rows(prepare(x, gate, activation_group), tokens)
-    up_rows = gate_rows
-    if is_integer(up) != is_integer(gate):
-        up_rows = take_rows(prepare(x, up, activation_group), tokens)
-    h = jax.nn.silu(multiply(source, gate_rows, gate)) * multiply(source, up_rows, up)
-    if not is_integer(down) and target.platform != "cpu" and x.dtype == jnp.bfloat16:
-        h = h.astype(x.dtype)  # Matrix units need 16-bit operands.
-    y = multiply(h, prepare(h, down, activation_group), down)
-    return combine(y, positions, weights, target=target).astype(x.dtype)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _grouped(
-    source: Any, rows: Any, w: Weight, group_sizes: Array, dtype: Any, target: Target
-) -> Array:
-    """Multiplies `rows`. Their gradient goes straight to `source`, from which they were made."""
+def multiply_groups(
+    prepared: Any, w: AnyWeight, group_sizes: Array, dtype: DTypeLike, target: Target
+) -> Float[Array, "M O"]:
     multiply = functools.partial(product, target=target)
-    return _map_tiles(multiply, rows, w, group_sizes, w.shape[2], dtype, target)
+    return _map_tiles(multiply, prepared, w, group_sizes, w.shape[2], dtype, target)
 
 
-def _forward(
-    source: Any, rows: Any, w: Weight, group_sizes: Array, dtype: Any, target: Target
-) -> Any:
-    return _grouped(source, rows, w, group_sizes, dtype, target), (source, rows, w, group_sizes)
+def transposed_matmul(
+    dy: Float[Array, "M O"],
+    w: Weight,
+    group_sizes: Int[Array, " E"] | None,
+    *,
+    out_dtype: DTypeLike,
+    target: Target,
+) -> Float[Array, "M I"]:
+    multiply = functools.partial(transposed_product, dtype=out_dtype, target=target)
+    if group_sizes is None:
+        return multiply(dy, w).astype(out_dtype)
+    return _map_tiles(multiply, dy, w, group_sizes, w.shape[1], out_dtype, target)
 
 
-def _backward(dtype: Any, target: Target, saved: Any, dy: Array) -> Any:
-    source, rows, w, group_sizes = saved
-    if not isinstance(rows, QArray) and target.platform != "cpu":
-        dy = dy.astype(rows.dtype)
-    multiply = functools.partial(transposed_product, target=target)
-    dx = _map_tiles(multiply, dy, w, group_sizes, w.shape[1], source.dtype, target)
-    if isinstance(w, QArray):
-        return dx, None, None, None
-    return dx, None, _weight_gradient(rows, dy, group_sizes, target).astype(w.dtype), None
-
-
-_grouped.defvjp(_forward, _backward)
+def weight_gradient(
+    x: Float[Array, "M I"],
+    dy: Float[Array, "M O"],
+    group_sizes: Int[Array, " E"] | None,
+    *,
+    out_dtype: DTypeLike,
+    target: Target,
+) -> Float[Array, "*E I O"]:
+    x, dy = narrowed(x, out_dtype, target), narrowed(dy, out_dtype, target)
+    if group_sizes is None:
+        return contract("mi,mo->io", x, dy, target).astype(out_dtype)
+    return _weight_gradient(x, dy, group_sizes, target).astype(out_dtype)
 
 
 class _Tiling(NamedTuple):
@@ -149,15 +126,15 @@ def _visit_tiles(
 
 
 def _map_tiles(
-    multiply: Callable[[Any, Weight], Array],
+    multiply: Callable[[Any, Any], Array],
     x: Any,
-    w: Weight,
+    w: AnyWeight,
     group_sizes: Array,
     width: int,
     dtype: Any,
     target: Target,
 ) -> Array:
-    num_rows = x.shape[0]
+    num_rows = len(jax.tree.leaves(x)[0])
     tiling = _Tiling.of(group_sizes, num_rows, target)
 
     def one_expert(expert: Array, tile: Array, out: Array) -> Array:
@@ -182,10 +159,10 @@ def _map_tiles(
 
 
 def _for_each_expert(
-    multiply: Callable[[Any, Weight], Array], x: Any, w: Weight, target: Target
+    multiply: Callable[[Any, Any], Array], x: Any, w: AnyWeight, target: Target
 ) -> Array:
     """One batched product, or several if it would need a large unpacked copy of the weights."""
-    is_packed = isinstance(w, QArray) and w.layout != "plain"
+    is_packed = isinstance(base := base_of(w), QArray) and base.layout != "plain"
     if target.is_sharded or not is_packed or math.prod(w.shape) <= _MOST_UNPACKED:
         return jax.vmap(multiply)(x, w)
     most = max(_MOST_UNPACKED // math.prod(w.shape[1:]), 1)

@@ -1,5 +1,8 @@
 // Products whose rows are grouped by expert or by head.
+#include <numeric>
+
 #include "../product.h"
+#include "slots.h"
 
 namespace moe {
 namespace {
@@ -59,13 +62,8 @@ void grouped_matmul(Call& call) {
   const Product product(call, "weights");
   const Array out = call.result();
   const int64_t rows = out.dim(0);
-  const int32_t* requested = call.operand().as<int32_t>(product.experts());
-
-  std::vector<int64_t> group_sizes(product.experts());
-  int64_t used = 0;
-  for (int64_t expert = 0; expert < product.experts(); ++expert) {
-    used += group_sizes[expert] = std::clamp<int64_t>(requested[expert], 0, rows - used);
-  }
+  const std::vector<int64_t> group_sizes = fitted_sizes(call.operand(), product.experts(), rows);
+  const int64_t used = std::accumulate(group_sizes.begin(), group_sizes.end(), int64_t{0});
   multiply_groups(call, product, group_sizes, [](int64_t i) { return i; }, out, rows);
   std::fill(out.at(used * product.outputs()), out.at(out.size()), byte{0});
 }

@@ -30,7 +30,8 @@ class HiddenRows {
       : width_(down.inputs()),
         group_(down.activation_group()),
         groups_(down.activation_groups()),
-        is_quantized_(down.is_integer() && (strip % group_ == 0 || strip >= width_)),
+        is_quantized_(down.is_integer() && !down.is_adapted() &&
+                      (strip % group_ == 0 || strip >= width_)),
         floats_(count * (is_quantized_ ? groups_ : width_)),
         codes_(is_quantized_ ? count * width_ : 0) {}
 
@@ -71,8 +72,16 @@ void moe_ffn(Call& call) {
               up.experts() == gate.experts() && down.experts() == gate.experts(),
           "gate, up and down do not fit together");
 
+  // For the backward pass: each slot's results of gate and up, or zeros if it is skipped.
+  const std::optional<Array> kept =
+      call.integer("keeps") ? std::optional(call.result()) : std::nullopt;
+  if (kept) kept->require_floats(tokens * top_k * 2 * width);
+
   const SortedSlots sorted =
       sort_slots(ids.as<int32_t>(tokens * top_k), tokens * top_k, gate.experts());
+  if (kept && int64_t(sorted.slots.size()) < tokens * top_k) {
+    std::fill(kept->data, kept->at(kept->size()), byte{0});
+  }
   const PreparedRows gate_input(gate, {x.data, x.dtype}, tokens, pool);
   std::optional<PreparedRows> own_up_input;
   if (!up.prepares_like(gate)) own_up_input.emplace(up, Activations{x.data, x.dtype}, tokens, pool);
@@ -112,6 +121,11 @@ void moe_ffn(Call& call) {
       gate.multiply(block.expert, gate_rows + first, column, count, gates);
       up.multiply(block.expert, up_rows + first, column, count, ups);
       for (int64_t i = 0; i < block.count; ++i) {
+        if (kept) {
+          const int64_t at = 2 * sorted.slots[block.first + i] * width + column;
+          simd.from_float(gates[i], count, kept->dtype, kept->at(at));
+          simd.from_float(ups[i], count, kept->dtype, kept->at(at + width));
+        }
         hidden.write(first + i, column, gates[i], ups[i], count);
       }
     });

@@ -1,10 +1,19 @@
 // The order in which routed slots reach their experts.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
+#include "../array.h"
+
 namespace moe {
+
+// Each expert's number of rows, cut so that there are `rows` at most.
+inline std::vector<int64_t> fitted_sizes(const Array& sizes, int64_t experts, int64_t rows) {
+  const int32_t* requested = sizes.as<int32_t>(experts);
+  std::vector<int64_t> fitted(requested, requested + experts);
+  for (int64_t& size : fitted) rows -= size = std::clamp<int64_t>(size, 0, rows);
+  return fitted;
+}
 
 struct SortedSlots {
   std::vector<int64_t> group_sizes;

@@ -11,6 +11,7 @@
 #include "byte_dot.h"
 #include "integer_product.h"
 #include "attention.h"
+#include "gradients.h"
 #include "compression.h"
 #include "routing.h"
 #include "rowwise.h"
@@ -24,6 +25,7 @@ void fill_all(Kernels& kernels) {
   kernels = {
       product_kernels<Int8Dot, Int4Dot>(),
       kRoutingKernels,
+      kGradientKernels,
       probe_kernels<Int8Dot>(),
       kAttentionKernels,
       kAttentionKernels,

@@ -7,7 +7,7 @@ template <class Format, bool kPrefetches, int kRows, int kPanels>
 MOE_INLINE void float_tile(const byte* const* rows, const FloatBlock& block, const FloatLines lines,
                            const PanelChoice<kPanels> panels, float* out, int64_t stride) {
   constexpr int kVectors = kPanels * kPanelVectors;
-  const bool is_scaled = block.weights.scales, resumes = block.begin > 0;
+  const bool is_scaled = block.weights.scales, resumes = block.begin > 0 || block.weights.adds;
   const byte *x[kRows], *weights[kPanels];
   MOE_UNROLL for (int row = 0; row < kRows; ++row) x[row] = rows[row];
   MOE_UNROLL for (int i = 0; i < kPanels; ++i) {
@@ -107,9 +107,11 @@ MOE_INLINE BlockShape shape_for_many_rows(const FloatPanels& weights) {
 template <class Format>
 void expand_floats(const FloatPanels& weights, const byte* const* rows, Rows out) {
   const BlockShape shape = shape_for_many_rows(weights);
-  const LineSource source(weights, shape, shape.inputs);
+  const bool is_expanded = weights.dtype == DType::kFloat32 && weights.input_bytes == kLineBytes &&
+                           weights.columns % kPanel == 0;
+  const LineSource source(weights, shape, is_expanded ? 0 : shape.inputs);
   for_blocks(weights, shape, [&](const FloatBlock& block) {
-    const FloatLines lines = source.expanded<Format, 1>(block);
+    const FloatLines lines = is_expanded ? source.stored(block) : source.expanded<Format, 1>(block);
     for (int64_t i = 0; i < block.panels; i += kTilePanels) {
       float_tiles<Float32, false>(rows, block, lines, i, std::min(i + kTilePanels, block.panels),
                                   out);

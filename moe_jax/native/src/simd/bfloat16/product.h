@@ -45,6 +45,7 @@ void multiply_bfloats(const FloatPanels& weights, const byte* const* rows, Rows 
     if (weights.scales) add_scaled_block(block, sums, out);
   });
   for (int64_t row = 0; !weights.scales && row < out.count; ++row) {
-    std::memcpy(out[row], sums[row], panels * kLineBytes);
+    if (!weights.adds) std::fill_n(out[row], panels * kPanel, -0.0f);
+    add_scaled(sums[row], 1, panels * kPanel, out[row]);
   }
 }

@@ -1,0 +1,108 @@
+"""Runs an op on each device's share of sharded operands, so that it keeps its kernels.
+
+An op's `axes` name the axes along which it can be cut, as in "T I, I O -> T O". An axis that is
+left out or named `_` is never cut. A result that lacks an axis which is cut is summed over the
+devices. Operands that lie otherwise are gathered as far as they have to be.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from moe_jax.ops.core.call import Call
+from moe_jax.quant import Adapted, QArray, base_of
+
+Names = tuple[str, ...]
+
+_WHOLE = "_"
+_EXPERTS = "E"
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """The names of each leaf's axes."""
+
+    operands: list[Names]
+    results: list[Names]
+
+    @classmethod
+    def of(cls, call: Call) -> "Axes":
+        assert call.op.axes is not None
+        left, right = (
+            [tuple(names.split()) for names in side.split(",")] for side in call.op.axes.split("->")
+        )
+        results = call.results if isinstance(call.results, tuple) else (call.results,)
+        pairs = [*zip(call.operands, left, strict=True)], [*zip(results, right, strict=True)]
+        uncut = {name for x, names in pairs[0] for name in _uncut(x, names)}
+        return cls(
+            *([n for x, names in side for n in _of_leaves(x, names, uncut)] for side in pairs)
+        )
+
+
+def _uncut(x: Any, names: Names) -> Names:
+    """A group of inputs shares a scale, and a kernel's layout mixes inputs and outputs."""
+    if not isinstance(x := base_of(x), QArray):
+        return ()
+    return (names[x.axis],) if x.layout == "plain" else names[-2:]
+
+
+def _of_leaves(x: Any, names: Names, uncut: set[str]) -> list[Names]:
+    names = tuple(_WHOLE if name in uncut else name for name in names)
+    if isinstance(x, Adapted):
+        factors = [(*names[:-1], _WHOLE), (*names[:-2], _WHOLE, names[-1])]
+        return _of_leaves(x.base, names, uncut) + factors
+    return [names + (_WHOLE,) * (leaf.ndim - len(names)) for leaf in jax.tree.leaves(x)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """The mesh axes that each of a call's axes is cut over."""
+
+    call: Call
+    axes: Axes
+    over: Mapping[str, Names]
+
+    @classmethod
+    def following(cls, call: Call, specs: Sequence[jax.P], sizes: Mapping[str, int]) -> "Cut":
+        """Where operands disagree, experts stay put, and then the first operand does."""
+        axes = Axes.of(call)
+        found = [
+            (name, size, part if isinstance(part, tuple) else (part,))
+            for names, leaf, spec in zip(axes.operands, call.leaves, specs, strict=True)
+            for name, size, part in zip(names, leaf.shape, spec, strict=False)
+            if name != _WHOLE and part
+        ]
+        over: dict[str, Names] = {}
+        for name, size, part in sorted(found, key=lambda each: each[0] != _EXPERTS):
+            free = tuple(axis for axis in part if not any(axis in used for used in over.values()))
+            if free and name not in over and size % math.prod(sizes[axis] for axis in free) == 0:
+                over[name] = free
+        return cls(call, axes, over)
+
+    def specs(self, leaves: Sequence[Names]) -> list[jax.P]:
+        return [jax.P(*map(self.over.get, names)) for names in leaves]
+
+    def on_each_device(
+        self, run: Callable[[tuple[Any, ...]], Any]
+    ) -> Callable[..., tuple[Any, ...]]:
+        """Maps a device's share of the operands' leaves to its share of the results' leaves."""
+
+        def on_device(*leaves: Any) -> tuple[Any, ...]:
+            operands = self.call.tree.unflatten(leaves)
+            if _EXPERTS in self.over:
+                # The second operand has the experts' ids. Those of other devices are skipped.
+                held = len(leaves[[names[0] for names in self.axes.operands].index(_EXPERTS)])
+                ids = operands[1] - held * lax.axis_index(self.over[_EXPERTS])
+                operands = (operands[0], ids, *operands[2:])
+            results = zip(jax.tree.leaves(run(operands)), self.axes.results, strict=True)
+            return tuple(self._summed(result, names) for result, names in results)
+
+        return on_device
+
+    def _summed(self, result: Any, names: Names) -> Any:
+        axes = tuple(axis for name, part in self.over.items() if name not in names for axis in part)
+        return lax.psum(result, axes) if axes else result
