@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jaxtyping import Array, Float, Int, UInt32
 
-from moe_jax.native.calls import _call
+from moe_jax.native.calls import call
 
 
 class ReadPattern(NamedTuple):
@@ -19,7 +19,7 @@ class ReadPattern(NamedTuple):
 
 def read(memory: UInt32[Array, " words"], pattern: ReadPattern) -> UInt32[Array, ""]:
     """Sums the first word of every 64 bytes. `memory` is a whole number of MiB."""
-    return _call("probe_read", ShapeDtypeStruct((), jnp.uint32), memory, **pattern._asdict())
+    return call("probe_read", ShapeDtypeStruct((), jnp.uint32), memory, **pattern._asdict())
 
 
 def multiply(steps: int, *, int8: bool) -> tuple[Float[Array, ""], Int[Array, ""]]:
@@ -28,4 +28,4 @@ def multiply(steps: int, *, int8: bool) -> tuple[Float[Array, ""], Int[Array, ""
     Returns the count of multiplications plus additions, and that of the threads.
     """
     results = ShapeDtypeStruct((), jnp.float32), ShapeDtypeStruct((), jnp.int32)
-    return _call("probe_arithmetic", results, steps=steps, int8=int8)
+    return call("probe_arithmetic", results, steps=steps, int8=int8)

@@ -32,14 +32,20 @@ class AdaptedArithmetic final : public Arithmetic {
     const Scratch<float> memory(out.count * round_up(rank, kPanel));
     const Rows narrow{memory.get(), out.count, round_up(rank, kPanel)};
     const Scratch<const byte*> floats(out.count);
-    for (int64_t i = 0; i < out.count; ++i) floats[i] = rows[i] + base_->prepared_bytes();
-    simd_.multiply_floats(row_major(a, expert, w_.inputs, rank, 0, rank), floats.get(), narrow);
-    for (int64_t i = 0; i < out.count; ++i) {
-      for (int64_t r = 0; r < rank; ++r) narrow[i][r] *= scale;
-      floats[i] = reinterpret_cast<const byte*>(narrow[i]);
-    }
     FloatPanels wide = row_major(b, expert, rank, w_.outputs, column, width);
     wide.adds = true;
+    for (int64_t r = 0; r < rank; ++r) {
+      for (int64_t at = 0; at < width * b.item_bytes; at += kCacheLine) {
+        __builtin_prefetch(wide.data + r * wide.input_bytes + at);
+      }
+    }
+    const StoredRows first{a.at(expert * w_.inputs * rank), a.dtype, w_.inputs, rank,
+                           rank * a.item_bytes};
+    for (int64_t i = 0; i < out.count; ++i) {
+      const auto x = reinterpret_cast<const float*>(rows[i] + base_->prepared_bytes());
+      simd_.multiply_narrow(x, first, scale, narrow[i]);
+      floats[i] = reinterpret_cast<const byte*>(narrow[i]);
+    }
     simd_.multiply_floats(wide, floats.get(), out);
   }
 

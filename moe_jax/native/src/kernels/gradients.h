@@ -46,6 +46,9 @@ struct GradientKernels {
   // Each input becomes a row. `to` has room for a multiple of four.
   void (*dequantize_panel)(const QuantizedPanel& panel, Rows to);
 
+  // out = scale * x times a row-major matrix of few columns. `out` has room for whole panels.
+  void (*multiply_narrow)(const float* x, const StoredRows& matrix, float scale, float* out);
+
   // For h = weight * silu(gate) * up, turns gate and up into their gradients and dh into h.
   // Returns the weight's gradient.
   float (*swiglu_backward)(float* gate, float* up, float* dh, float weight, int64_t count);

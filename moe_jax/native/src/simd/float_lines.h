@@ -101,9 +101,7 @@ class LineSource {
     for (int64_t k = 0; k < padded; k += kLineInputs, to += kLineBytes) {
       const byte* line = from.data + std::min(k, inputs - 1) * from.input_bytes;
       const int64_t rows = std::min<int64_t>(kLineInputs, inputs - k);
-      // A short last panel may run on into the next rows: nothing uses the sums that this spoils.
-      const bool may_run_on = block.begin + k + kLineInputs + kPanel <= block.weights.inputs;
-      const int64_t whole = rows < kLineInputs ? 0 : may_run_on ? panels : columns / kPanel;
+      const int64_t whole = rows == kLineInputs ? columns / kPanel : 0;
       for (int64_t i = 0; i < whole; ++i) {
         const byte* corner = line + i * from.panel_bytes;
         const bool starts_line = is_row_major && i * kPanel * Format::kBytes % kCacheLine == 0;

@@ -105,6 +105,34 @@ void dequantize_panel(const QuantizedPanel& panel, Rows to) {
   }
 }
 
+// With so few columns, only interleaved sums keep the multipliers busy.
+void multiply_narrow(const float* x, const StoredRows& matrix, float scale, float* out) {
+  constexpr int kSums = 8;
+  constexpr int64_t kBytesAhead = 2048;
+  with_format(matrix.dtype, [=, &matrix](auto format) {
+    using Format = decltype(format);
+    const int64_t inputs = matrix.count, width = matrix.width, stride = matrix.stride;
+    for (int64_t column = 0; column < width; column += kLanes) {
+      const byte* from = matrix.data + column * Format::kBytes;
+      Floats sums[kSums] = {};
+      int64_t i = 0;
+      // Vectors may run on into the next rows, as long as there are any.
+      for (; i + kSums + kLanes <= inputs; i += kSums) {
+        MOE_UNROLL for (int s = 0; s < kSums; ++s, from += stride) {
+          if (s % 2 == 0) prefetch(uintptr_t(from) + kBytesAhead);
+          sums[s] = multiply_add(splat(x[i + s]), Format::read(from), sums[s]);
+        }
+      }
+      Floats total{};
+      MOE_UNROLL for (const Floats& sum : sums) total += sum;
+      for (; i < inputs; ++i, from += stride) {
+        total = multiply_add(splat(x[i]), read_some<Format>(from, width - column), total);
+      }
+      store(out + column, total * scale);
+    }
+  });
+}
+
 float swiglu_backward(float* gate, float* up, float* dh, float weight, int64_t count) {
   Floats total{};
   for_vectors(count, [&](int64_t i, auto left) {
@@ -158,5 +186,6 @@ void softmax_backward(float* x, float* dp, int64_t count, const SeenKeys& keys, 
 }
 
 constexpr GradientKernels kGradientKernels{
-    pack, pack_transposed, dequantize_panel, swiglu_backward, weigh_keys, softmax_backward,
+    pack,       pack_transposed,  dequantize_panel, multiply_narrow, swiglu_backward,
+    weigh_keys, softmax_backward,
 };
