@@ -43,7 +43,7 @@ def moe_ffn_backward(*operands: Any, wanted: Wanted, tiles: Tiles, **_: Any) -> 
         wanted=np.array(wanted, np.int64).ravel(),
         **attributes,
     )
-    return tree.unflatten(results)
+    return jax.tree.unflatten(tree, results)
 
 
 def attention(q: Array, k: Array, v: Array, ids: Array | None, **options: Any) -> Any:

@@ -55,7 +55,8 @@ def attention(
         raise ValueError(f"q has {heads} heads, not a multiple of k's {groups}")
     if (window := checks.optional_positive("window", window)) and not causal:
         raise ValueError(f"window={window} needs causal=True")
-    mask = {"causal": bool(causal), "window": window if window and window < length else None}
+    window = window if window and window < length else None
+    mask: dict[str, Any] = {"causal": bool(causal), "window": window}
 
     # A weight of zero would not remove NaN, so it is taken out here and put back in the results.
     (q, is_bad_query), (k, is_bad_key), (v, is_bad_value) = map(_finite_tokens, (q, k, v))

@@ -39,8 +39,8 @@ def weight_gradient(
     row_experts = (jnp.arange(len(x))[:, None] >= ends).sum(-1, keepdims=True)
 
     def of_expert(expert: Array) -> Array:
-        own = (jnp.where(row_experts == expert, rows, 0) for rows in (x, dy))
-        return weight_gradient(*own, None, out_dtype=out_dtype)
+        left, right = (jnp.where(row_experts == expert, rows, 0) for rows in (x, dy))
+        return weight_gradient(left, right, None, out_dtype=out_dtype)
 
     return lax.map(of_expert, jnp.arange(len(group_sizes)))
 

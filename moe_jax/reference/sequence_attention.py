@@ -1,5 +1,6 @@
 """Attention over whole sequences, with every logit at once."""
 
+import functools
 from typing import Any
 
 import jax
@@ -45,7 +46,8 @@ def sequence_attention(
 def sequence_attention_backward(
     q: Array, k: Array, v: Array, segments: Any, out: Array, lse: Array, d_out: Array, **mask: Any
 ) -> tuple[Array, Array, Array]:
-    return jax.vjp(lambda *xs: sequence_attention(*xs, segments, **mask)[0], q, k, v)[1](d_out)
+    attend = functools.partial(sequence_attention, segments=segments, **mask)
+    return jax.vjp(lambda *xs: attend(*xs)[0], q, k, v)[1](d_out)
 
 
 def _einsum(spec: str, a: Array, b: Array) -> Array:

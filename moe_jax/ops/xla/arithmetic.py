@@ -45,7 +45,8 @@ def product(x: Any, w: Any, target: Target) -> Float[Array, "M O"]:
     if isinstance(w, Adapted):
         y, rows = product(x[0], w.base, target), x[1]
         for factor in (w.a, w.b):
-            rows = product(*(narrowed(m, x[1].dtype, target) for m in (rows, factor)), target)
+            left, right = (narrowed(m, x[1].dtype, target) for m in (rows, factor))
+            rows = product(left, right, target)
         return y + w.scale * rows
     if is_integer(w):
         return _integer_product(x, w, target)
@@ -66,7 +67,8 @@ def transposed_product(
 ) -> Float[Array, "M I"]:
     """In float32, for a result in `dtype`."""
     values = dequantize(w) if isinstance(w, QArray) else w
-    return contract("mo,io->mi", *(narrowed(m, dtype, target) for m in (dy, values)), target)
+    left, right = (narrowed(m, dtype, target) for m in (dy, values))
+    return contract("mo,io->mi", left, right, target)
 
 
 def _product_in_blocks(x: Array, w: Weight, target: Target) -> Array:

@@ -64,7 +64,7 @@ def splash(
     except ImportError:  # It is experimental, and may move.
         return None
     square = (length, length)
-    mask = library.CausalMask(square) if causal else library.FullMask(square)
+    mask: Any = library.CausalMask(square) if causal else library.FullMask(square)
     if window is not None:
         mask = library.LocalMask(square, (window - 1, 0), 0)
     names = ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")
