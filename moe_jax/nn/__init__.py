@@ -2,6 +2,7 @@
 
 from moe_jax.nn.adapters import add_adapters, load_adapters, save_adapters
 from moe_jax.nn.attention import Attention
+from moe_jax.nn.losses import balance_loss, cross_entropy
 from moe_jax.nn.mla import MLA
 from moe_jax.nn.moe import MoE, Router
 from moe_jax.nn.nsa import NSA
@@ -15,6 +16,8 @@ __all__ = [
     "Router",
     "Yarn",
     "add_adapters",
+    "balance_loss",
+    "cross_entropy",
     "load_adapters",
     "save_adapters",
 ]
