@@ -29,7 +29,7 @@ from moe_jax.quant import QArray, dequantize, quantize
 
 if TYPE_CHECKING:
     from moe_jax import compat, nn, parallel
-    from moe_jax.checkpoints import load, save
+    from moe_jax.checkpoints import init, load, save
     from moe_jax.serving.disaggregated import DisaggregatedEngine
     from moe_jax.serving.engine import Engine
     from moe_jax.serving.request import Completion, Update
@@ -51,6 +51,7 @@ __all__ = [
     "dispatch",
     "explain",
     "grouped_matmul",
+    "init",
     "load",
     "matmul",
     "mla_attention",
@@ -74,6 +75,7 @@ __all__ = [
 _PACKAGES_IMPORTED_ON_USE = ("compat", "nn", "parallel")
 # These bring in Flax and the Hugging Face libraries, which the ops do not need.
 _IMPORTED_ON_USE = {
+    "init": "checkpoints",
     "load": "checkpoints",
     "save": "checkpoints",
     "Completion": "serving.request",

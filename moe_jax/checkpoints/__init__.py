@@ -1,6 +1,6 @@
 """Finding, reading, converting and writing a model's files."""
 
-from moe_jax.checkpoints.loading import load
+from moe_jax.checkpoints.loading import init, load
 from moe_jax.checkpoints.saving.writer import save
 
-__all__ = ["load", "save"]
+__all__ = ["init", "load", "save"]

@@ -27,7 +27,7 @@ _GROUP = 32
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    dtype: np.dtype
+    dtype: np.dtype  # Of float weights.
     quantize: str | None
     group_size: int | None
     device_kind: str | None = None

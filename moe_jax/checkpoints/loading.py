@@ -1,10 +1,11 @@
-"""Builds a decoder from a checkpoint, quantizing and packing each tensor as it is read."""
+"""Builds a decoder from a checkpoint or a seed, converting each tensor as it is read."""
 
 import dataclasses
 import math
+import numbers
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,10 @@ from tqdm.auto import tqdm
 from moe_jax.calibration.samples import sample
 from moe_jax.checkpoints import calibrated, conversion
 from moe_jax.checkpoints.conversion import Recipe
-from moe_jax.checkpoints.locate import locate
+from moe_jax.checkpoints.locate import Location, locate, shipped_configs
 from moe_jax.checkpoints.opening import LocatedTensors, config_with_files
 from moe_jax.checkpoints.schemes import Schemes, read_schemes
-from moe_jax.checkpoints.sources import DeclaredTensors, RandomTensors, Source
+from moe_jax.checkpoints.sources import DeclaredTensors, InitialTensors, RandomTensors, Source
 from moe_jax.checkpoints.weights import StoredWeight, assign, table_name, weights_of
 from moe_jax.models.config import FLOAT_DTYPES, Config
 from moe_jax.models.decoder import Decoder
@@ -30,7 +31,6 @@ from moe_jax.models.memory import require_room
 from moe_jax.nn.basic import Frozen, check_sizes
 from moe_jax.ops import checks
 from moe_jax.parallel import Placement
-from moe_jax.parallel.exchange import AllReduce
 from moe_jax.text.encoder import TextEncoder
 
 QUANTIZATIONS = ("int8", "int4")
@@ -46,8 +46,10 @@ def load(
     group_size: int | None = None,
     calibration: Sequence[str] | None = None,
     dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
     placements: Sequence[Placement] | None = None,
+    remat: bool = False,
     num_layers: int | None = None,
     random_weights: bool = False,
     progress: bool | None = None,
@@ -69,12 +71,16 @@ def load(
         group_size: replaces that size. Larger groups are faster on long prompts, and less exact.
         calibration: texts like those that the model will meet. With "int4", the experts are then
             rounded so that they err least on them (GPTQ), which takes minutes.
-        dtype: of activations, the cache and unquantized weights; by default the checkpoint's.
-        mesh: splits experts, heads, MLPs and vocabulary over its axis "expert", or over all its
-            axes if none has that name. Every process must make the same call.
+        dtype: of activations and the cache; by default the checkpoint's.
+        param_dtype: of unquantized weights; by default `dtype`. To train them, use float32.
+        mesh: splits the experts over its axis "expert", or over all its axes if none has that name.
+            If it has an axis "data", a call's batch is split over all devices. If not, heads, MLPs
+            and vocabulary are split like the experts. Every process must make the same call.
         placements: for each layer with experts, which device holds which; by default, in order.
+        remat: compute each layer again in the backward pass, to save memory.
         num_layers: keep only the first layers.
         random_weights: read only the config, which may then be a shipped name or a JSON file.
+            The weights repeat one pool of values, for measuring speed. To train, use `init`.
         progress: show progress bars; by default, when standard error is a terminal.
         check_memory: refuse a model whose weights and smallest cache exceed the free memory.
 
@@ -91,8 +97,10 @@ def load(
         group_size=group_size,
         calibration=calibration,
         dtype=dtype,
+        param_dtype=param_dtype,
         mesh=mesh,
         placements=placements,
+        remat=remat,
         num_layers=num_layers,
         random_weights=random_weights,
         progress=progress,
@@ -101,8 +109,42 @@ def load(
     return plan.fill()
 
 
+def init(
+    config: str | os.PathLike[str],
+    *,
+    seed: int = 0,
+    dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = "float32",
+    mesh: Mesh | None = None,
+    remat: bool = False,
+) -> Decoder:
+    """A new decoder to train from scratch.
+
+    >>> model = init("tiny", dtype="bfloat16")
+    >>> model.dtype.name, model.norm.scale.dtype.name
+    ('bfloat16', 'float32')
+
+    Matrices are normal, with the config's `initializer_range` (or 0.02) as standard deviation.
+    Norms start at one, and biases at zero.
+
+    Args:
+        config: a shipped name, a JSON file, a folder or a hub id. The tokenizer beside the config
+            comes along, and no weight is read.
+        seed: gives the same weights on any device and any mesh.
+        dtype: of activations and the cache; by default the config's, or else bfloat16.
+        param_dtype: of the weights. Steps below 1/256 of a weight are lost in bfloat16.
+        mesh, remat: as in `load`.
+    """
+    if not isinstance(config, str | os.PathLike):
+        raise ValueError(f"config must be a name or a path, got {type(config).__name__}")
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
+        raise ValueError(f"seed must be an integer of at least 0, got {seed!r}")
+    options: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "remat": remat}
+    return LoadPlan(config, seed=int(seed), mesh=mesh, check_memory=True, **options).fill()
+
+
 class LoadPlan:
-    """A checked checkpoint. It iterates over the weights.
+    """A checked checkpoint, or with `seed` a new model. It iterates over the weights.
 
     Attributes:
         model: the decoder that loading gives, with a `ShapeDtypeStruct` for each weight.
@@ -117,32 +159,41 @@ class LoadPlan:
         group_size: int | None = None,
         calibration: Sequence[str] | None = None,
         dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
         mesh: Mesh | None = None,
         placements: Sequence[Placement] | None = None,
+        remat: bool = False,
+        seed: int | None = None,
         num_layers: int | None = None,
         random_weights: bool = False,
         progress: bool | None = None,
         check_memory: bool = False,
     ):
-        _check_options(quantize, group_size, dtype)
+        _check_options(quantize, group_size, dtype=dtype, param_dtype=param_dtype)
+        checks.one_of("remat", remat, (True, False))
         if calibration is not None:
             calibrated.check_options(calibration, quantize, random_weights, mesh is not None)
         self._progress = sys.stderr.isatty() if progress is None else progress
-        location = locate(hub_id_or_folder, revision, shape_only=random_weights)
+        is_stored = not random_weights and seed is None
+        location = locate(hub_id_or_folder, revision, shape_only=not is_stored)
+        location = location if seed is None else _with_folder(location)
         whole = config_with_files(location, config_only=random_weights)
         config = whole.first_layers(num_layers)
         self._samples = None
         if calibration is not None:
             self._samples = sample(calibration, TextEncoder(config, os.fspath(hub_id_or_folder)))
-        schemes = Schemes() if random_weights else read_schemes(config.settings)
+        schemes = read_schemes(config.settings) if is_stored else Schemes()
         if isinstance(mesh, Mesh) and not mesh.local_devices:
             raise ValueError(f"process {jax.process_index()} has none of the mesh's devices")
         device_kind = mesh.local_devices[0].device_kind if isinstance(mesh, Mesh) else None
 
         def plan(config: Config, tensors: _Tensors) -> tuple[Decoder, Recipe, list[StoredWeight]]:
-            recipe = Recipe(_dtype(dtype, config, tensors), quantize, group_size, device_kind)
+            computed = _dtype(dtype, config, tensors)
+            held = computed if param_dtype is None else jnp.dtype(param_dtype)
+            recipe = Recipe(held, quantize, group_size, device_kind)
             folder = None if random_weights else location.folder
-            model = _skeleton(config, recipe, schemes, folder, mesh)
+            model = _skeleton(config, computed, recipe, schemes, folder, mesh)
+            model.remat = bool(remat)
             _place_experts(model, placements, conversion.whole)
             planned = _assign_shapes(model, tensors, recipe)
             if calibration is not None:
@@ -154,6 +205,9 @@ class LoadPlan:
         self.source: Source
         if random_weights:
             self.source = RandomTensors()
+        elif seed is not None:
+            self.source = InitialTensors(seed, config.settings.number("initializer_range", 0.02))
+            dtype = (config.dtype or "bfloat16") if dtype is None else dtype
         else:
             if check_memory and location.snapshot:
                 plan(config, DeclaredTensors(schemes))  # To refuse before the download.
@@ -161,7 +215,7 @@ class LoadPlan:
             config = self.source.with_stored_head(config)
         self.model, self.recipe, self._weights = plan(config, self.source)
         if location.snapshot:
-            is_whole = not random_weights and config.layers == whole.layers
+            is_whole = is_stored and config.layers == whole.layers
             location.snapshot.keep_for_offline(is_whole=is_whole)
 
     def __iter__(self) -> Iterator[StoredWeight]:
@@ -224,7 +278,7 @@ def abstract_model(
     No weight is downloaded. Unless `name` is a folder that holds them, each matrix is taken to be
     as small as the config's `quantization_config` allows.
     """
-    _check_options(quantize, group_size, dtype)
+    _check_options(quantize, group_size, dtype=dtype)
     location = locate(name, revision, shape_only=True)
     config = config_with_files(location, config_only=True).first_layers(num_layers)
     schemes = read_schemes(config.settings)
@@ -235,22 +289,30 @@ def abstract_model(
         tensors = LocatedTensors(location, config, schemes, progress=False)
         config = tensors.with_stored_head(config)
     recipe = Recipe(_dtype(dtype, config, tensors), quantize, group_size, device_kind)
-    model = _skeleton(config, recipe, schemes, None, mesh)
+    model = _skeleton(config, recipe.dtype, recipe, schemes, None, mesh)
     _place_experts(model, None, conversion.abstract_from_shares)
     _assign_shapes(model, tensors, recipe)
     return model
 
 
-def _check_options(quantize: str | None, group_size: int | None, dtype: DTypeLike | None) -> None:
+def _check_options(quantize: str | None, group_size: int | None, **dtypes: Any) -> None:
     if quantize is not None and quantize not in QUANTIZATIONS:
         raise ValueError(f"quantize must be None or one of {QUANTIZATIONS}, got {quantize!r}")
     if group_size is not None:
         check_sizes(group_size=group_size)
         if quantize is None:
             raise ValueError(f"group_size={group_size} means nothing without quantize")
-    name = dtype if dtype is None or isinstance(dtype, str) else jnp.dtype(dtype).name
-    if name is not None and name not in FLOAT_DTYPES:
-        raise ValueError(f"dtype must be one of {FLOAT_DTYPES}, got {dtype!r}")
+    for keyword, dtype in dtypes.items():
+        name = dtype if dtype is None or isinstance(dtype, str) else jnp.dtype(dtype).name
+        if name is not None and name not in FLOAT_DTYPES:
+            raise ValueError(f"{keyword} must be one of {FLOAT_DTYPES}, got {dtype!r}")
+
+
+def _with_folder(location: Location) -> Location:
+    """A user's bare config may have a tokenizer beside it."""
+    if location.folder or location.config_path in shipped_configs().values():
+        return location
+    return dataclasses.replace(location, folder=location.config_path.parent.resolve())
 
 
 def _dtype(asked: DTypeLike | None, config: Config, tensors: _Tensors) -> jnp.dtype:
@@ -259,14 +321,20 @@ def _dtype(asked: DTypeLike | None, config: Config, tensors: _Tensors) -> jnp.dt
 
 
 def _skeleton(
-    config: Config, recipe: Recipe, schemes: Schemes, folder: Path | None, mesh: Mesh | None
+    config: Config,
+    dtype: DTypeLike,
+    recipe: Recipe,
+    schemes: Schemes,
+    folder: Path | None,
+    mesh: Mesh | None,
 ) -> Decoder:
     """The decoder with shapes for float weights. Only one block of each kind is traced."""
     alignment = math.lcm(recipe.group, schemes.alignment)
     sharding = None if mesh is None else Sharding.of(mesh, alignment)
     kinds = tuple(dict.fromkeys(config.layers))
     short, zeros = dataclasses.replace(config, layers=kinds), jax.nn.initializers.zeros
-    options: dict[str, Any] = {"dtype": recipe.dtype, "folder": folder, "sharding": sharding}
+    options: dict[str, Any] = {"dtype": dtype, "param_dtype": recipe.dtype}
+    options |= {"folder": folder, "sharding": sharding}
     model = jax.eval_shape(lambda: Decoder(short, rngs=nnx.Rngs(0), kernel_init=zeros, **options))
     blocks = [model.blocks[kinds.index(kind)] for kind in config.layers]
     model.config = config
@@ -274,9 +342,18 @@ def _skeleton(
     return model
 
 
+def planned_weights(model: Decoder, stored: Container[str]) -> list[StoredWeight]:
+    """`weights_of`, as they lie on the model's mesh."""
+    weights = list(weights_of(model, stored))
+    if model.sharding and model.sharding.splits_batch:  # Only the experts are dealt out.
+        for weight in weights:
+            weight.parts[:] = (dataclasses.replace(part, split=None) for part in weight.parts)
+    return weights
+
+
 def _assign_shapes(model: Decoder, tensors: _Tensors, recipe: Recipe) -> list[StoredWeight]:
     """Checks every tensor, and gives the skeleton the shapes and formats that loading will."""
-    planned = list(weights_of(model, tensors))
+    planned = planned_weights(model, tensors)
     if isinstance(tensors, LocatedTensors):
         tensors.open(planned, model.config)
     planned = [_checked(weight, tensors) for weight in planned]
@@ -307,7 +384,7 @@ def _place_experts(
     if sharding := model.sharding:
         placements = checked_placements(placements, model.config, sharding.num_devices)
         for layer, placement in zip(model.moe_layers, placements, strict=True):
-            exchange = copy_to_devices(AllReduce(placement, sharding.axes), sharding)
+            exchange = copy_to_devices(sharding.exchange(placement), sharding)
             layer.exchange = nnx.data(Frozen(exchange, partition=Partition.WHOLE))
 
 

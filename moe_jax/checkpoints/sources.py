@@ -180,7 +180,7 @@ class StoredTensors:
 
 
 class RandomTensors:
-    """Stands in for a checkpoint. A tensor depends only on its name and shape."""
+    """Stands in for a checkpoint, in speed and size. A tensor depends on its name and shape."""
 
     # Drawing billions of values takes minutes, so tensors repeat a pool of prime length.
     _POOL_SIZE = 1_000_003
@@ -204,6 +204,32 @@ class RandomTensors:
         return np.concatenate([head, np.resize(self._pool, size - len(head))]).reshape(shape)
 
 
+class InitialTensors:
+    """What training starts from. Each tensor, and each expert in one, has a stream of its own."""
+
+    def __init__(self, seed: int, deviation: float):
+        self._seed, self._deviation = seed, deviation
+
+    def __contains__(self, name: object) -> bool:
+        return False
+
+    def check(self, name: str, shape: tuple[int, ...]) -> Storage:
+        return Storage(np.dtype(np.float32))
+
+    def values(self, name: str, shape: tuple[int, ...], rows: range | None) -> np.ndarray:
+        shape, skipped = extent(shape, rows)
+        if name.endswith("norm.weight"):
+            return np.ones(shape, np.float32)
+        if name.endswith("bias"):
+            return np.zeros(shape, np.float32)
+        if name.endswith(("compress_keys.weight", "compress_values.weight")):
+            return np.full(shape, 1 / shape[0], np.float32)  # NSA's entries start as means.
+        stream = np.random.SeedSequence(self._seed, spawn_key=(*name.encode(), skipped))
+        values = np.random.default_rng(stream).standard_normal(shape, np.float32)
+        values *= self._deviation
+        return values
+
+
 class DeclaredTensors:
     """Stands in for files that are not at hand. Each tensor is as small as its config allows."""
 
@@ -223,7 +249,7 @@ class DeclaredTensors:
         return Storage(DTYPES["BF16"], scheme and scheme.with_scales_in("BF16"))
 
 
-Source = StoredTensors | RandomTensors
+Source = StoredTensors | RandomTensors | InitialTensors
 
 
 def host_rows(codes: Any, scales: Any, format: Format, inputs: int) -> QArray:

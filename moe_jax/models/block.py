@@ -46,15 +46,17 @@ class Block(nnx.Module):
         config: Config,
         sharding: Sharding | None,
         dtype: DTypeLike,
+        param_dtype: DTypeLike,
         init: Initializer,
         rngs: nnx.Rngs,
     ):
         # What a layer adds to the stream need not fit float16, so only weights and cache have it.
         hidden, activations = config.hidden, activation_dtype(dtype)
-        options = {"kernel_init": init, "rngs": rngs, "dtype": activations, "param_dtype": dtype}
-        self.attention_norm = RMSNorm(hidden, config.norm_eps, activations, dtype)
+        dtypes = {"dtype": activations, "param_dtype": param_dtype}
+        options = {"kernel_init": init, "rngs": rngs, **dtypes}
+        self.attention_norm = RMSNorm(hidden, config.norm_eps, activations, param_dtype)
         self.attention: Any = spec.attention.build(hidden, sharding, **options)
-        self.ffn_norm = RMSNorm(hidden, config.norm_eps, activations, dtype)
+        self.ffn_norm = RMSNorm(hidden, config.norm_eps, activations, param_dtype)
         self.ffn: Any = spec.ffn.build(hidden, sharding, **options)
         self.cache_dtype = dtype
         self.residual_multiplier = config.residual_multiplier
@@ -65,6 +67,17 @@ class Block(nnx.Module):
     ) -> LayerCache:
         dtype = self.cache_dtype
         return self.attention.init_cache(num_pages, page_size, quantize=quantize, dtype=dtype)
+
+    @traced_once
+    def __call__(
+        self, x: Array, positions: Array | None, segment_ids: Array | None, mask: Any, remat: bool
+    ) -> tuple[Array, Routing | None]:
+        """Both stages. With `remat`, the backward pass keeps only x and computes the rest again."""
+
+        def stages(block: Block, x: Array) -> tuple[Array, Routing | None]:
+            return block.feed_forward(block.attend(x, positions, segment_ids), mask)
+
+        return (jax.checkpoint(stages) if remat else stages)(self, x)
 
     @traced_once
     @jax.named_scope("attention")

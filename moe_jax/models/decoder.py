@@ -19,7 +19,9 @@ from moe_jax.models.distributed.sharding import Sharding, share
 from moe_jax.nn import MoE
 from moe_jax.nn.basic import DEFAULT_INIT, Linear, RMSNorm
 from moe_jax.nn.causal import per_token
+from moe_jax.nn.losses import cross_entropy_in_chunks
 from moe_jax.nn.moe import count_loads
+from moe_jax.nn.own_rows import is_split, on_own_rows
 from moe_jax.nn.paging import LayerCache, StepPlan, integers, plan_step
 from moe_jax.ops import Routing
 from moe_jax.ops.float16 import activation_dtype
@@ -27,13 +29,16 @@ from moe_jax.quant import QArray, dequantize_columns
 
 Cache = tuple[LayerCache, ...]
 
-_PADDING_SEGMENT = -(2**31)
+_PADDING = -(2**31)  # Its segment id.
 
 
 class Decoder(nnx.Module):
-    """A causal language model. `moe_jax.load` makes one.
+    """A causal language model. `moe_jax.load` and `moe_jax.init` make one.
 
     A token id outside the vocabulary gives NaN logits, since ids are data under `jit`.
+
+    Attributes:
+        remat: whether the backward pass computes each layer again, to save memory. It may be set.
     """
 
     def __init__(
@@ -42,6 +47,8 @@ class Decoder(nnx.Module):
         *,
         rngs: nnx.Rngs,
         dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike | None = None,
+        remat: bool = False,
         kernel_init: Initializer = DEFAULT_INIT,
         folder: Path | None = None,
         sharding: Sharding | None = None,
@@ -51,18 +58,21 @@ class Decoder(nnx.Module):
         self.files_digest = config.files_digest()
         self.folder = folder  # Where the tokenizer is.
         self.dtype = jnp.dtype(dtype)
+        self.remat = remat
         self.sharding = sharding
+        narrow = sharding if sharding and not sharding.splits_batch else None
+        self.vocab_axes = narrow.axes if narrow else ()
+        stored = self.dtype if param_dtype is None else jnp.dtype(param_dtype)
         vocab_size = share(sharding, config.vocab_size, None)
         table_shape = (vocab_size, config.hidden)
         # A tied model has no table of its own: it looks tokens up in the head's columns.
         self.embedding: nnx.Variable | None = nnx.data(
-            None if config.tied_head else nnx.Param(kernel_init(rngs.params(), table_shape, dtype))
+            None if config.tied_head else nnx.Param(kernel_init(rngs.params(), table_shape, stored))
         )
-        self.blocks = nnx.List(
-            [Block(spec, config, sharding, self.dtype, kernel_init, rngs) for spec in config.layers]
-        )
-        self.norm = RMSNorm(config.hidden, config.norm_eps, activation_dtype(dtype), dtype)
-        self.head = Linear(config.hidden, vocab_size, kernel_init, dtype, rngs)
+        options = (config, narrow, self.dtype, stored, kernel_init, rngs)
+        self.blocks = nnx.List([Block(spec, *options) for spec in config.layers])
+        self.norm = RMSNorm(config.hidden, config.norm_eps, activation_dtype(dtype), stored)
+        self.head = Linear(config.hidden, vocab_size, kernel_init, stored, rngs)
 
     @property
     def moe_layers(self) -> list[MoE]:
@@ -107,22 +117,32 @@ class Decoder(nnx.Module):
                 are -1, and its logits are zero.
             return_routing: also return a `Routing` for each layer that has experts.
         """
-        tokens = integers("tokens", tokens, ("B", "T"))
-        positions, segment_ids, mask = (
-            None if a is None else jnp.asarray(a) for a in (positions, segment_ids, mask)
-        )
-        if mask is not None and mask.shape != tokens.shape:
-            raise ValueError(f"mask must have shape {tokens.shape}, got {mask.shape}")
-        arguments = (tokens, positions, segment_ids, mask)
-        split = jax.typeof(tokens).sharding
-        if self.sharding is None and any(split.spec):
-            # A batch split along explicit axes: XLA partitions the layers, as along automatic ones.
-            forward = functools.partial(Decoder._forward, return_routing=return_routing)
-            with jax.sharding.use_abstract_mesh(split.mesh):
-                axes = split.mesh.explicit_axes
-                forward = jax.sharding.auto_axes(forward, axes=axes, out_sharding=split)
-                return forward(self, None, *arguments)[0]
-        return self._run(Decoder._forward, None, *arguments, return_routing=return_routing)[0]
+        batch = _checked_batch(tokens, positions, segment_ids, mask=mask)
+        return self._run_batch(Decoder._forward, *batch, return_routing=return_routing)
+
+    def loss(
+        self,
+        tokens: Int[Array, "B T"],
+        *,
+        positions: Int[Array, "B T"] | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
+        mask: Bool[Array, "B T"] | None = None,
+        loss_mask: Bool[Array, "B T"] | None = None,
+        return_routing: bool = False,
+    ) -> Any:
+        """The mean cross-entropy of predicting each token from those before it.
+
+        It never holds all the logits. Padding is not predicted, nor is a token that follows padding
+        or another segment. If nothing is predicted, the loss is zero.
+
+        Args:
+            loss_mask: false for tokens that are read but not predicted, such as a prompt's.
+            positions, segment_ids, mask, return_routing: as in a call.
+        """
+        batch = _checked_batch(tokens, positions, segment_ids, mask=mask, loss_mask=loss_mask)
+        losses, is_counted, routings = self._run_batch(Decoder._losses, *batch)
+        mean = losses.sum() / jnp.maximum(is_counted.sum(), 1)
+        return (mean, routings) if return_routing else mean
 
     def update_bias(
         self,
@@ -144,8 +164,10 @@ class Decoder(nnx.Module):
 
     def expert_loads(self, tokens: Int[Array, "B T"]) -> Int[Array, "layers E"]:
         """How many of these tokens pick each expert, in each layer that has experts."""
-        tokens = integers("tokens", tokens, ("B", "T"))
-        return self._run(Decoder._count_loads, None, tokens)[0]
+        _, routings = self._run_batch(Decoder._hidden, *_checked_batch(tokens, mask=None))
+        experts = max((moe.num_experts for moe in self.config.moes), default=0)
+        loads = [count_loads(routing, experts) for routing in routings]
+        return jnp.array(loads, jnp.int32).reshape(len(loads), experts)
 
     def init_cache(
         self, num_pages: int, page_size: int, *, quantize: Literal["int8"] | None = None
@@ -190,43 +212,61 @@ class Decoder(nnx.Module):
         plan = plan_step(
             len(tokens), pages.pop(), block_table, kv_lens, q_lens, max_q_len, logits_at
         )
-        return self._run(Decoder._step, tuple(cache), tokens, plan)
-
-    def _run(self, method: Callable[..., Any], cache: Any, *args: Any, **static: Any) -> Any:
         if self.sharding is None:
-            return method(self, cache, *args, **static)
-        return _run_sharded(self, cache, *args, method=method, **static)
+            return self._step(tuple(cache), tokens, plan)
+        return self._step_on_mesh(tuple(cache), tokens, plan)
+
+    @traced_once
+    def _step_on_mesh(self, *args: Any) -> tuple[Array, Cache]:
+        assert self.sharding is not None
+        return self.sharding.run_step(Decoder._step, self, *args)
+
+    def _run_batch(self, method: Callable[..., Any], *batch: Any, **static: Any) -> Any:
+        if self.sharding is None and not is_split(batch[0]):
+            return method(self, *batch, **static)
+        return self._run_batch_on_mesh(*batch, method=method, **static)
+
+    @traced_once
+    def _run_batch_on_mesh(self, *batch: Any, method: Callable[..., Any], **static: Any) -> Any:
+        run = self.sharding.run_batch if self.sharding else on_own_rows
+        return run(functools.partial(method, **static), self, *batch)
 
     def _forward(
-        self,
-        cache: None,
-        tokens: Array,
-        positions: Array | None,
-        segment_ids: Array | None,
-        mask: Array | None,
-        *,
-        return_routing: bool,
-    ) -> tuple[Any, None]:
-        if mask is not None:
-            segments = per_token("segment_ids", segment_ids, jnp.zeros_like(tokens), tokens)
-            segment_ids = jnp.where(mask, segments.astype(jnp.int32), _PADDING_SEGMENT)
+        self, tokens: Array, positions: Any, segment_ids: Any, mask: Any, *, return_routing: bool
+    ) -> Any:
         x, routings = self._hidden(tokens, positions, segment_ids, mask)
-        logits = self.logits(x if mask is None else jnp.where(mask[..., None], x, 0))
-        return ((logits, routings) if return_routing else logits), None
+        return (self.logits(x), routings) if return_routing else self.logits(x)
+
+    def _losses(
+        self, tokens: Array, positions: Any, segment_ids: Any, mask: Any, loss_mask: Any
+    ) -> tuple[Array, Array, tuple[Routing, ...]]:
+        """At each token: the loss of predicting the next, and whether that counts."""
+        x, routings = self._hidden(tokens, positions, segment_ids, mask)
+        following = functools.partial(jnp.roll, shift=-1, axis=1)
+        is_counted = jnp.ones_like(tokens, bool).at[:, -1].set(False)
+        if segment_ids is not None:
+            is_counted &= segment_ids == following(segment_ids)
+        if mask is not None:
+            is_counted &= mask & following(mask)
+        if loss_mask is not None:
+            is_counted &= following(loss_mask)
+        with jax.named_scope("head"):
+            operands = (self.norm(x), self.head.kernel.get_value(), following(tokens), is_counted)
+            losses = cross_entropy_in_chunks(*operands, to_logits=self._to_logits)
+        return losses, is_counted, routings
 
     def _hidden(
         self, tokens: Array, positions: Array | None, segment_ids: Array | None, mask: Array | None
     ) -> tuple[Array, tuple[Routing, ...]]:
+        if mask is not None:
+            segments = jnp.zeros_like(tokens) if segment_ids is None else segment_ids
+            segment_ids = jnp.where(mask, segments.astype(jnp.int32), _PADDING)
         x, routings = self.embed(tokens, mask), []
         for block in self.blocks:
-            x, routing = block.feed_forward(block.attend(x, positions, segment_ids), mask)
+            x, routing = block(x, positions, segment_ids, mask, remat=self.remat)
             routings.append(routing)
+        x = x if mask is None else jnp.where(mask[..., None], x, 0)
         return x, tuple(routing for routing in routings if routing is not None)
-
-    def _count_loads(self, cache: None, tokens: Array) -> tuple[Array, None]:
-        experts = max((moe.num_experts for moe in self.config.moes), default=0)
-        loads = [count_loads(r, experts) for r in self._hidden(tokens, None, None, None)[1]]
-        return jnp.array(loads, jnp.int32).reshape(len(loads), experts), None
 
     def _step(self, cache: Cache, tokens: Array, plan: StepPlan) -> tuple[Array, Cache]:
         is_token, new_cache = plan.is_token, []
@@ -245,33 +285,43 @@ class Decoder(nnx.Module):
         """The first stage: the residual stream. Like the others, it sees one device's share."""
         tokens = tokens if mask is None else jnp.where(mask, tokens, 0)
         head, own = self.head.kernel.get_value(), tokens
-        if self.sharding:
-            own = tokens - lax.axis_index(self.sharding.axes) * head.shape[-1]
+        if self.vocab_axes:
+            own = tokens - lax.axis_index(self.vocab_axes) * head.shape[-1]
         if self.embedding is None and isinstance(head, QArray):
             rows = dequantize_columns(head, own)
         else:
             table = head.T if self.embedding is None else self.embedding[...]
             rows = table.at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         rows = rows.astype(jnp.float32) * self.config.embedding_multiplier
-        if self.sharding:
-            rows = lax.psum(rows, self.sharding.axes)
+        if self.vocab_axes:
+            rows = lax.psum(rows, self.vocab_axes)
         is_known = (tokens >= 0) & (tokens < self.config.vocab_size)
         return jnp.where(is_known[..., None], rows, jnp.nan)
 
     @jax.named_scope("head")
     def logits(self, x: Float[Array, "... H"]) -> Float[Array, "... vocab"]:
         """The last stage."""
-        logits = self.head(self.norm(x), jnp.float32) / self.config.logits_divisor
-        if self.sharding is None:
+        return self._to_logits(self.head(self.norm(x), jnp.float32))
+
+    def _to_logits(self, product: Array) -> Array:
+        logits = product / self.config.logits_divisor
+        if not self.vocab_axes:
             return logits
         last = logits.ndim - 1
-        logits = lax.all_gather(logits, self.sharding.axes, axis=last, tiled=True, to="invarying")
+        logits = lax.all_gather(logits, self.vocab_axes, axis=last, tiled=True, to="invarying")
         return logits[..., : self.config.vocab_size]
 
 
-@traced_once
-def _run_sharded(
-    model: Decoder, cache: Any, *args: Any, method: Callable[..., Any], **static: Any
-) -> Any:
-    assert model.sharding is not None
-    return model.sharding.run(functools.partial(method, **static), model, cache, *args)
+def _checked_batch(
+    tokens: Any, positions: Any = None, segment_ids: Any = None, **masks: Any
+) -> tuple[Any, ...]:
+    """The arguments in order, each None or [B, T], so that all can be split by rows."""
+    tokens = integers("tokens", tokens, ("B", "T"))
+    batch: list[Array | None] = [tokens]
+    for name, given in {"positions": positions, "segment_ids": segment_ids}.items():
+        batch.append(None if given is None else per_token(name, given, given, tokens))
+    for name, given in masks.items():
+        batch.append(mask := None if given is None else jnp.asarray(given).astype(bool))
+        if mask is not None and mask.shape != tokens.shape:
+            raise ValueError(f"{name} must have shape {tokens.shape}, got {mask.shape}")
+    return tuple(batch)

@@ -110,7 +110,7 @@ def _pieces(
 ) -> Iterator[tuple[Part, Tensor]]:
     """Each part's view, free of packing, padding and placement."""
     name = weight.parts[0].name
-    shares = _shares(value, weight.partition) if sharding else [value]
+    shares = _shares(value, weight.partition, sharding) if sharding else [value]
     if weight.role is Role.EXPERTS:
         yield from _experts(weight, shares, sharding)
         return
@@ -146,9 +146,13 @@ def _check_shape(name: str, actual: tuple[int, ...], wanted: tuple[int, ...]) ->
         raise ValueError(f"the weight for {name} has shape {actual}; the config implies {wanted}")
 
 
-def _shares(value: Array | QArray, partition: Partition) -> list[Array | QArray]:
+def _shares(
+    value: Array | QArray, partition: Partition, sharding: Sharding
+) -> list[Array | QArray]:
     """What each device holds, in order. Of a weight that all hold, one copy."""
-    leaves, tree = jax.tree.flatten(value)
+    # Training under automatic axes, or restoring, may have laid it out otherwise.
+    planned = jax.NamedSharding(sharding.mesh, sharding.spec(partition))
+    leaves, tree = jax.tree.flatten(jax.device_put(value, planned))
     count = 1 if partition is Partition.WHOLE else None
     by_leaf = [{s.index[0].start or 0: s.data for s in leaf.addressable_shards} for leaf in leaves]
     in_order = [[held[start] for start in sorted(held)][:count] for held in by_leaf]

@@ -15,7 +15,7 @@ from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from moe_jax.checkpoints.checkpoint import INDEX, SINGLE
-from moe_jax.checkpoints.loading import LoadPlan
+from moe_jax.checkpoints.loading import LoadPlan, planned_weights
 from moe_jax.checkpoints.saving.compressed import choose_schemes, stored
 from moe_jax.checkpoints.saving.config import (
     as_json,
@@ -26,7 +26,7 @@ from moe_jax.checkpoints.saving.config import (
 from moe_jax.checkpoints.saving.earlier import earlier_files, weight_files
 from moe_jax.checkpoints.saving.folder import CONFIG, replacing_checkpoint
 from moe_jax.checkpoints.saving.tensors import Outline, outlines, tensors
-from moe_jax.checkpoints.weights import HEAD, TABLE, StoredWeight, weights_of
+from moe_jax.checkpoints.weights import HEAD, TABLE, StoredWeight
 from moe_jax.models.decoder import Decoder
 from moe_jax.quant import QArray
 
@@ -56,7 +56,8 @@ def save(
         OSError: if the folder cannot be written.
     """
     if not isinstance(model, Decoder) or CONFIG not in model.config.files:
-        raise ValueError(f"model must be a decoder from moe_jax.load, got {type(model).__name__}")
+        kind = type(model).__name__
+        raise ValueError(f"model must be a decoder from moe_jax.load or moe_jax.init, got {kind}")
     weights = _saved_weights(model)
     _check_variables(model, weights)
 
@@ -95,7 +96,7 @@ def _resolved(folder: str | os.PathLike[str]) -> Path:
 
 def _saved_weights(model: Decoder) -> list[StoredWeight]:
     """In the order of loading, and under the publishers' names whatever the source called them."""
-    return list(weights_of(model, ()))
+    return planned_weights(model, ())
 
 
 def _check_variables(model: Decoder, weights: list[StoredWeight]) -> None:

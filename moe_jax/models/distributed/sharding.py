@@ -1,11 +1,15 @@
-"""How a decoder is split over a mesh.
+"""How a decoder is split over a mesh. Each device has some of the routed experts.
 
-Each device runs a narrow decoder: some of the heads, experts, MLP columns and vocabulary, with
-all of the tokens. One sum over the devices ends each attention and each FFN.
+With an axis "data", each has all the other weights and its own rows of a batch, whose tokens travel
+to their experts and back.
+
+Without one, each runs a narrow decoder: some of the heads, MLP columns and vocabulary, with all of
+the tokens. One sum over the devices ends each attention and each FFN.
 """
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,10 +22,15 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from moe_jax.models.distributed.exchange import AllToAllIfSplit
+from moe_jax.nn import MoE
+from moe_jax.nn.own_rows import varying_like
 from moe_jax.nn.paging import LayerCache
+from moe_jax.parallel import Placement
+from moe_jax.parallel.exchange import AllReduce, Exchange
 from moe_jax.parallel.meshes import Axes, checked_axes, size_of, split_rows
 
-_EXPERT_AXIS = "expert"
+_DATA_AXIS, _EXPERT_AXIS = "data", "expert"
 
 
 class Partition(enum.Enum):
@@ -35,7 +44,7 @@ class Partition(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Sharding:
     mesh: Mesh
-    axes: Axes
+    axes: Axes  # Those that split the weights.
     group_size: int  # Of quantized matrices, which are cut only between groups.
 
     @classmethod
@@ -50,8 +59,19 @@ class Sharding:
     def num_devices(self) -> int:
         return size_of(self.mesh, self.axes)
 
-    def cache_spec(self, cache: Sequence[LayerCache] | None) -> Any:
-        return cache and tuple(layer.partition_spec(self.axes) for layer in cache)
+    @property
+    def splits_batch(self) -> bool:
+        return _DATA_AXIS in self.mesh.axis_names
+
+    def exchange(self, placement: Placement) -> Exchange:
+        if self.splits_batch:
+            return AllToAllIfSplit(placement, self.mesh, self.axes)
+        return AllReduce(placement, self.axes)
+
+    def cache_spec(self, cache: Sequence[LayerCache]) -> tuple[Any, ...]:
+        if self.splits_batch:
+            return tuple(jax.P() for _ in cache)
+        return tuple(layer.partition_spec(self.axes) for layer in cache)
 
     def spec(self, partition: Partition) -> jax.P:
         return jax.P() if partition is Partition.WHOLE else jax.P(self.axes)
@@ -68,26 +88,67 @@ class Sharding:
         everywhere = jax.shard_map(first, mesh=self.mesh, in_specs=jax.P(), out_specs=jax.P())
         return np.asarray(jax.jit(everywhere)(values))
 
-    def run(
+    def run_step(
         self, method: Callable[..., Any], model: nnx.Module, cache: Any, *args: Any
     ) -> tuple[Any, Any]:
-        """Runs `method(model, cache, *args) -> (result, cache)` on each device's narrow model."""
-        variables, tree = jax.tree.flatten(model, is_leaf=lambda x: isinstance(x, nnx.Variable))
-        partitions = [variable.get_metadata()["partition"] for variable in variables]
+        """`method(model, cache, *args) -> (result, cache)`. Every device gets all of `args`."""
+        pages = self.cache_spec(cache)
+        specs = (pages, *(jax.P() for _ in args))
+        step = self._on_each_device(method, model, specs, (jax.P(), pages))
+        return step(cache, *split_rows(args, self.mesh, ()))
 
-        def on_device(variables: list[nnx.Variable], cache: Any, args: Any) -> tuple[Any, Any]:
-            narrow = (
+    def run_batch(self, method: Callable[..., Any], model: nnx.Module, *batch: Any) -> Any:
+        """`method(model, *batch)`, where arrays and results have one row for each sequence."""
+        mesh, rows, given = self.mesh, len(batch[0]), jax.typeof(batch[0]).sharding.spec
+        axes = tuple(mesh.axis_names) if self.splits_batch else ()
+        if spare := -rows % size_of(mesh, axes):
+            whole = split_rows(batch, mesh, ())
+            batch = jax.tree.map(lambda a: jnp.pad(a, [(0, spare), (0, 0)]), whole)
+
+        def on_device(model: nnx.Module, batch: Any) -> Any:
+            return method(varying_like(batch[0], model), *batch)
+
+        run = self._on_each_device(on_device, model, (jax.P(axes),), jax.P(axes))
+        results = run(split_rows(batch, mesh, axes))
+        if spare:
+            results = jax.tree.map(lambda a: a[:rows], split_rows(results, mesh, ()))
+        if not (axes and mesh.explicit_axes):
+            return results
+        return jax.reshard(results, jax.NamedSharding(mesh, given))
+
+    def _on_each_device(
+        self, method: Callable[..., Any], model: nnx.Module, specs: tuple[Any, ...], out_specs: Any
+    ) -> Callable[..., Any]:
+        """`method` with each device's share of the model as its first argument."""
+        variables, tree = _variables(model)
+        if self.splits_batch:  # Adapters, and weights that they were merged into, have no metadata.
+            routed = {*map(id, _routed_variables(model))}
+            partitions = [
+                Partition.SPLIT if id(v) in routed else Partition.WHOLE for v in variables
+            ]
+        else:
+            partitions = [variable.get_metadata()["partition"] for variable in variables]
+
+        def on_device(variables: list[nnx.Variable], *args: Any) -> Any:
+            own = (
                 jax.tree.map(lambda leaf: leaf[0], v) if partition is Partition.STACKED else v
                 for v, partition in zip(variables, partitions, strict=True)
             )
-            return method(jax.tree.unflatten(tree, narrow), cache, *args)
+            return method(jax.tree.unflatten(tree, own), *args)
 
-        return jax.shard_map(
-            on_device,
-            mesh=self.mesh,
-            in_specs=([*map(self.spec, partitions)], self.cache_spec(cache), jax.P()),
-            out_specs=(jax.P(), self.cache_spec(cache)),
-        )(variables, cache, split_rows(args, self.mesh, ()))
+        in_specs = ([*map(self.spec, partitions)], *specs)
+        mapped = jax.shard_map(on_device, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs)
+        return functools.partial(mapped, variables)
+
+
+def _variables(tree: Any) -> tuple[list[nnx.Variable], Any]:
+    return jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
+def _routed_variables(model: nnx.Module) -> list[nnx.Variable]:
+    layers = [module for _, module in nnx.iter_modules(model) if isinstance(module, MoE)]
+    held = [(m.gate, m.up, m.down, m.gate_adapter, m.up_adapter, m.down_adapter) for m in layers]
+    return _variables(held)[0]
 
 
 def share(sharding: Sharding | None, count: int, width: int | None = 1) -> int:
@@ -96,7 +157,7 @@ def share(sharding: Sharding | None, count: int, width: int | None = 1) -> int:
     Each is `width` inputs of a product, or None if it is none. No group of inputs is cut, so the
     codes are the same on any number of devices.
     """
-    if sharding is None:
+    if sharding is None or sharding.splits_batch:
         return count
     step = sharding.group_size // math.gcd(sharding.group_size, width) if width else 1
     return min(-(-count // (sharding.num_devices * step)) * step, count)
