@@ -62,6 +62,9 @@ def _read_stdin(limit: int = -1) -> bytes:
 
 def _decoded(content: bytes, name: str, is_whole: bool = True) -> str:
     try:
+        # UTF-16 and UTF-32 without a byte-order mark are often valid UTF-8, but full of NULs.
+        if (nul := content.find(b"\0")) >= 0:
+            raise UnicodeDecodeError("utf-8", content, nul, nul + 1, "NUL")
         text = codecs.getincrementaldecoder("utf-8")().decode(content, is_whole)
         return io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
     except UnicodeDecodeError as error:

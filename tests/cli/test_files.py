@@ -2,7 +2,7 @@
 
 import pytest
 
-from moe_jax.cli.text_files import read_text
+from moe_jax.cli.text_files import read_prefixes, read_prompt, read_text
 from moe_jax.text.prompt_lines import parse_prompts
 
 CLEAN = '{"prompt": "Привет 世界\u2028é", "id": 7}\n"bare"\n{"prompt": [1, 2]}\n'
@@ -35,6 +35,17 @@ def test_a_file_reads_as_the_clean_one(text, tmp_path):
 
 def test_text_has_no_mark_and_one_kind_of_line_end(tmp_path):
     assert read_text(saved(tmp_path, "\ufeffa\r\n\r\nж\r")) == "a\n\nж\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [*(("a\nb".encode(e), 1) for e in ("utf-16-le", "utf-16-be", "utf-32-le")), (b"a\nb\0", 2)],
+)
+def test_nul_characters_are_not_text(content, line, tmp_path, pipe):
+    pipe(content)
+    for read in (read_text, lambda path: next(read_prefixes(path)), lambda _: read_prompt("-")):
+        with pytest.raises(ValueError, match=f"line {line}: not UTF-8 text"):
+            read(saved(tmp_path, content))
 
 
 @pytest.mark.parametrize(
