@@ -102,14 +102,19 @@ class Checkpoint:
         return values
 
     def _renamed(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        renamed = {}
+        known = {}
         for stored, value in tensors.items():
-            prefix = next(filter(stored.startswith, self._prefixes), "")
-            name = self._prefixes.get(prefix, "") + stored.removeprefix(prefix)
+            name = renamed(stored, self._prefixes)
             if (other := self._stored_names.setdefault(name, stored)) != stored:
                 raise ValueError(f"tensors {other} and {stored} in {self.folder} mean the same")
-            renamed[name] = value
-        return renamed
+            known[name] = value
+        return known
+
+
+def renamed(name: str, prefixes: Mapping[str, str]) -> str:
+    """With the first of `prefixes` that it starts with replaced."""
+    prefix = next(filter(name.startswith, prefixes), "")
+    return prefixes.get(prefix, "") + name.removeprefix(prefix)
 
 
 def extent(shape: tuple[int, ...], rows: range | None) -> tuple[tuple[int, ...], int]:

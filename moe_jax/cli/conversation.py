@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from moe_jax.cli.model_options import add_model_arguments, load_encoder, load_options
+from moe_jax.cli.model_options import add_model_arguments, load_encoder, plan_model
 from moe_jax.serving.options import COMMAND_OPTIONS, DEFAULT_MAX_TOKENS, checked_options
 
 if TYPE_CHECKING:
@@ -87,14 +87,13 @@ class Prompter:
 
 
 def start_engine(args: argparse.Namespace, *, max_batch: int, prompt_length: int = 0) -> "Engine":
-    from moe_jax.checkpoints.loading import LoadPlan
     from moe_jax.serving.compilation_cache import keep_compiled_programs
     from moe_jax.serving.starting import start
 
     keep_compiled_programs()
     # The commands report a failed request themselves.
     warnings.filterwarnings("ignore", r"prompt \d+ failed", RuntimeWarning)
-    plan = LoadPlan(args.model, **load_options(args), check_memory=True)
+    plan = plan_model(args)
     return start(plan, prompt_length, max_batch=max_batch, quantize_cache=args.quantize_cache)
 
 

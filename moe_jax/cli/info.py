@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens", type=int, metavar="N", help="that the cache holds in all (default: 2048)"
     )
     parser.add_argument("--quantize-cache", choices=["int8"], help="of an MLA model")
-    add_model_arguments(parser)
+    add_model_arguments(parser, adapters=False)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -4,13 +4,13 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from moe_jax.models import Decoder
+    from moe_jax.checkpoints.loading import LoadPlan
     from moe_jax.text.encoder import TextEncoder
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, *, adapters: bool = True) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(
         "--model",
@@ -19,6 +19,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "config.json (default: %(default)s)",
     )
     group.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
+    if adapters:
+        help = "run with the adapters of a moe-jax file or a PEFT folder"
+        group.add_argument("--adapters", metavar="PATH", help=help)
     group.add_argument(
         "--quantize",
         choices=["int8", "int4", "none"],
@@ -65,8 +68,13 @@ def load_encoder(args: argparse.Namespace) -> "TextEncoder":
     return TextEncoder(config, args.model, as_bytes=args.random_weights)
 
 
-def load_model(args: argparse.Namespace) -> "Decoder":
+def plan_model(args: argparse.Namespace) -> "LoadPlan":
+    """The model and its adapters, checked but not yet read."""
     # Imported here so that the other commands, and --help, do not wait for Flax.
-    from moe_jax.checkpoints import load
+    from moe_jax.checkpoints.adapters.planning import AdaptedPlan
+    from moe_jax.checkpoints.loading import LoadPlan
 
-    return load(args.model, **load_options(args))
+    options: dict[str, Any] = load_options(args) | {"check_memory": True}
+    if args.adapters is None:
+        return LoadPlan(args.model, **options)
+    return AdaptedPlan(args.model, args.adapters, **options)

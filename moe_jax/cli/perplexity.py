@@ -1,6 +1,7 @@
 """Measure a model's perplexity on a text, and its KL divergence from the float model.
 
-The text is cut into windows, each read from its start. Both models are in memory at once.
+The text is cut into windows, each read from its start. Both models are in memory at once, and
+both get any --adapters.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import json
 import sys
 from typing import TYPE_CHECKING
 
-from moe_jax.cli.model_options import add_model_arguments, load_encoder, load_model
+from moe_jax.cli.model_options import add_model_arguments, load_encoder, plan_model
 from moe_jax.cli.text_files import name_of, read_prefixes, read_text
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     if max(tokens) >= config.vocab_size:
         raise ValueError(f"the tokenizer gave id {max(tokens)}, outside the model's vocabulary")
 
-    model = load_model(args)
+    model = plan_model(args).fill()
     reference = None if args.no_kl else _reference(args, model)
     windows = tqdm(windows_of(tokens, args.window), "reading", unit="window", disable=None)
     scores = evaluate(model, windows, reference)
@@ -75,6 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _reference(args: argparse.Namespace, model: "Decoder") -> "Decoder | None":
+    from moe_jax.checkpoints.adapters.files import load_adapters
     from moe_jax.measure.perplexity import load_reference, was_stored_quantized
 
     if not (args.reference or args.random_weights) and was_stored_quantized(model):
@@ -83,6 +85,9 @@ def _reference(args: argparse.Namespace, model: "Decoder") -> "Decoder | None":
     name, revision = (args.reference, None) if args.reference else (args.model, args.revision)
     options = {"num_layers": args.layers, "random_weights": args.random_weights}
     try:
-        return load_reference(name, model, revision=revision, **options)
+        reference = load_reference(name, model, revision=revision, **options)
+        if args.adapters is not None:
+            load_adapters(reference, args.adapters)
+        return reference
     except ValueError as error:
         raise ValueError(f"the float model (--no-kl goes without it): {error}") from None

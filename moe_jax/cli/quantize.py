@@ -31,6 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="round the experts to int4 so that they err least on this UTF-8 text (GPTQ); "
         "may be repeated, and - is standard input",
     )
+    parser.add_argument(
+        "--adapters",
+        metavar="PATH",
+        help="merge the adapters of a moe-jax file or a PEFT folder into the weights, before "
+        "they are rounded",
+    )
     add_conversion_arguments(parser)
     parser.add_argument(
         "--random-weights",
@@ -52,7 +58,9 @@ def run(args: argparse.Namespace) -> int:
     options["quantize"] = args.quantize or ("int4" if args.calibration else "int8")
     if args.calibration:
         options["calibration"] = [_start_of(file) for file in args.calibration]
-    size = convert(args.model, args.folder, overwrite=args.overwrite, **options)
+    size = convert(
+        args.model, args.folder, adapters=args.adapters, overwrite=args.overwrite, **options
+    )
     seconds = time.perf_counter() - started
     print(f"saved {in_units(size)} to {args.folder} in {seconds:.1f} s", file=sys.stderr)
     return 0

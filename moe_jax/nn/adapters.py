@@ -5,7 +5,7 @@ import numbers
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ def add_adapters(
     alpha = rank if alpha is None else alpha
     if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
         raise ValueError(f"alpha must be a positive number, got {alpha!r}")
-    sites = [site for site in _sites(model) if dense or isinstance(site.owner, MoE)]
+    sites = [site for site in sites_of(model) if dense or isinstance(site.owner, MoE)]
     if not sites:
         lacks = "moe-jax layer to adapt" if dense else "experts; dense=True adapts other layers"
         raise ValueError(f"this {type(model).__name__} has no {lacks}")
@@ -67,17 +67,19 @@ def save_adapters(model: nnx.Module, path: str | os.PathLike[str]) -> None:
         ValueError: if `path` holds anything but earlier adapters, which are replaced.
     """
     tensors = {}
-    for site in _sites(model):
+    for site in sites_of(model):
         if (adapter := site.adapter) is not None:
             tensors[f"{site.name}.a"] = np.asarray(adapter.a[...], np.float32, order="C")
             tensors[f"{site.name}.b"] = np.asarray(adapter.b[...], np.float32, order="C")
             tensors[f"{site.name}.scale"] = np.asarray(adapter.scale, np.float64)
     if not tensors:
         raise ValueError(f"this {type(model).__name__} has no adapters to save")
-    tensors |= {name: np.asarray(bias[...], np.float32) for name, bias in _biases(model)}
+    tensors |= {name: np.asarray(bias[...], np.float32) for name, bias in routing_biases(model)}
     path = Path(path).expanduser()
     if path.is_dir():
-        raise ValueError(f"{path} is a folder; adapters are saved to one file")
+        raise ValueError(
+            f'{path} is a folder; name a file, or call moe_jax.save_adapters with format="peft"'
+        )
     if path.exists() and not _is_replaceable(path):
         raise ValueError(f"{path} holds something other than adapters; move it, or save elsewhere")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -110,7 +112,7 @@ def load_adapters(model: nnx.Module, path: str | os.PathLike[str]) -> None:
     Raises:
         ValueError: if the file is damaged or does not fit. The model is then unchanged.
     """
-    sites, path = list(_sites(model)), Path(path).expanduser()
+    sites, path = list(sites_of(model)), Path(path).expanduser()
     tensors = _read(path)
 
     def take(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -120,26 +122,37 @@ def load_adapters(model: nnx.Module, path: str | os.PathLike[str]) -> None:
             raise ValueError(f"{path} does not fit this model: {name} is {found}, not {shape}")
         return tensors.pop(name)
 
-    def adapter_at(site: _Site) -> Adapter | None:
+    def adapter_at(site: Site) -> Adapter | None:
         if f"{site.name}.a" not in tensors:
             return None
         a_shape, b_shape = site.factor_shapes(np.atleast_1d(tensors[f"{site.name}.a"]).shape[-1])
         a, b = take(f"{site.name}.a", a_shape), take(f"{site.name}.b", b_shape)
         return Adapter(jnp.asarray(a), jnp.asarray(b), float(take(f"{site.name}.scale", ())))
 
-    adapters = [adapter_at(site) for site in sites]
-    biases = [(bias, take(name, bias.shape)) for name, bias in _biases(model) if name in tensors]
+    adapters = {site.name: adapter_at(site) for site in sites}
+    stored = ((name, bias) for name, bias in routing_biases(model) if name in tensors)
+    biases = [(bias, take(name, bias.shape)) for name, bias in stored]
     if tensors:
         raise ValueError(f"{path} does not fit this model, which has no place for {min(tensors)}")
-    for site, adapter in zip(sites, adapters, strict=True):
-        site.attach(adapter)
+    replace_adapters(model, adapters, biases)
+
+
+def replace_adapters(
+    model: nnx.Module,
+    adapters: Mapping[str, Adapter | None],
+    biases: Iterable[tuple[nnx.Variable, np.ndarray]],
+) -> None:
+    """Gives each site the adapter of its name, or none, and these biases their values."""
+    for site in list(sites_of(model)):
+        site.attach(adapters.get(site.name))
     for bias, values in biases:
         bias.set_value(jnp.asarray(values, jnp.float32))
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:
     if not path.is_file():
-        raise ValueError(f"{path} is not a file")
+        advice = "; moe_jax.load_adapters also reads PEFT folders" if path.is_dir() else ""
+        raise ValueError(f"{path} is not a file{advice}")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -154,7 +167,7 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         raise ValueError(f"{path} is damaged, or not a safetensors file: {error}") from error
 
 
-class _Site(NamedTuple):
+class Site(NamedTuple):
     """Where a matrix, or a stack of them, can have an adapter."""
 
     name: str
@@ -165,6 +178,10 @@ class _Site(NamedTuple):
     @property
     def adapter(self) -> Adapter | None:
         return getattr(self.owner, self.attribute)
+
+    @property
+    def weight_attribute(self) -> str:
+        return self.attribute.removesuffix("_adapter") if isinstance(self.owner, MoE) else "kernel"
 
     def factor_shapes(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         *stack, inputs, outputs = self.weight.get_value().shape
@@ -177,7 +194,7 @@ class _Site(NamedTuple):
             delattr(self.owner, self.attribute)
 
 
-def _sites(model: nnx.Module) -> Iterator[_Site]:
+def sites_of(model: nnx.Module) -> Iterator[Site]:
     if not isinstance(model, nnx.Module):
         raise ValueError(f"model must be a Flax NNX module, got {type(model).__name__}")
     for path, node in nnx.iter_graph(model):
@@ -189,14 +206,14 @@ def _sites(model: nnx.Module) -> Iterator[_Site]:
         if isinstance(node, MoE):
             for matrix in ("gate", "up", "down"):
                 attribute = f"{matrix}_adapter"
-                yield _Site(_name(*path, attribute), node, attribute, getattr(node, matrix))
+                yield Site(_name(*path, attribute), node, attribute, getattr(node, matrix))
         elif isinstance(node, MLP | MLA | Attention | NSA):
             for key, child in sorted(vars(node).items()):
                 if isinstance(child, Linear):
-                    yield _Site(_name(*path, key, "adapter"), child, "adapter", child.kernel)
+                    yield Site(_name(*path, key, "adapter"), child, "adapter", child.kernel)
 
 
-def _biases(model: nnx.Module) -> Iterator[tuple[str, nnx.Variable]]:
+def routing_biases(model: nnx.Module) -> Iterator[tuple[str, nnx.Variable]]:
     for path, node in nnx.iter_graph(model):
         if isinstance(node, Router) and node.bias is not None:
             yield _name(*path, "bias"), node.bias

@@ -81,8 +81,8 @@ def _set_modes(folder: Path, earlier: set[str]) -> None:
     new = folder / _WORK / "new"
     present = (name for name in earlier if (folder / name).exists())
     modes = {name: stat.S_IMODE((folder / name).stat().st_mode) for name in present}
-    # safetensors makes its files private, so the config shows what the umask gives.
-    usual = stat.S_IMODE((new / CONFIG).stat().st_mode)
+    # safetensors makes its files private, so the work folder shows what the umask gives.
+    usual = new.parent.stat().st_mode & 0o666
     common = functools.reduce(operator.and_, modes.values()) if modes else usual
     for name in _files(new):
         (new / name).chmod(modes.get(name, common))
