@@ -13,9 +13,10 @@ from moe_jax.models.config import Config
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.distributed.sharding import Partition, Sharding, share
 from moe_jax.models.family import MoENames
-from moe_jax.models.specs import AttentionSpec, MLASpec, MLPSpec, MoESpec
-from moe_jax.nn import MLA, Attention, MoE
+from moe_jax.models.specs import AttentionSpec, MLASpec, MLPSpec, MoESpec, NSASpec
+from moe_jax.nn import MLA, NSA, Attention, MoE
 from moe_jax.nn.basic import MLP, Frozen, Linear, RMSNorm
+from moe_jax.nn.nsa import BRANCHES
 from moe_jax.parallel import Placement
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
@@ -92,9 +93,11 @@ class StoredWeight:
     @property
     def partition(self) -> Partition:
         """How it lies on a mesh."""
-        if self.role is not Role.EXPERTS and self.parts[0].split is None:
+        if self.role is Role.EXPERTS:
+            return Partition.SPLIT
+        if (split := self.parts[0].split) is None:
             return Partition.WHOLE
-        return Partition.STACKED if self.role is Role.MATRIX else Partition.SPLIT
+        return Partition.STACKED if self.role is Role.MATRIX or split[0] > 0 else Partition.SPLIT
 
 
 def weights_of(model: Decoder, stored: Container[str]) -> Iterator[StoredWeight]:
@@ -118,6 +121,8 @@ def weights_of(model: Decoder, stored: Container[str]) -> Iterator[StoredWeight]
                 yield from _mla(block.attention, f"{layer}.self_attn", spec.attention)
             case AttentionSpec():
                 yield from _attention(block.attention, f"{layer}.self_attn", spec.attention)
+            case NSASpec():
+                yield from _nsa(block.attention, f"{layer}.self_attn", spec.attention)
         match spec.ffn:
             case MLPSpec():
                 yield from _mlp(block.ffn, f"{layer}.mlp", (spec.ffn.width, config.hidden))
@@ -200,6 +205,28 @@ def _mla(layer: MLA, prefix: str, sizes: MLASpec) -> Iterator[StoredWeight]:
     yield StoredWeight(layer, "w_uk", Role.PLAIN, [w_uk])
     yield StoredWeight(layer, "w_uv", Role.PLAIN, [w_uv])
     out = _by_columns(f"{prefix}.o_proj", (hidden, heads * v_dim), own_heads * v_dim)
+    yield _matrix(layer.out, out)
+
+
+def _nsa(layer: NSA, prefix: str, sizes: NSASpec) -> Iterator[StoredWeight]:
+    hidden, head_dim, v_dim = layer.hidden, sizes.head_dim, sizes.v_dim
+    heads = sizes.num_heads, layer.num_heads  # In all, and on one device.
+    kv_heads = sizes.num_kv_heads, layer.num_kv_heads
+
+    def by_head(name: str, counts: tuple[int, int], width: int) -> Part:
+        return _by_rows(f"{prefix}.{name}", (counts[0] * width, hidden), counts[1] * width)
+
+    yield _matrix(
+        layer.qkv_gates,
+        by_head("q_proj", heads, head_dim),
+        *(by_head(f"{branch}.k_proj", kv_heads, head_dim) for branch in BRANCHES),
+        *(by_head(f"{branch}.v_proj", kv_heads, v_dim) for branch in BRANCHES),
+        *(by_head(f"{branch}.g_proj", heads, 1) for branch in BRANCHES),
+    )
+    for name in ("compress_keys", "compress_values"):
+        part = _by_columns(f"{prefix}.{name}", (sizes.block, kv_heads[0]), kv_heads[1])
+        yield StoredWeight(layer, name, Role.PLAIN, [part])
+    out = _by_columns(f"{prefix}.o_proj", (hidden, heads[0] * v_dim), heads[1] * v_dim)
     yield _matrix(layer.out, out)
 
 

@@ -9,6 +9,7 @@ from moe_jax.models.families import FAMILIES
 from moe_jax.models.family import OVERRIDES, Family
 from moe_jax.models.fields import Fields, read_fields
 from moe_jax.models.migration import migrated
+from moe_jax.models.nsa_keys import with_nsa
 from moe_jax.models.rope_keys import yarn_of
 from moe_jax.models.specs import LayerSpec, MoESpec
 
@@ -66,7 +67,7 @@ def read_config(path: Path) -> Config:
         model_type=model_type,
         vocab_size=fields.size("vocab_size"),
         hidden=fields.size("hidden_size"),
-        layers=tuple(family.layers(fields)),
+        layers=with_nsa(family.layers(fields), fields),
         norm_eps=fields.number("rms_norm_eps"),
         embedding_multiplier=fields.number("embedding_multiplier"),
         residual_multiplier=fields.number("residual_multiplier"),

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from moe_jax.models.distributed.sharding import Sharding, share
-from moe_jax.nn import MLA, Attention, MoE, Yarn
+from moe_jax.nn import MLA, NSA, Attention, MoE, Yarn
 from moe_jax.nn.basic import MLP
 
 
@@ -54,6 +54,32 @@ class AttentionSpec:
 
 
 @dataclasses.dataclass(frozen=True)
+class NSASpec:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    v_dim: int
+    rope_dim: int
+    scale: float | None
+    rope_theta: float
+    rope_interleaved: bool
+    yarn: Yarn | None
+    block: int
+    stride: int
+    select_block: int
+    num_selected: int
+    window: int
+    max_segments: int
+
+    def build(self, hidden: int, sharding: Sharding | None, **options: Any) -> NSA:
+        ratio = self.num_heads // self.num_kv_heads
+        kv_heads = share(sharding, self.num_kv_heads, ratio * self.v_dim)
+        options |= vars(self) | {"num_heads": ratio * kv_heads, "num_kv_heads": kv_heads}
+        # A decoder gives padding an id of its own, which must not cut a sequence in two.
+        return NSA(hidden, join_segments=True, **options)
+
+
+@dataclasses.dataclass(frozen=True)
 class MLPSpec:
     width: int
 
@@ -85,7 +111,7 @@ class MoESpec:
 
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
-    attention: MLASpec | AttentionSpec
+    attention: MLASpec | AttentionSpec | NSASpec
     ffn: MLPSpec | MoESpec
 
     @property

@@ -1,6 +1,7 @@
 """Native Sparse Attention (arXiv 2502.11089)."""
 
 import dataclasses
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -16,27 +17,43 @@ from moe_jax import ops
 from moe_jax.nn.attention import KeyValueCache
 from moe_jax.nn.basic import DEFAULT_INIT, Linear, check_input, check_sizes
 from moe_jax.nn.causal import per_token
-from moe_jax.nn.nsa_segments import Pages, check_segment_count, on_own_rows, segment_lens
-from moe_jax.nn.paging import plan_step, widened
+from moe_jax.nn.nsa_entries import SheetPlan, sheets_for
+from moe_jax.nn.nsa_segments import (
+    Pages,
+    check_segment_count,
+    on_own_rows,
+    segment_lens,
+    with_segments_joined,
+)
+from moe_jax.nn.paging import PagedLayer, StepPlan, plan_step, widened
 from moe_jax.nn.rotary import Rotary, Yarn
+from moe_jax.ops import checks
+from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.ops.sparse_attention import checked_blocks
 from moe_jax.quant.layouts.tpu import LANES
 
-_BRANCHES = ("compressed", "selected", "window")
+BRANCHES = ("compressed", "selected", "window")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SparseCache:
     uncompressed: KeyValueCache  # The tokens that later entries are made from.
-    compressed: KeyValueCache  # Entries, of which a page has fewer than it has tokens.
+    compressed: KeyValueCache  # Entries, laid out as `nsa_entries` describes.
     selected: KeyValueCache
     window: KeyValueCache
 
+    @property
+    def pages(self) -> tuple[int, ...]:
+        return self.window.pages
 
-class NSA(nnx.Module):
+    def partition_spec(self, axes: tuple[str, ...]) -> jax.P:
+        return self.window.partition_spec(axes)
+
+
+class NSA(PagedLayer[SparseCache]):
     """Causal attention over compressed blocks, over the best few blocks, and over a window.
 
     >>> layer = NSA(32, 4, num_kv_heads=1, num_selected=4, rngs=nnx.Rngs(0))
@@ -59,10 +76,13 @@ class NSA(nnx.Module):
         window: how many tokens the window has, with the query's own.
         branches: those that are summed, for ablations. Parameters and cache do not depend on it.
         max_segments: the most segments that a row of `segment_ids` may have.
+        join_segments: all tokens with one id are one segment, even if others lie between them.
         scale: the softmax scale; by default `head_dim ** -0.5`, with YaRN's gain.
+        rope_dim: how many of a head's first features rotate; by default all.
         rope_interleaved: rotate adjacent features together, instead of the two halves.
         dtype: of the computation, the result and the cache; by default `param_dtype`. Under
             float16 the computation is float32, so that nothing overflows on the way.
+        implementation: of every op that the layer calls; None takes the fastest.
     """
 
     def __init__(
@@ -79,15 +99,18 @@ class NSA(nnx.Module):
         select_block: int = 64,
         num_selected: int = 16,
         window: int = 512,
-        branches: Collection[str] = _BRANCHES,
+        branches: Collection[str] = BRANCHES,
         max_segments: int = 64,
+        join_segments: bool = False,
         scale: float | None = None,
+        rope_dim: int | None = None,
         rope_theta: float = 10_000.0,
         rope_interleaved: bool = False,
         yarn: Yarn | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_INIT,
+        implementation: Implementation = None,
     ):
         check_sizes(hidden=hidden, num_heads=num_heads, window=window, max_segments=max_segments)
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
@@ -96,9 +119,12 @@ class NSA(nnx.Module):
         check_sizes(num_kv_heads=num_kv_heads, head_dim=head_dim, v_dim=v_dim)
         if num_heads % num_kv_heads:
             raise ValueError(f"num_kv_heads={num_kv_heads} must divide num_heads={num_heads}")
+        rope_dim = checks.optional_positive("rope_dim", rope_dim) or head_dim
+        if rope_dim > head_dim:
+            raise ValueError(f"rope_dim={rope_dim} must be at most head_dim={head_dim}")
         checked_blocks(block, stride, select_block, num_selected)
-        if not branches or not set(branches) <= set(_BRANCHES):
-            raise ValueError(f"branches must hold one or more of {_BRANCHES}, got {branches!r}")
+        if not branches or not set(branches) <= set(BRANCHES):
+            raise ValueError(f"branches must hold one or more of {BRANCHES}, got {branches!r}")
         self.hidden = hidden
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
@@ -109,15 +135,17 @@ class NSA(nnx.Module):
         self.select_block = select_block
         self.num_selected = num_selected
         self.window = window
-        self.branches = tuple(name for name in _BRANCHES if name in branches)
+        self.branches = tuple(name for name in BRANCHES if name in branches)
         self.max_segments = max_segments
-        self.rotary = Rotary(head_dim, rope_theta, rope_interleaved, yarn)
+        self.join_segments = join_segments
+        self.implementation = implementation
+        self.rotary = Rotary(rope_dim, rope_theta, rope_interleaved, yarn)
         self.scale = self.rotary.softmax_scale(head_dim) if scale is None else scale
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
 
         # Everything that reads x is one product: queries, then by branch keys, values and gates.
         per_branch = num_kv_heads * (head_dim + v_dim) + num_heads
-        width = num_heads * head_dim + len(_BRANCHES) * per_branch
+        width = num_heads * head_dim + len(BRANCHES) * per_branch
         self.qkv_gates = Linear(hidden, width, kernel_init, param_dtype, rngs)
         # An entry starts as the mean of its tokens.
         self.compress_keys = nnx.Param(jnp.full((block, num_kv_heads), 1 / block, param_dtype))
@@ -136,8 +164,9 @@ class NSA(nnx.Module):
 
         Args:
             positions: for the rotation only. Blocks and windows count tokens.
-            segment_ids: each run of equal ids is a sequence of its own. A row with more than
-                `max_segments` is a ValueError, or gives NaN if the ids are traced.
+            segment_ids: each run of equal ids is a sequence of its own, but see `join_segments`.
+                A row with more than `max_segments` is a ValueError, or gives NaN if the ids are
+                traced.
             return_blocks: whether to return also the selected blocks, counted from the segment's
                 start: int32 `[B, T, G, num_selected]`, ascending, then -1.
         """
@@ -147,11 +176,14 @@ class NSA(nnx.Module):
         if x.size == 0:
             no_blocks = jnp.zeros((batch, length, self.num_kv_heads, self.num_selected), jnp.int32)
             return (x.astype(self.dtype), no_blocks) if return_blocks else x.astype(self.dtype)
+        attend = NSA._whole_rows
         if segment_ids is not None:
             ids = per_token("segment_ids", segment_ids, positions, x)
-            check_segment_count(segment_ids, self.max_segments)
+            check_segment_count(segment_ids, self.max_segments, self.join_segments)
             segment_ids = ids
-        y, blocks = on_own_rows(NSA._whole_rows, self, x, positions, segment_ids)
+            if self.join_segments:
+                attend = functools.partial(with_segments_joined, attend)
+        y, blocks = on_own_rows(attend, self, x, positions, segment_ids)
         return (y, blocks) if return_blocks else y
 
     def _whole_rows(
@@ -166,16 +198,18 @@ class NSA(nnx.Module):
             # As a factor, NaN reaches the gradients too.
             gates *= jnp.where(fits, 1, jnp.nan).repeat(length)[:, None, None]
 
-        key_weight, value_weight = self.compress_keys[...], self.compress_values[...]
-        key_entries, counts = ops.nsa_compress(keys[0], key_weight, lens, stride=self.stride)
-        value_entries, _ = ops.nsa_compress(values[0], value_weight, lens, stride=self.stride)
+        compress = functools.partial(
+            ops.nsa_compress, seq_lens=lens, stride=self.stride, implementation=self.implementation
+        )
+        key_entries, counts = compress(keys[0], self.compress_keys[...])
+        value_entries, _ = compress(values[0], self.compress_values[...])
         entries, tokens = Pages.of(counts, len(key_entries), batch), Pages.of(lens, len(q), batch)
         y, blocks = self._attend(
             q,
             gates,
-            (entries.holding(key_entries), entries.holding(value_entries), entries.table),
-            (tokens.holding(keys[1]), tokens.holding(values[1]), tokens.table),
-            (tokens.holding(keys[2]), tokens.holding(values[2]), tokens.table),
+            entries.holding(key_entries, value_entries, self.implementation),
+            tokens.holding(keys[1], values[1], self.implementation),
+            tokens.holding(keys[2], values[2], self.implementation),
             kv_lens=lens,
             q_lens=lens,
             max_q_len=length,
@@ -183,22 +217,32 @@ class NSA(nnx.Module):
         return y.reshape(x.shape), blocks.reshape(batch, length, *blocks.shape[1:])
 
     def init_cache(
-        self, num_pages: int, page_size: int, *, dtype: DTypeLike | None = None
+        self,
+        num_pages: int,
+        page_size: int,
+        *,
+        quantize: None = None,
+        dtype: DTypeLike | None = None,
     ) -> SparseCache:
-        """An empty paged cache for `step`. A page also has `ceil(page_size / stride)` entries."""
+        """An empty paged cache for `step`. A page depends on no token after its end."""
         check_sizes(num_pages=num_pages, page_size=page_size)
+        if quantize is not None:
+            raise ValueError(
+                f"only a latent cache can be quantized ({quantize!r} was asked for), and this "
+                "model has none: NSA caches keys and values"
+            )
         dtype = self.dtype if dtype is None else dtype
         widths = [self.head_dim, self.v_dim]
         if Target.expected_for(()).platform == "tpu":
             # XLA would transpose an array of another width, copying all of it, in every step.
             widths = [width + -width % LANES for width in widths]
 
-        def pages(size: int) -> KeyValueCache:
-            shape = (num_pages, size, self.num_kv_heads)
+        def empty(count: int, size: int) -> KeyValueCache:
+            shape = (count, size, self.num_kv_heads)
             return KeyValueCache(*(jnp.zeros((*shape, width), dtype) for width in widths))
 
-        entries = -(-page_size // self.stride)
-        return SparseCache(pages(page_size), pages(entries), pages(page_size), pages(page_size))
+        pages, sheets = (num_pages, page_size), sheets_for(num_pages, page_size, self.stride)
+        return SparseCache(empty(*pages), empty(*sheets), empty(*pages), empty(*pages))
 
     def step(
         self,
@@ -216,50 +260,69 @@ class NSA(nnx.Module):
         Returns `[T, H]` and the cache, and with `return_blocks` also `[T, G, num_selected]`.
         """
         check_input(x, self.hidden, ("T",))
-        plan = plan_step(len(x), cache.window.pages, block_table, kv_lens, q_lens, max_q_len)
-        block_table, kv_lens, q_lens = plan.block_table, plan.kv_lens, plan.q_lens
+        plan = plan_step(len(x), cache.pages, block_table, kv_lens, q_lens, max_q_len)
+        y, cache, blocks = self._step_with_blocks(x, cache, plan)
+        y = plan.nan_where_invalid(y)
+        return (y, cache, blocks) if return_blocks else (y, cache)
+
+    def planned_step(
+        self, x: Float[Array, "T H"], cache: SparseCache, plan: StepPlan
+    ) -> tuple[Float[Array, "T H"], SparseCache]:
+        """`step` with its bookkeeping done, as a model does it once for all layers."""
+        return self._step_with_blocks(x, cache, plan)[:2]
+
+    def _step_with_blocks(
+        self, x: Float[Array, "T H"], cache: SparseCache, plan: StepPlan
+    ) -> tuple[Float[Array, "T H"], SparseCache, Int[Array, "T G n"]]:
         q, keys, values, gates = self._project(x, plan.positions)
         q, *keys = (widened(heads, cache.window.keys.shape[-1]) for heads in (q, *keys))
         values = [widened(heads, cache.window.values.shape[-1]) for heads in values]
+        write = functools.partial(
+            ops.write_cache, slots=plan.slots, implementation=self.implementation
+        )
         uncompressed, selected, window = (
-            KeyValueCache(
-                ops.write_cache(old.keys, k, plan.slots), ops.write_cache(old.values, v, plan.slots)
-            )
+            KeyValueCache(write(old.keys, k), write(old.values, v))
             for old, k, v in zip(
                 (cache.uncompressed, cache.selected, cache.window), keys, values, strict=True
             )
         )
+        sheets = SheetPlan.of(plan, cache.pages[1], self.block, self.stride)
 
-        def with_new_entries(entries: Array, tokens: Array, weight: Array) -> Array:
-            paging = (block_table, block_table, kv_lens)
+        def with_new_entries(entries: Array, tokens: Array, weight: nnx.Variable) -> Array:
             return ops.nsa_compress_cache(
                 entries,
                 tokens,
-                weight,
-                *paging,
+                weight[...],
+                sheets.table,
+                plan.block_table,
+                plan.kv_lens,
                 stride=self.stride,
-                q_lens=q_lens,
-                num_tokens=len(x),
+                q_lens=sheets.q_lens,
+                num_tokens=sheets.num_tokens,
+                implementation=self.implementation,
             )
 
-        key_weight, value_weight = self.compress_keys[...], self.compress_values[...]
         compressed = KeyValueCache(
-            with_new_entries(cache.compressed.keys, uncompressed.keys, key_weight),
-            with_new_entries(cache.compressed.values, uncompressed.values, value_weight),
+            with_new_entries(cache.compressed.keys, uncompressed.keys, self.compress_keys),
+            with_new_entries(cache.compressed.values, uncompressed.values, self.compress_values),
         )
-        paged = ((part.keys, part.values, block_table) for part in (compressed, selected, window))
         y, blocks = self._attend(
-            q, gates, *paged, kv_lens=kv_lens, q_lens=q_lens, max_q_len=max_q_len
+            q,
+            gates,
+            (compressed.keys, compressed.values, sheets.table),
+            (selected.keys, selected.values, plan.block_table),
+            (window.keys, window.values, plan.block_table),
+            kv_lens=plan.kv_lens,
+            q_lens=plan.q_lens,
+            max_q_len=plan.max_q_len,
         )
-        y = plan.nan_where_invalid(y)
-        cache = SparseCache(uncompressed, compressed, selected, window)
-        return (y, cache, blocks) if return_blocks else (y, cache)
+        return y, SparseCache(uncompressed, compressed, selected, window), blocks
 
     def _project(
         self, x: Float[Array, "T H"], positions: Int[Array, " T"]
     ) -> tuple[Float[Array, "T N D"], list[Array], list[Array], Float[Array, "T branch N"]]:
         """The queries, and each branch's keys, values and gates."""
-        branches = len(_BRANCHES)
+        branches = len(BRANCHES)
         kv_heads = branches * self.num_kv_heads
         ends = np.cumsum([(self.num_heads + kv_heads) * self.head_dim, kv_heads * self.v_dim])
         x = x.astype(activation_dtype(self.dtype))
@@ -284,6 +347,7 @@ class NSA(nnx.Module):
         """The output and the selected blocks, from each branch's keys, values and block table."""
         compressed, selected, window = paged
         common: dict[str, Any] = {"scale": self.scale, "q_lens": q_lens}
+        common["implementation"] = self.implementation
         coarse, blocks, lse = ops.nsa_compressed_attention(
             q,
             *compressed,
@@ -307,7 +371,7 @@ class NSA(nnx.Module):
         mixed = sum(
             gates[:, i, :, None] * attended[..., : self.v_dim]
             for i, attended in enumerate((coarse, fine, local))
-            if _BRANCHES[i] in self.branches
+            if BRANCHES[i] in self.branches
         )
         y = self.out(jax.lax.collapse(jnp.asarray(mixed, q.dtype), 1))
         return y.astype(self.dtype), blocks

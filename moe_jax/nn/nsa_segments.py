@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax import ops
+from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.xla.tiles import query_positions
 
 # The accelerators' kernels read keys in pieces of this many.
@@ -33,6 +34,19 @@ def on_own_rows(call: Callable[..., Any], layer: Any, x: Array, *per_token: Arra
     )
 
 
+def with_segments_joined(
+    call: Callable[..., Any], layer: Any, x: Array, positions: Array, segment_ids: Array
+) -> Any:
+    """Makes the call on rows that are sorted by id, and puts its results back in order."""
+    order = jnp.argsort(segment_ids, axis=1, stable=True)
+    results = call(layer, *_reordered((x, positions, segment_ids), order))
+    return _reordered(results, jnp.argsort(order, axis=1))
+
+
+def _reordered(arrays: Any, order: Int[Array, "B T"]) -> Any:
+    return jax.tree.map(lambda rows: jax.vmap(lambda row, at: row[at])(rows, order), arrays)
+
+
 def segment_lens(
     segment_ids: Int[Array, "B T"], max_segments: int
 ) -> tuple[Int[Array, " S"], Bool[Array, " B"]]:
@@ -44,11 +58,12 @@ def segment_lens(
     return lens.ravel().astype(jnp.int32), runs[:, -1] < count
 
 
-def check_segment_count(segment_ids: Int[Array, "... T"], max_segments: int) -> None:
+def check_segment_count(segment_ids: Int[Array, "... T"], max_segments: int, joined: bool) -> None:
     """Refuses too many segments, if the ids are known while tracing."""
     if isinstance(segment_ids, jax.core.Tracer):
         return
-    count = 1 + np.count_nonzero(np.diff(np.asarray(segment_ids)), axis=-1).max(initial=0)
+    ids = np.sort(np.asarray(segment_ids)) if joined else np.asarray(segment_ids)
+    count = 1 + np.count_nonzero(np.diff(ids), axis=-1).max(initial=0)
     if count > max_segments:
         raise ValueError(
             f"a row of segment_ids has {count} runs of equal ids, which is more than the layer's "
@@ -75,6 +90,16 @@ class Pages:
         # Each segment after a row's first costs one more page at most.
         return cls(first_page[:, None] + jnp.arange(width), slots, batch * (width - 1) + len(lens))
 
-    def holding(self, items: Float[Array, "T G D"]) -> Float[Array, "P page G D"]:
-        empty = jnp.zeros((self.count, _PAGE_SIZE, *items.shape[1:]), items.dtype)
-        return ops.write_cache(empty, items, self.slots)
+    def holding(
+        self,
+        keys: Float[Array, "T G D"],
+        values: Float[Array, "T G V"],
+        implementation: Implementation,
+    ) -> tuple[Float[Array, "P page G D"], Float[Array, "P page G V"], Int[Array, "S W"]]:
+        """The caches and the table that an attention op takes."""
+
+        def paged(items: Array) -> Array:
+            empty = jnp.zeros((self.count, _PAGE_SIZE, *items.shape[1:]), items.dtype)
+            return ops.write_cache(empty, items, self.slots, implementation=implementation)
+
+        return paged(keys), paged(values), self.table

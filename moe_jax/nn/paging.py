@@ -17,7 +17,10 @@ from moe_jax.ops.xla.tiles import query_positions
 
 
 class LayerCache(Protocol):
-    """What an attention layer keeps: a pytree whose arrays have the pages on axis 0."""
+    """What an attention layer keeps: a pytree of arrays.
+
+    Along axis 0, an array has one item for each page, or a fixed number of consecutive items.
+    """
 
     @property
     def pages(self) -> tuple[int, ...]:

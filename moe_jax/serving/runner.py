@@ -20,7 +20,7 @@ from moe_jax.serving.scheduler import Chunk
 class Runner(abc.ABC):
     """The devices' side of an engine. A lane is a cache with sequences of its own.
 
-    A cache is any pytree whose arrays have their pages on axis 0.
+    A cache is any pytree whose arrays have their pages on axis 0, as in a `LayerCache`.
     """
 
     lanes = 1
@@ -61,7 +61,8 @@ class Runner(abc.ABC):
         self.num_pages = num_pages
 
     def _with_more_pages(self, pages: Array, count: int) -> Array:
-        return _padding(count, _abstract(pages).sharding)(pages).block_until_ready()
+        per_page = pages.sharding.shard_shape(pages.shape)[0] // (self.num_pages - count)
+        return _padding(count * per_page, _abstract(pages).sharding)(pages).block_until_ready()
 
     def compile(self, shape: Shape) -> bool:
         """Returns whether there was anything to do."""

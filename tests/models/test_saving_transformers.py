@@ -169,6 +169,7 @@ OBSTACLES = {
     "FP8 experts only with one scale": lambda _: mj.load(QUANTIZED / "fp8"),
     "float experts beside": lambda _: with_quantized("deepseek_v3", attention, "int8", 8),
     "experts in one precision": sparse_twice,
+    "no Native Sparse Attention": lambda _: loaded("version_2_nsa"),
     "scoring_func": lambda tmp: mj.load(
         copy_of("deepseek_v3", tmp, scoring_func="softmax", moe_jax_format_version=1)
     ),

@@ -251,7 +251,7 @@ def test_a_tpus_padded_cache_gives_the_same_and_is_not_copied():
     chip = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
         shapes = jax.eval_shape(lambda: layer.init_cache(512, 12))
-    assert shapes.compressed.keys.shape == shapes.compressed.values.shape == (512, 6, GROUPS, 128)
+    assert shapes.compressed.keys.shape == shapes.compressed.values.shape == (1024, 6, GROUPS, 128)
     cache = jax.tree.map(lambda a: jax.device_put(np.zeros(a.shape, a.dtype)), shapes)
     sizes = [leaf.nbytes for leaf in jax.tree.leaves(cache)]
     lens = np.array([1, 0, 0], np.int32)
@@ -333,3 +333,28 @@ def test_bad_inputs_are_refused():
         jax.eval_shape(lambda: layer(X, segment_ids=np.zeros(5, int)))
     with pytest.raises(ValueError, match="each sequence takes one token"):
         layer.step(X[0], layer.init_cache(50, PAGE), TABLE, np.ones(3, int))
+
+
+def test_its_ops_take_the_layers_implementation():
+    layer, lens = make_layer(implementation="reference"), np.ones(3, np.int32)
+    cache = jax.eval_shape(lambda: layer.init_cache(50, PAGE))
+    choices = mj.explain(call, layer, X) + mj.explain(step, layer, X[0, :3], cache, lens, None)
+    taken = {(c.op, c.implementation) for c in choices if "nsa" in c.op or "paged" in c.op}
+    assert len(taken) == 4 and {implementation for _, implementation in taken} == {"reference"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_partitioned_initializer_splits_the_matrices(kind):
+    sizes = {"num_kv_heads": GROUPS, "head_dim": KEY, "v_dim": VALUE, **SIZES}
+    init, x = nnx.with_partitioning(numpy_init, (None, "model")), X[:, :30]
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (kind,), devices=jax.devices("cpu")[:2])):
+        layer = mj.nn.NSA(HIDDEN, HEADS, **sizes, kernel_init=init, rngs=nnx.Rngs(0))
+        assert layer.qkv_gates.kernel[...].sharding.spec == jax.P(None, "model")
+        assert layer.compress_keys[...].sharding.is_fully_replicated
+        y, _, (d_layer, _) = with_gradients(layer, x)
+        lens = np.array([30, 0, 0])
+        stepped = step(layer, x[0], layer.init_cache(50, PAGE), lens, lens)[0]
+    for actual in (np.asarray(y)[0], stepped):
+        np.testing.assert_allclose(actual, dense(layer, x[0])[0], **CLOSE)
+    assert all(np.abs(gradient).max() > 0 for gradient in weights_of(d_layer))

@@ -71,6 +71,12 @@ def test_small_models(name, options):
     assert_neighbours_change_no_bit(loaded(name, **options), page=4)
 
 
+@pytest.mark.slow
+def test_nsa():
+    """The prompts are long enough that blocks are chosen, and entries span the shared pages."""
+    assert_neighbours_change_no_bit(loaded("version_2_nsa", quantize="int8"), page=8)
+
+
 @pytest.mark.granite
 def test_granite():
     assert_neighbours_change_no_bit(mj.load(DEFAULT_MODEL, quantize="int8"), page=32)

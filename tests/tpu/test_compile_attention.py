@@ -104,4 +104,4 @@ def test_nsa_decodes_with_its_kernels_and_moves_no_cache():
     args = Spec((8, 2560), BF16), Spec((8, 1024), I32), Spec((8,), I32)
     compiled = assert_in_place("v6e", COMPRESSED, step, cache, layer, *args)
     assert {"nsa_compress", *OPS} <= set(kernels_in(compiled))
-    assert not re.search(r"bf16\[8192,4,\S*S\(1\)", compiled.as_text())  # S(1) is VMEM
+    assert not re.search(r"bf16\[16384,4,\S*S\(1\)", compiled.as_text())  # S(1) is VMEM

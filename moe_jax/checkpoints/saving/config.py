@@ -11,6 +11,7 @@ from moe_jax.checkpoints.weights import HEAD
 from moe_jax.models.config import TIED_HEAD_KEY, Config
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.family import OVERRIDES
+from moe_jax.models.nsa_keys import NSA_KEY, nsa_section
 
 FILES_KEY = "moe_jax_files"
 
@@ -36,6 +37,7 @@ def saved_settings(config: Config) -> dict[str, Any]:
     for key in ("layer_types", "mlp_layer_types"):
         if isinstance(values.get(key), list):
             values[key] = values[key][: len(config.layers)]
+    values |= nsa_section(config.layers)
     return values | {"num_hidden_layers": len(config.layers), "num_nextn_predict_layers": 0}
 
 
@@ -69,6 +71,8 @@ def config_json(
 def transformers_obstacle(
     config: Config, outlines: dict[str, Outline], schemes: dict[str, Scheme]
 ) -> str | None:
+    if config.settings.has(NSA_KEY):
+        return "has no Native Sparse Attention"
     if overrides := config.settings.section(OVERRIDES).values:
         return f"would ignore this model's {' and '.join(overrides)}"
     return experts_obstacle(outlines, schemes)

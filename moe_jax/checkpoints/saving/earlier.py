@@ -17,6 +17,7 @@ from moe_jax.checkpoints.schemes import VERSION_KEY, read_schemes
 from moe_jax.checkpoints.sources import StoredTensors
 from moe_jax.models.config import Config, read_config
 from moe_jax.models.fields import Fields, read_json
+from moe_jax.models.nsa_keys import NSA_KEY
 
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _SUFFIX = re.compile(r"_(packed|scale|shape)$")
@@ -100,6 +101,7 @@ def _require_same_settings(earlier: Config, config: Config) -> None:
     alike = dataclasses.replace(earlier, **{key: getattr(config, key) for key in incidental})
     if alike != config or earlier.family.architecture != config.family.architecture:
         old, new = saved_settings(earlier), saved_settings(config)
+        old, new = ({NSA_KEY: None} | values for values in (old, new))
         keys = [key for key in new if key in old and old[key] != new[key]]
         changes = (f"its {key} is {old[key]}, not {new[key]}" for key in keys)
         raise ValueError("; ".join(changes) or "its settings differ")

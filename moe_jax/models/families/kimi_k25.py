@@ -4,8 +4,9 @@ import dataclasses
 
 from moe_jax.models.families.kimi_k2 import FAMILY as K2
 from moe_jax.models.fields import Fields
+from moe_jax.models.nsa_keys import NSA_KEY
 
-_EITHER_LEVEL = ("dtype", "torch_dtype", "eos_token_id", "quantization_config")
+_EITHER_LEVEL = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", NSA_KEY)
 
 
 def _text_config(config: Fields) -> Fields:
