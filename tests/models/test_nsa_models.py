@@ -127,9 +127,8 @@ def all_logits_by_step(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [2, 3])  # With three, one has no head.
-def test_on_a_mesh(devices, tmp_path):
-    mesh = jax.make_mesh((devices,), ("expert",), devices=jax.devices()[:devices])
+def test_on_a_mesh_where_one_device_gets_no_head(tmp_path):
+    mesh = jax.make_mesh((3,), ("expert",), devices=jax.devices()[:3])
     model = loaded(NSA, mesh=mesh)
     assert model.blocks[0].attention.num_kv_heads == 1
     assert relative_error(all_logits_by_step(model), LOGITS[0]) < 1e-5

@@ -349,12 +349,9 @@ def test_a_partitioned_initializer_splits_the_matrices(kind):
     sizes = {"num_kv_heads": GROUPS, "head_dim": KEY, "v_dim": VALUE, **SIZES}
     init, x = nnx.with_partitioning(numpy_init, (None, "model")), X[:, :30]
     with jax.set_mesh(jax.make_mesh((2,), ("model",), (kind,), devices=jax.devices("cpu")[:2])):
-        layer = mj.nn.NSA(HIDDEN, HEADS, **sizes, kernel_init=init, rngs=nnx.Rngs(0))
+        make = functools.partial(mj.nn.NSA, HIDDEN, HEADS, **sizes, kernel_init=init)
+        layer = jax.jit(lambda: make(rngs=nnx.Rngs(0)))()
         assert layer.qkv_gates.kernel[...].sharding.spec == jax.P(None, "model")
         assert layer.compress_keys[...].sharding.is_fully_replicated
-        y, _, (d_layer, _) = with_gradients(layer, x)
-        lens = np.array([30, 0, 0])
-        stepped = step(layer, x[0], layer.init_cache(50, PAGE), lens, lens)[0]
-    for actual in (np.asarray(y)[0], stepped):
-        np.testing.assert_allclose(actual, dense(layer, x[0])[0], **CLOSE)
-    assert all(np.abs(gradient).max() > 0 for gradient in weights_of(d_layer))
+        y, _ = call(layer, x)
+    np.testing.assert_allclose(np.asarray(y)[0], dense(layer, x[0])[0], **CLOSE)

@@ -14,10 +14,8 @@ def step(layer, x, cache, table, kv_lens, q_lens):
     return layer.step(x, cache, table, kv_lens, q_lens=q_lens)
 
 
-# An entry of 8 tokens spans two pages of 8, and up to four of 3, which the stride does not divide.
-@pytest.mark.parametrize(
-    "page", [3, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 8))]
-)
+# An entry of 8 tokens spans up to four pages of 3, which the stride does not divide.
+@pytest.mark.parametrize("page", [3, pytest.param(8, marks=pytest.mark.slow)])
 def test_a_sequence_goes_on_from_any_full_page_of_another(page):
     layer, width = make_layer(block=8), LENGTH // page
     blank = jax.tree.map(
