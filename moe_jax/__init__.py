@@ -30,7 +30,7 @@ from moe_jax.quant import QArray, dequantize, quantize
 
 if TYPE_CHECKING:
     from moe_jax import compat, nn, parallel
-    from moe_jax.checkpoints import init, load, save
+    from moe_jax.checkpoints import init, load, load_adapters, save, save_adapters
     from moe_jax.serving.disaggregated import DisaggregatedEngine
     from moe_jax.serving.engine import Engine
     from moe_jax.serving.request import Completion, Update
@@ -55,6 +55,7 @@ __all__ = [
     "grouped_matmul",
     "init",
     "load",
+    "load_adapters",
     "matmul",
     "mla_attention",
     "moe_ffn",
@@ -70,6 +71,7 @@ __all__ = [
     "quantize",
     "route",
     "save",
+    "save_adapters",
     "tuning",
     "write_cache",
 ]
@@ -80,6 +82,8 @@ _IMPORTED_ON_USE = {
     "init": "checkpoints",
     "load": "checkpoints",
     "save": "checkpoints",
+    "load_adapters": "checkpoints",
+    "save_adapters": "checkpoints",
     "Completion": "serving.request",
     "DisaggregatedEngine": "serving.disaggregated",
     "Engine": "serving.engine",

@@ -66,14 +66,13 @@ def devices(args: argparse.Namespace) -> None:
 def lora(args: argparse.Namespace) -> None:
     """A step of Adam on 512 tokens for all adapters of Granite in int8, and the forward pass."""
     base = mj.load(DEFAULT_MODEL, quantize="int8")
-    tokens = jnp.array([mj.Engine(base).encode(TEXT.read_text(encoding="utf-8"))[:513]])
+    tokens = jnp.array([mj.Engine(base).encode(TEXT.read_text(encoding="utf-8"))[:512]])
     model = with_adapters(base, dense=True)
     optimizer = optax.adam(1e-4)
     graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
 
     def loss(adapters: Any, frozen: Any, tokens: jax.Array) -> jax.Array:
-        logits = nnx.merge(graph, adapters, frozen)(tokens[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+        return nnx.merge(graph, adapters, frozen).loss(tokens)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(adapters: Any, state: Any, frozen: Any, tokens: jax.Array) -> Any:
@@ -87,7 +86,7 @@ def lora(args: argparse.Namespace) -> None:
         return held[0]
 
     peak = peak_memory(lambda: [jax.block_until_ready(train()) for _ in range(2)])
-    forward = functools.partial(jax.jit(lambda model, tokens: model(tokens)), base, tokens[:, :-1])
+    forward = functools.partial(jax.jit(lambda model, tokens: model(tokens)), base, tokens)
     jax.block_until_ready(forward())
     times = Timer().in_turns({"forward": forward, "step": train}, args.rounds)
     (plain, whole), weights = (each.median for each in times.values()), weight_bytes(base)

@@ -19,10 +19,7 @@ from moe_jax.ops.core import tuning
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
 from moe_jax.quant.qarray import CODE_DTYPES, encode
-from moe_jax.quant.weight_quantizer import quantize_weights
-
-# Activations share the weights' groups, and larger ones lose more to their outliers.
-_GROUP = 32
+from moe_jax.quant.weight_quantizer import DEFAULT_GROUP, quantize_weights, weight_format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +34,15 @@ class Recipe:
     @property
     def group(self) -> int:
         """How many inputs share a scale."""
-        return (self.group_size or _GROUP) if self.quantize else 1
+        return (self.group_size or DEFAULT_GROUP) if self.quantize else 1
 
     def format_of(self, weight: StoredWeight) -> Format | None:
         """What the weight's rows become; None for floats."""
         stored = weight.stored
         if self.quantize is None or not weight.role.is_product:
             return stored
-        is_int4 = self.quantize == "int4" and weight.role is Role.EXPERTS
-        wanted = Format("int4" if is_int4 else "int8", -1, self.group, "bfloat16")
+        is_experts = weight.role is Role.EXPERTS
+        wanted = weight_format(self.quantize, self.group, axis=-1, is_experts=is_experts)
         # Widening int4 would gain nothing.
         if stored is None or stored.kind not in (wanted.kind, "int4"):
             return wanted

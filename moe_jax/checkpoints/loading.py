@@ -31,9 +31,8 @@ from moe_jax.models.memory import require_room
 from moe_jax.nn.basic import Frozen, check_sizes
 from moe_jax.ops import checks
 from moe_jax.parallel import Placement
+from moe_jax.quant.weight_quantizer import check_quantize
 from moe_jax.text.encoder import TextEncoder
-
-QUANTIZATIONS = ("int8", "int4")
 
 _Tensors = Source | DeclaredTensors
 
@@ -296,8 +295,7 @@ def abstract_model(
 
 
 def _check_options(quantize: str | None, group_size: int | None, **dtypes: Any) -> None:
-    if quantize is not None and quantize not in QUANTIZATIONS:
-        raise ValueError(f"quantize must be None or one of {QUANTIZATIONS}, got {quantize!r}")
+    check_quantize(quantize)
     if group_size is not None:
         check_sizes(group_size=group_size)
         if quantize is None:

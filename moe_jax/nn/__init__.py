@@ -1,5 +1,6 @@
 """Flax NNX layers: the parameters around moe-jax's operations."""
 
+from moe_jax.nn.adapter_merging import merge_adapters
 from moe_jax.nn.adapters import add_adapters, load_adapters, save_adapters
 from moe_jax.nn.attention import Attention
 from moe_jax.nn.losses import balance_loss, cross_entropy
@@ -19,5 +20,6 @@ __all__ = [
     "balance_loss",
     "cross_entropy",
     "load_adapters",
+    "merge_adapters",
     "save_adapters",
 ]

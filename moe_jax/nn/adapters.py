@@ -20,6 +20,7 @@ from moe_jax.nn.basic import MLP, Adapter, Linear, check_sizes
 from moe_jax.nn.mla import MLA
 from moe_jax.nn.moe import MoE, Router
 from moe_jax.nn.nsa import NSA
+from moe_jax.parallel.exchange import AllReduce
 
 _FORMAT, _VERSION = "moe-jax adapters", "1"
 
@@ -189,20 +190,47 @@ class Site(NamedTuple):
 
     def attach(self, adapter: Adapter | None) -> None:
         if adapter is not None:
+            self._place(adapter)
             setattr(self.owner, self.attribute, nnx.data(adapter))
         elif self.adapter is not None:
             delattr(self.owner, self.attribute)
+
+    def _place(self, adapter: Adapter) -> None:
+        """On a mesh, an expert's factors lie on the devices that hold it."""
+        weight = jax.tree.leaves(self.weight)[0]
+        sharding = (
+            None if isinstance(weight, jax.core.Tracer) else getattr(weight, "sharding", None)
+        )
+        if isinstance(sharding, jax.NamedSharding):
+            by_expert = sharding.update(spec=jax.P(*sharding.spec[: adapter.a.ndim - 2]))
+            for factor in (adapter.a, adapter.b):
+                factor.set_value(jax.device_put(factor.get_value(), by_expert))
+
+
+def _check_layout(node: Any) -> None:
+    """Factors are stored whole and in the experts' order, so the weights must be too."""
+    held = node.exchange if isinstance(node, MoE) else None
+    exchange = None if held is None else held.get_value()
+    is_narrow = isinstance(node, Linear) and len(node.kernel.get_value().shape) > 2
+    if is_narrow or isinstance(exchange, AllReduce):
+        raise ValueError(
+            'a model loaded with mesh= cannot have adapters unless the mesh has an axis "data"'
+        )
+    if exchange is None or isinstance(
+        table := exchange.placement.table, jax.core.Tracer | jax.ShapeDtypeStruct
+    ):
+        return
+    if not np.array_equal(np.asarray(table).ravel(), np.arange(exchange.placement.num_experts)):
+        raise ValueError(
+            "adapters need experts that divide evenly among the devices, with no placements"
+        )
 
 
 def sites_of(model: nnx.Module) -> Iterator[Site]:
     if not isinstance(model, nnx.Module):
         raise ValueError(f"model must be a Flax NNX module, got {type(model).__name__}")
     for path, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Variable) and "partition" in node.get_metadata():
-            raise ValueError(
-                "a model loaded with mesh= cannot have adapters; load it without, and shard the "
-                "batch to train on several devices"
-            )
+        _check_layout(node)
         if isinstance(node, MoE):
             for matrix in ("gate", "up", "down"):
                 attribute = f"{matrix}_adapter"

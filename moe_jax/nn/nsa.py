@@ -15,16 +15,23 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax import ops
 from moe_jax.nn.attention import KeyValueCache
-from moe_jax.nn.basic import DEFAULT_INIT, Linear, check_input, check_sizes
+from moe_jax.nn.basic import (
+    DEFAULT_INIT,
+    Linear,
+    check_input,
+    check_sizes,
+    unless_pallas,
+    use_implementation,
+)
 from moe_jax.nn.causal import per_token
 from moe_jax.nn.nsa_entries import SheetPlan, sheets_for
 from moe_jax.nn.nsa_segments import (
     Pages,
     check_segment_count,
-    on_own_rows,
     segment_lens,
     with_segments_joined,
 )
+from moe_jax.nn.own_rows import on_own_rows
 from moe_jax.nn.paging import PagedLayer, StepPlan, plan_step, widened
 from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops import checks
@@ -85,6 +92,8 @@ class NSA(PagedLayer[SparseCache]):
         implementation: of every op that the layer calls; None takes the fastest.
     """
 
+    implementation: Implementation
+
     def __init__(
         self,
         hidden: int,
@@ -138,7 +147,6 @@ class NSA(PagedLayer[SparseCache]):
         self.branches = tuple(name for name in BRANCHES if name in branches)
         self.max_segments = max_segments
         self.join_segments = join_segments
-        self.implementation = implementation
         self.rotary = Rotary(rope_dim, rope_theta, rope_interleaved, yarn)
         self.scale = self.rotary.softmax_scale(head_dim) if scale is None else scale
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
@@ -151,6 +159,7 @@ class NSA(PagedLayer[SparseCache]):
         self.compress_keys = nnx.Param(jnp.full((block, num_kv_heads), 1 / block, param_dtype))
         self.compress_values = nnx.Param(jnp.full((block, num_kv_heads), 1 / block, param_dtype))
         self.out = Linear(num_heads * v_dim, hidden, kernel_init, param_dtype, rngs)
+        use_implementation(self, implementation)
 
     def __call__(
         self,
@@ -278,7 +287,7 @@ class NSA(PagedLayer[SparseCache]):
         q, *keys = (widened(heads, cache.window.keys.shape[-1]) for heads in (q, *keys))
         values = [widened(heads, cache.window.values.shape[-1]) for heads in values]
         write = functools.partial(
-            ops.write_cache, slots=plan.slots, implementation=self.implementation
+            ops.write_cache, slots=plan.slots, implementation=unless_pallas(self.implementation)
         )
         uncompressed, selected, window = (
             KeyValueCache(write(old.keys, k), write(old.values, v))
@@ -327,7 +336,8 @@ class NSA(PagedLayer[SparseCache]):
         ends = np.cumsum([(self.num_heads + kv_heads) * self.head_dim, kv_heads * self.v_dim])
         x = x.astype(activation_dtype(self.dtype))
         qk, values, gates = jnp.split(self.qkv_gates(x), ends, axis=-1)
-        qk = self.rotary(qk.reshape(len(x), self.num_heads + kv_heads, self.head_dim), positions)
+        qk = qk.reshape(len(x), self.num_heads + kv_heads, self.head_dim)
+        qk = self.rotary(qk, positions, self.implementation)
         return (
             qk[:, : self.num_heads],
             jnp.split(qk[:, self.num_heads :], branches, axis=1),

@@ -10,28 +10,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax import ops
+from moe_jax.nn.basic import unless_pallas
 from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.xla.tiles import query_positions
 
 # The accelerators' kernels read keys in pieces of this many.
 _PAGE_SIZE = 64
-
-
-def on_own_rows(call: Callable[..., Any], layer: Any, x: Array, *per_token: Array | None) -> Any:
-    """`call(layer, x, *per_token)`. Under explicit mesh axes, each device packs its own rows."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return call(layer, x, *per_token)
-    mesh, rows = sharding.mesh, jax.P(sharding.spec[0])
-    specs = (jax.P(), rows, *(rows for _ in per_token))
-    operands = [
-        jax.reshard(operand, jax.NamedSharding(mesh, spec))
-        for operand, spec in zip((layer, x, *per_token), specs, strict=True)
-    ]
-    axes = frozenset(mesh.explicit_axes)
-    return jax.shard_map(call, mesh=mesh, in_specs=specs, out_specs=rows, axis_names=axes)(
-        *operands
-    )
 
 
 def with_segments_joined(
@@ -100,6 +84,8 @@ class Pages:
 
         def paged(items: Array) -> Array:
             empty = jnp.zeros((self.count, _PAGE_SIZE, *items.shape[1:]), items.dtype)
-            return ops.write_cache(empty, items, self.slots, implementation=implementation)
+            return ops.write_cache(
+                empty, items, self.slots, implementation=unless_pallas(implementation)
+            )
 
         return paged(keys), paged(values), self.table

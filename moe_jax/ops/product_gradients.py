@@ -60,7 +60,9 @@ def moe_ffn_pull_back(
         MOE_FFN_BACKWARD, *tokens, kept, dy, *stacks, wanted=flags, **options
     )
     d_stacks = (
-        Adapted(parts[i], parts[i + 1], parts[i + 2], w.scale) if isinstance(w, Adapted) else parts[i]
+        Adapted(parts[i], parts[i + 1], parts[i + 2], w.scale)
+        if isinstance(w, Adapted)
+        else parts[i]
         for i, w in zip((0, 3, 6), stacks, strict=True)
     )
     return (dx, None, d_weights, *d_stacks)

@@ -109,7 +109,7 @@ def _results(q: Any, k: Any, v: Any, ids: Any, **options: Any) -> Any:
 def _pull_back(
     run: Callable[..., Any], operands: Any, results: Any, cotangents: Any, wanted: Any, **mask: Any
 ) -> tuple[Any, ...]:
-    return (*run(_BACKWARD, *operands, *results, cotangents[0], **mask), None)
+    return (*run(ATTENTION_BACKWARD, *operands, *results, cotangents[0], **mask), None)
 
 
 _ATTENTION = Op(
@@ -121,7 +121,7 @@ _ATTENTION = Op(
     row_operands=4,
     axes="B _ G R, B _ G, B _ G, B -> B _ G R, B _ G R",
 )
-_BACKWARD = Op(
+ATTENTION_BACKWARD = Op(
     "attention_backward",
     lambda *operands, **options: tuple(map(spec, operands[:3])),
     reference.sequence_attention_backward,

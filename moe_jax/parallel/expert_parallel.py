@@ -149,7 +149,7 @@ def _across_mesh(
             for a, fill in zip(tokens, (0, -1, 0), strict=True)
         )
     y = jax.shard_map(
-        _on_device,
+        exchange_own_tokens,
         mesh=mesh,
         in_specs=(jax.P(all_axes), jax.P(plan.axes), jax.P()),
         out_specs=jax.P(all_axes),
@@ -161,7 +161,8 @@ def _across_mesh(
     return y
 
 
-def _on_device(tokens: tuple[Array, ...], held: Experts, plan: AllToAll) -> Array:
+def exchange_own_tokens(tokens: tuple[Array, ...], held: Experts, plan: AllToAll) -> Array:
+    """One device's part, inside `shard_map`."""
     x, experts, mix = tokens
     axes, placement, implementation = plan.axes, plan.placement, held.implementation
     me, devices, own = lax.axis_index(axes), placement.num_workers, len(x)

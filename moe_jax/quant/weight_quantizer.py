@@ -15,11 +15,25 @@ from moe_jax.quant.layouts import Format, Kind
 from moe_jax.quant.qarray import QArray, encode
 from moe_jax.quant.quantizer import is_usable, join_groups, largest_magnitude, split_groups
 
+QUANTIZATIONS = ("int8", "int4")
+# Activations share the weights' groups, and larger ones lose more to their outliers.
+DEFAULT_GROUP = 32
+
 _CODE_RANGES = {"int8": (-127, 127), "int4": (-8, 7)}
 # Where int4's candidates put a group's extreme value: at -7.125, -7.875, -8.25 and -8.75. On
 # Granite's experts these four remove 95% of the error that thirty candidates do.
 _EXTREME_EIGHTHS = (57, 63, 66, 70)
 _FIXED_BITS = 11  # The search sees values as integers, with the extreme at -2^11.
+
+
+def check_quantize(quantize: str | None) -> None:
+    if quantize is not None and quantize not in QUANTIZATIONS:
+        raise ValueError(f"quantize must be None or one of {QUANTIZATIONS}, got {quantize!r}")
+
+
+def weight_format(quantize: str, group: int | None, *, axis: int, is_experts: bool) -> Format:
+    """What `quantize=` makes of a matrix. Only routed experts become int4."""
+    return Format("int4" if quantize == "int4" and is_experts else "int8", axis, group, "bfloat16")
 
 
 @functools.partial(jax.jit, static_argnums=1)

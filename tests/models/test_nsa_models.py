@@ -12,7 +12,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import moe_jax as mj
-from moe_jax.checkpoints.loading import abstract_model, model_config
+from moe_jax.checkpoints.loading import abstract_model
 from moe_jax.models import Decoder
 from moe_jax.models.config import read_config
 from tests.models.helpers import (
@@ -169,17 +169,13 @@ def test_quantized_with_adapters(tmp_path):
 
 @pytest.mark.slow
 def test_trained_saved_and_served(tmp_path):
-    config = model_config(copy_of("qwen3_moe", tmp_path, moe_jax_nsa=SMALL, num_hidden_layers=1))
-    model = Decoder(config, rngs=nnx.Rngs(0))
+    model = mj.init(copy_of("qwen3_moe", tmp_path, moe_jax_nsa=SMALL, num_hidden_layers=1))
+    np.testing.assert_array_equal(model.blocks[0].attention.compress_keys[...], 1 / SMALL["block"])
     optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
-
-    def loss_of(model):
-        logits = model(TOKENS[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, TOKENS[:, 1:]).mean()
 
     @nnx.jit
     def train(model, optimizer):
-        loss, gradients = nnx.value_and_grad(loss_of)(model)
+        loss, gradients = nnx.value_and_grad(lambda model: model.loss(TOKENS))(model)
         optimizer.update(model, gradients)
         return loss
 

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
-from tests.models.helpers import expected, forward, loaded, relative_error
+from tests.models.helpers import CHECKPOINTS, expected, forward, loaded, relative_error
 from tests.models.test_merging import acting_weights, assert_act_alike, trained
 from tests.models.test_saving import files_of
 
@@ -168,3 +169,18 @@ def test_a_hub_model_is_named_by_its_id(tmp_path):
     mj.save_adapters(model, tmp_path, format="peft")
     config = json.loads((tmp_path / CONFIG).read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("owner/name", "abc")
+
+
+@pytest.mark.slow
+def test_a_model_on_a_mesh_reads_writes_and_merges(tmp_path):
+    mesh = jax.make_mesh((2, 2), ("data", "expert"), devices=jax.devices()[:4])
+    mj.load_adapters(model := mj.load(CHECKPOINTS / "granitemoe", mesh=mesh), PEFT / "granitemoe")
+    mj.save_adapters(model, tmp_path / "peft", format="peft")
+    chex.assert_trees_all_equal(
+        *(load_file(f / WEIGHTS) for f in (tmp_path / "peft", PEFT / "ours_v1"))
+    )
+    mj.nn.merge_adapters(model)
+    mj.save(model, tmp_path / "merged")
+    tokens, logits = expected("granitemoe")[0], np.load(PEFT / "granitemoe/logits.npy")
+    for merged in (model, mj.load(tmp_path / "merged")):
+        assert relative_error(forward(merged, tokens), logits) < 1e-5

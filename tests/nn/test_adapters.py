@@ -53,8 +53,9 @@ def plain_statement(layer, x):
         return jnp.einsum("eti,eio->eto", x, weight) + change
 
     routing, x = layer.router(x), jnp.stack([x] * 4)
-    y = product("down", jax.nn.silu(product("gate", x)) * product("up", x))
-    return jnp.einsum("tk,tke,eth->th", routing.weights, jax.nn.one_hot(routing.experts, 4), y)
+    mix = jnp.einsum("tk,tke->et", routing.weights, jax.nn.one_hot(routing.experts, 4))
+    h = jax.nn.silu(product("gate", x)) * product("up", x)
+    return product("down", mix[..., None] * h).sum(0)
 
 
 @pytest.mark.parametrize("kind", ["int4", "fp8"])

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
+from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.explain import trace_calls
+from moe_jax.ops.product_gradients import MOE_FFN_BACKWARD, MOE_FFN_KEEPING
 from tests.ops.calls import EXAMPLES, each_op
 from tests.ops.harness import as_float32, assert_close, normal, random_routing, weight
 
@@ -42,6 +44,17 @@ def test_the_products_backward_passes_in_xla(make):
     example = make()
     actual = gradients(example.op, *example.floats, implementation="xla")
     assert_close(actual, expected_gradients(make), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["float32", "int4"])
+def test_moe_ffn_s_training_ops_match_their_references(quick, kind):
+    routing, x = random_routing(0, 6, 2, 3), normal(3, 6, 32)
+    stacks = [weight(i, 3, 32, 32, kind=kind if i < 2 else "float32") for i in range(3)]
+    tokens = x, routing.experts, routing.weights
+    keeping, backward = (functools.partial(apply, op) for op in (MOE_FFN_KEEPING, MOE_FFN_BACKWARD))
+    dy, kept = quick.check(keeping, *tokens, *stacks, activation_group=None)
+    wanted = ((False, False), (kind == "float32", False), (True, False))
+    quick.check(backward, *tokens, kept, dy, *stacks, wanted=wanted, activation_group=None)
 
 
 def test_explain_lists_the_ops_of_a_backward_pass():

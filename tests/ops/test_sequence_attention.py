@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 import moe_jax as mj
 from moe_jax import reference
+from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.target import Target
+from moe_jax.ops.sequence_attention import ATTENTION_BACKWARD
 from moe_jax.ops.xla import shipped_attention
 from tests.ops.harness import FLOATS, assert_close, needs_pallas, normal
 
@@ -74,6 +76,23 @@ def test_nan_reaches_only_the_tokens_that_see_it(options, spoiled):
     v[0, 2, 0, 1] = np.inf
     out, gradients = with_gradients(q, k, v, d_out, scale=1.0, **options)
     assert_close((out, gradients), (clean.at[0, np.array(spoiled)].set(np.nan), expected))
+
+
+def test_the_backward_op_matches_its_reference(quick):
+    q, k, v, d_out = operands(1, 9, 2, 2, 4, 6)
+    q, d_out, mask = q[:, :, :, None], d_out[:, :, :, None], {"causal": True, "window": 4}
+    results = reference.sequence_attention(q, k, v, None, scale=0.3, **mask)
+    quick.check(
+        functools.partial(apply, ATTENTION_BACKWARD),
+        q,
+        k,
+        v,
+        None,
+        *results,
+        d_out,
+        scale=0.3,
+        **mask,
+    )
 
 
 def test_memory_is_linear_in_the_length(quick):

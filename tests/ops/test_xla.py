@@ -62,18 +62,20 @@ def test_an_int8_cache_is_not_dequantized_whole_even_for_gradients():
 
 def test_accelerator_schedules_for_experts():
     x, w = normal(0, 200, 16), weight(1, 8, 16, 12)
-    options = {"activation_group": None, "out_dtype": jnp.float32}
+    dy, options = normal(2, 200, 12), {"out_dtype": jnp.float32}
 
     @functools.partial(jax.jit, static_argnums=0)
-    def value_and_gradients(op, sizes):
-        y, pull_back = jax.vjp(lambda x, w: op(x, w, sizes, **options), x, w)
-        return y, pull_back(normal(2, 200, 12))
+    def value_and_gradients(module, sizes):
+        how = options | ({"target": GPU} if module is xla else {})
+        return (
+            module.grouped_matmul(x, w, sizes, activation_group=None, **how),
+            module.transposed_matmul(dy, w, sizes, **how),
+            module.weight_gradient(x, dy, sizes, **how),
+        )
 
-    on_gpu = functools.partial(xla.grouped_matmul, target=GPU)
     side_by_side, in_turn = [30, 0, 70, 20, 20, 20, 20, 9], [0, 0, 190, 0, 0, 0, 1, 0]
     for sizes in map(np.array, (side_by_side, in_turn)):
-        expected = value_and_gradients(reference.grouped_matmul, sizes)
-        assert_close(value_and_gradients(on_gpu, sizes), expected)
+        assert_close(value_and_gradients(xla, sizes), value_and_gradients(reference, sizes))
 
 
 def test_packed_experts_are_unpacked_a_few_at_a_time(monkeypatch):

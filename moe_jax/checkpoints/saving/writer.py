@@ -14,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
+from moe_jax.checkpoints.adapters.planning import AdaptedPlan
 from moe_jax.checkpoints.checkpoint import INDEX, SINGLE
 from moe_jax.checkpoints.loading import LoadPlan, planned_weights
 from moe_jax.checkpoints.saving.compressed import choose_schemes, stored
@@ -73,17 +74,22 @@ def convert(
     name: str | os.PathLike[str],
     folder: str | os.PathLike[str],
     *,
+    adapters: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     **options: Any,
 ) -> int:
     """`save(load(name, **options), folder)`, a weight at a time. Returns the weights' bytes.
 
     Any checkpoint in the folder needs `overwrite`: a conversion is never a later state of it.
+    The adapters of the file or folder `adapters` are merged.
     """
     path = _resolved(folder)
     if not overwrite and weight_files(path):
         raise ValueError(f"{path} holds a checkpoint; give another folder, or --overwrite")
-    plan = LoadPlan(name, **options)
+    if adapters is None:
+        plan = LoadPlan(name, **options)
+    else:
+        plan = AdaptedPlan(name, adapters, merge=True, **options)
     values = (value for _, value in plan.values())
     return _write(plan.model, _saved_weights(plan.model), values, path, overwrite)
 
@@ -102,8 +108,8 @@ def _saved_weights(model: Decoder) -> list[StoredWeight]:
 def _check_variables(model: Decoder, weights: list[StoredWeight]) -> None:
     if jax.tree.leaves(nnx.state(model, nnx.LoRAParam)):
         raise ValueError(
-            "the model has adapters, which a checkpoint cannot hold; save them with "
-            "moe_jax.nn.save_adapters, and the model before adding them"
+            "the model has adapters, which a checkpoint cannot hold; merge them with "
+            "moe_jax.nn.merge_adapters, or save them alone with moe_jax.save_adapters"
         )
     saved = {id(weight.variable) for weight in weights}
     for path, node in nnx.iter_graph(model):
