@@ -15,14 +15,15 @@ def is_split(array: Array) -> bool:
 
 
 def on_own_rows(function: Callable[..., Any], weights: PyTree, *batch: PyTree) -> Any:
-    """`function(weights, *batch)`, whose results are split as the batch's first array is.
+    """`function(weights, *batch)`, whose results are split as the batch is.
 
-    Every array of the batch and of the results starts with that array's axes.
+    Every array of the batch and of the results starts with the axes of the batch's first.
     """
-    first = jax.tree.leaves(batch)[0]
-    if not is_split(first):
+    arrays = jax.tree.leaves(batch)
+    if (leader := next(filter(is_split, arrays), None)) is None:
         return function(weights, *batch)
-    split = jax.typeof(first).sharding
+    split = jax.typeof(leader).sharding
+    split = split.update(spec=jax.P(*split.spec[: arrays[0].ndim]))
     mesh, axes, rows = split.mesh, split.mesh.explicit_axes, jax.P(split.spec[0])
 
     def on_device(weights: PyTree, batch: PyTree) -> Any:

@@ -119,7 +119,8 @@ def nsa_compress_cache(
         implementation=implementation,
         stride=stride,
     )
-    return write_cache(compressed_cache, entries[: len(slots)], slots)
+    how = None if implementation == "pallas" else implementation  # It has no kernel that writes.
+    return write_cache(compressed_cache, entries[: len(slots)], slots, implementation=how)
 
 
 def _checked_stride(stride: int, block: int) -> int:

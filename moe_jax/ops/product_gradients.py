@@ -60,10 +60,8 @@ def moe_ffn_pull_back(
         MOE_FFN_BACKWARD, *tokens, kept, dy, *stacks, wanted=flags, **options
     )
     d_stacks = (
-        Adapted(parts[i], parts[i + 1], parts[i + 2], w.scale)
-        if isinstance(w, Adapted)
-        else parts[i]
-        for i, w in zip((0, 3, 6), stacks, strict=True)
+        Adapted(d_base, da, db, w.scale) if isinstance(w, Adapted) else d_base
+        for w, d_base, da, db in zip(stacks, parts[::3], parts[1::3], parts[2::3], strict=True)
     )
     return (dx, None, d_weights, *d_stacks)
 

@@ -12,7 +12,7 @@ import moe_jax as mj
 from moe_jax.checkpoints.loading import abstract_model
 from tests.models.helpers import CHECKPOINTS, expected, loaded, relative_error
 
-MANUAL = Path(__file__).parents[2] / "docs/train.md"
+MANUAL = Path(__file__).parents[2] / "docs/adapters.md"
 
 
 def two_devices(axis):
@@ -24,7 +24,7 @@ def test_the_manuals_code_trains_adapters_and_biases_alone(tmp_path, monkeypatch
     base, names = loaded("deepseek_v3", quantize="int8"), {}
     monkeypatch.setattr(mj, "load", lambda *_, **__: jax.tree.map(np.array, base))
     monkeypatch.chdir(tmp_path)
-    adapters = MANUAL.read_text(encoding="utf-8").partition("## Use the layers")[0]
+    adapters = MANUAL.read_text(encoding="utf-8").partition("## Run them")[0]
     exec("".join(re.findall(r"```python\n(.*?)```", adapters, re.DOTALL)), names)
     model, losses = names["model"], names["losses"]
     assert losses[-1] < losses[0] / 3

@@ -146,6 +146,19 @@ def test_a_gpu_without_cudnn_gets_tiles(monkeypatch):
     assert shipped_attention.shipped_attention(q, k, k, None, **mask) is None
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_gpu_with_cudnn_gets_both_its_passes(devices, monkeypatch):
+    cudnn = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
+    monkeypatch.setattr(shipped_attention, "_is_ampere_or_later", lambda: True)
+    mesh = jax.make_mesh((devices,), ("x",), devices=jax.devices("cpu"))
+    q = jnp.zeros((2, 64, 2, 64), "bfloat16")
+    q = q if devices == 1 else jax.device_put(q, jax.NamedSharding(mesh, jax.P("x")))
+    both = jax.jit(jax.value_and_grad(lambda q: mj.attention(q, q, q, scale=1.0).sum()))
+    text = both.trace(q).lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmhaSoftmax(" in text.replace('"', "") and "fmhaSoftmaxBackward" in text
+
+
 @needs_pallas
 @pytest.mark.pallas
 @pytest.mark.parametrize("window", [None, 70])

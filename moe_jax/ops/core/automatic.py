@@ -8,8 +8,9 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 
+from moe_jax.ops.core import jax_private
 from moe_jax.ops.core.axes import Axes, Cut, Names
 from moe_jax.ops.core.call import Call
 from moe_jax.ops.core.target import Target
@@ -18,6 +19,7 @@ from moe_jax.ops.core.target import Target
 def can_cut(call: Call, target: Target, mesh: AbstractMesh) -> bool:
     return (
         target.is_sharded
+        and not target.is_exported
         and target.platform in ("cpu", "cuda")  # A TPU's compiler cannot call back into Python.
         and call.op.axes is not None
         and call.invocation.implementation != "reference"
@@ -37,7 +39,13 @@ def lower(
             tuple(jax.NamedSharding(devices, spec) for spec in cut.specs(leaves))
             for leaves in (cut.axes.results, cut.axes.operands)
         )
-        return devices, cut.on_each_device(run), results, operands
+
+        def on_device(*leaves: Any) -> tuple[Any, ...]:
+            manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
+            with jax.sharding.use_abstract_mesh(manual), jax_private.unchecked_axes():
+                return cut.on_each_device(run)(*leaves)
+
+        return devices, on_device, results, operands
 
     @custom_partitioning
     def only_shapes(*leaves: Any) -> tuple[Any, ...]:
@@ -50,12 +58,19 @@ def lower(
         with set_xla_metadata(moe_jax=f"{call} {call.options} {call.tree}"):
             return only_shapes(*leaves)
 
-    # JAX wants devices here, and has none unless it foresaw the need. It only counts them.
-    stand_ins = (jax.devices()[0],) * mesh.size
-    module = ctx.module_context.replace(
-        axis_context=mlir.ShardingContext(mesh.size, stand_ins, mesh)
-    )
-    return mlir.lower_fun(described)(dataclasses.replace(ctx, module_context=module), *values)
+    return mlir.lower_fun(described)(ctx, *values)
+
+
+def with_devices(module: Any, mesh: AbstractMesh | None) -> Any:
+    """`custom_partitioning`, which cuDNN's attention uses too, wants the program's devices.
+
+    JAX supplies them only if it sees the need before lowering. They are merely counted.
+    """
+    axes = module.axis_context
+    if not isinstance(axes, mlir.ShardingContext) or (mesh is None and axes.num_devices > 1):
+        return module
+    stand_ins = (jax.devices()[0],) * axes.num_devices
+    return module.replace(axis_context=mlir.ShardingContext(axes.num_devices, stand_ins, mesh))
 
 
 def _sharding_rule(axes: Axes) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AbstractMesh
 from jaxtyping import Array
 
 from moe_jax.ops import backends
@@ -118,11 +118,10 @@ def _derivative(primals: Any, tangents: Any, *, call: Call, maps: Maps) -> tuple
 def _lower(ctx: Any, *values: Any, platform: str, call: Call, maps: Maps) -> Any:
     mesh = mesh_of(ctx.avals_in)
     target = Target.of_lowering(ctx, platform, mesh)
-    is_exported = ctx.module_context.lowering_parameters.for_export
-    if is_cut := not maps and not is_exported and automatic.can_cut(call, target, mesh):
+    if is_cut := not maps and automatic.can_cut(call, target, mesh):
         target = dataclasses.replace(target, is_sharded=False, in_shard_map=True)
     plan = choice.plan(call, target)
-    if is_exported and plan.choice.implementation == "native":
+    if target.is_exported and plan.choice.implementation == "native":
         raise ValueError(
             f"jax.export cannot hold the native kernel of {call.op.name}; pass "
             "implementation='xla', or for all ops trace the function under "
@@ -132,12 +131,14 @@ def _lower(ctx: Any, *values: Any, platform: str, call: Call, maps: Maps) -> Any
     def on_device(operands: tuple[Any, ...]) -> list[Array]:
         share = Call.of(call.invocation, operands)
         own_plan = choice.plan(share, target)
-        manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
-        with _tracing(own_plan, manual), jax.sharding.use_abstract_mesh(manual):
+        with _tracing(own_plan, jax.sharding.get_abstract_mesh()):
             return _run(share, own_plan, target, *jax.tree.leaves(operands))
 
     avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-    inner = dataclasses.replace(ctx, avals_in=avals)
+    module = ctx.module_context
+    if is_cut or platform == "cuda":
+        module = automatic.with_devices(module, mesh if is_cut else None)
+    inner = dataclasses.replace(ctx, avals_in=avals, module_context=module)
     if is_cut:
         return automatic.lower(inner, values, call, mesh, on_device)
     run = _mapped(functools.partial(_run, call, plan, target), maps, plan.kernel is not None)
@@ -156,9 +157,8 @@ def _standard_modes() -> Iterator[None]:
 @contextlib.contextmanager
 def _tracing(plan: choice.Plan, mesh: AbstractMesh) -> Iterator[None]:
     with _standard_modes(), jax.disable_jit(False), contextlib.ExitStack() as stack:
-        if jax_private.check_vma is not None:
-            # The results' varying axes are settled, so implementations need not track them.
-            stack.enter_context(jax_private.check_vma(False))
+        # The results' varying axes are settled, so implementations need not track them.
+        stack.enter_context(jax_private.unchecked_axes())
         if plan.kernel is not None:
             stack.enter_context(jax.enable_x64(False))
             stack.enter_context(jax.sharding.use_abstract_mesh(mesh))  # Pallas reads the chip here.

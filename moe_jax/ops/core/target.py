@@ -21,6 +21,7 @@ class Target:
     device_kind: str
     is_sharded: bool = False
     in_shard_map: bool = False
+    is_exported: bool = False
 
     @classmethod
     def of_kind(cls, device_kind: str) -> "Target":
@@ -58,7 +59,11 @@ class Target:
         if backend := ctx.module_context.backend:  # None when lowering for an absent device.
             kinds += [device.device_kind for device in backend.local_devices()[:1]]
         fitting = (kind for kind in kinds if kind and cls.of_kind(kind).platform == platform)
-        return cls(platform, next(fitting, platform), is_sharded, bool(mesh.manual_axes))
+        kind, is_exported = (
+            next(fitting, platform),
+            ctx.module_context.lowering_parameters.for_export,
+        )
+        return cls(platform, kind, is_sharded, bool(mesh.manual_axes), is_exported)
 
     @property
     def backend(self) -> str | None:

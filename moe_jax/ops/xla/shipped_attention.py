@@ -14,22 +14,24 @@ from moe_jax.ops.core.target import Target
 Attend = Callable[[Array, Array, Array], Array]
 
 _SPLASH_BLOCKS = (512, 256, 128)
+_SPLASH_WIDTHS = (64, 128, 192, 256)
 
 
 def shipped_attention(
     q: Array, k: Array, v: Array, segments: Array | None, *, target: Target, **mask: Any
 ) -> Attend | None:
     """A differentiable function of q, k and v, or None if neither takes the call."""
-    # Their gradients of float16 would underflow, and XLA cannot partition splash.
-    if q.dtype != jnp.bfloat16 or target.is_sharded:
+    # Their gradients of float16 would underflow. XLA cannot partition splash, nor export cuDNN.
+    if q.dtype != jnp.bfloat16 or target.is_sharded or target.is_exported:
         return None
     if target.platform == "tpu":
-        return splash(q, segments, **mask)
+        is_usual = q.shape[-1] in _SPLASH_WIDTHS and v.shape[-1] in _SPLASH_WIDTHS
+        return splash(q, segments, **mask) if is_usual else None
     if target.platform == "cuda" and segments is None and _is_ampere_or_later():
         attend = functools.partial(through_jax_nn, implementation="cudnn", **mask)
         try:  # Its limits depend on the version of cuDNN and on the card, and it checks them.
             jax.eval_shape(lambda *xs: jax.vjp(attend, *xs)[0], q, k, v)
-        except (NotImplementedError, RuntimeError, ValueError):
+        except (NotImplementedError, RuntimeError, SystemError, ValueError):
             return None
         return attend
     return None
