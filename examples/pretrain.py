@@ -100,13 +100,15 @@ def train(model: nnx.Module, text: np.ndarray, args: argparse.Namespace) -> list
     with ocp.CheckpointManager(args.folder.resolve() / "checkpoints", options=options) as manager:
         if (last := manager.latest_step()) is not None:
             log = manager.restore(last, args=ocp.args.Composite(log=ocp.args.JsonRestore())).log
-            if changed := [key for key in run if log[key] != run[key]]:
-                sys.exit(f"{args.folder} holds a run with another {changed[0]}; use a new folder")
+            if any(log[key] != run[key] for key in run):
+                flags = f"--batch {log['batch']} --length {log['length']}"
+                what = flags if log["text"] == run["text"] else "another text"
+                sys.exit(f"{args.folder} holds a run with {what}; repeat that, or use a new folder")
             wanted = ocp.args.StandardRestore(nnx.state((model, optimizer), TRAINED))
             restored = manager.restore(last, args=ocp.args.Composite(state=wanted))
             nnx.update((model, optimizer), restored.state)
             losses = log["losses"]
-            print(f"continuing after step {last}", flush=True)
+            print(f"continuing after step {last} of {args.steps}", flush=True)
         for step in range(len(losses) + 1, args.steps + 1):
             # A batch depends on the step alone, so a restart repeats and skips nothing.
             rng = np.random.default_rng(step)
@@ -152,6 +154,8 @@ def main() -> None:
     shape = tuple(args.mesh or (devices // along_experts, along_experts))
     if math.prod(shape) > devices:
         parser.error(f"--mesh needs {math.prod(shape)} devices, but JAX has {devices}")
+    if args.folder.is_file():
+        parser.error(f"FOLDER must be a folder, but {args.folder} is a file")
     if args.length < 2:
         parser.error("--length must be at least 2: one byte to read, and one to predict")
 

@@ -198,7 +198,7 @@ class LoadPlan:
             if calibration is not None:
                 calibrated.check_experts(planned)
             if check_memory:
-                require_room(model, hub_id_or_folder)
+                require_room(model, hub_id_or_folder, is_new=seed is not None)
             return model, recipe, planned
 
         self.source: Source

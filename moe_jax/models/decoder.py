@@ -62,7 +62,7 @@ class Decoder(nnx.Module):
         self.sharding = sharding
         narrow = sharding if sharding and not sharding.splits_batch else None
         self.vocab_axes = narrow.axes if narrow else ()
-        stored = self.dtype if param_dtype is None else jnp.dtype(param_dtype)
+        self.param_dtype = stored = self.dtype if param_dtype is None else jnp.dtype(param_dtype)
         vocab_size = share(sharding, config.vocab_size, None)
         table_shape = (vocab_size, config.hidden)
         # A tied model has no table of its own: it looks tokens up in the head's columns.

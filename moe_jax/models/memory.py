@@ -53,18 +53,19 @@ def free_bytes(devices: Sequence[Any]) -> int | None:
     return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
 
 
-def require_room(model: Decoder, what: object) -> None:
+def require_room(model: Decoder, what: object, is_new: bool = False) -> None:
     """Refuses a model, given as shapes, whose weights and smallest cache cannot fit."""
     devices, tokens = devices_of(model), smallest_cache_tokens(model)
     weights, cache, free = weight_bytes(model), cache_bytes(model, tokens), free_bytes(devices)
     working = working_bytes(model)
     if free is not None and weights + cache + working > free:
         to_run = f", {in_units(working)} to compile and run," if working else ""
+        smaller = "Quantize it further (int4 is the smallest), keep fewer layers"
+        smaller = "Choose a smaller config or param_dtype" if is_new else smaller
         raise ValueError(
             f"{what} does not fit in memory: it needs {in_units(weights)} for weights{to_run} and "
             f"{in_units(cache)} for a cache of {tokens:,} tokens, but {_free_on(devices, free)}. "
-            "Quantize it further (int4 is the smallest), keep fewer layers, "
-            "or split it over more devices"
+            f"{smaller}, or split it over more devices"
         )
 
 

@@ -1,7 +1,8 @@
 """Flax NNX layers: the parameters around moe-jax's operations."""
 
+from moe_jax.nn.adapter_file import load_adapters, save_adapters
 from moe_jax.nn.adapter_merging import merge_adapters
-from moe_jax.nn.adapters import add_adapters, load_adapters, save_adapters
+from moe_jax.nn.adapters import add_adapters
 from moe_jax.nn.attention import Attention
 from moe_jax.nn.losses import balance_loss, cross_entropy
 from moe_jax.nn.mla import MLA

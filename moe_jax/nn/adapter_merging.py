@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from moe_jax import ops
 from moe_jax.native import host_memory
-from moe_jax.nn.adapters import Site, sites_of
+from moe_jax.nn.adapter_sites import Site, sites_of
 from moe_jax.nn.basic import Frozen
 from moe_jax.nn.moe import MoE
 from moe_jax.quant import QArray, Weight, dequantize, is_integer
@@ -76,10 +76,10 @@ def _is_at_hand(leaf: Any) -> bool:
 
 
 def _dtypes(model: nnx.Module) -> dict[int, np.dtype]:
-    """For each module's id, the dtype of the outermost module around it that has one."""
+    """For each module's id, the weights' dtype of the outermost module around it that has one."""
     dtypes: dict[int, np.dtype] = collections.defaultdict(lambda: np.dtype(np.float32))
     for _, module in sorted(nnx.iter_modules(model), key=lambda item: -len(item[0])):
-        dtype = getattr(module, "dtype", None)
+        dtype = getattr(module, "param_dtype", getattr(module, "dtype", None))
         if isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating):
             dtypes |= {id(inner): dtype for _, inner in nnx.iter_modules(module)}
     return dtypes

@@ -76,7 +76,11 @@ def stacked_param(
     )
     values, step = stack(jax.random.split(rngs.params(), count)), -1 if transposed else 1
     first = None if sharding is None else sharding.spec[0]
-    return _param_like(boxes[0], values, lambda names: (first, *names[::step]))
+
+    def stacked_names(names: Any) -> Any:
+        return first, *(None if name == first else name for name in names[::step])
+
+    return _param_like(boxes[0], values, stacked_names)
 
 
 def column_param(inputs: int, init: Initializer, rngs: nnx.Rngs) -> nnx.Variable:
@@ -112,6 +116,8 @@ def activation_group(weight: Array | QArray) -> int | None:
 
 class Adapter(nnx.Module):
     """The change `scale * a @ b` to a matrix, or to each matrix of a stack."""
+
+    changed_biases = False  # Whether loading it replaced the model's routing biases with others.
 
     def __init__(self, a: Float[Array, "... I R"], b: Float[Array, "... R O"], scale: float):
         self.a = nnx.LoRAParam(a)

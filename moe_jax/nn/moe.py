@@ -155,6 +155,7 @@ class MoE(nnx.Module):
     """
 
     implementation: Implementation
+    mesh: AnyMesh | None = None
     exchange: nnx.Variable | None = None
     shared_gate: nnx.Variable | None = None
     gate_adapter: Adapter | None = None
@@ -188,8 +189,8 @@ class MoE(nnx.Module):
             raise ValueError("gated_shared needs shared experts: give num_shared or shared_width")
         sharding = None
         if mesh is not None:
-            exchange = AllToAll.evenly(num_experts, mesh)
-            sharding = jax.NamedSharding(mesh, jax.P(exchange.axes))
+            self.mesh = mesh  # The exchange has integer arrays, which `jax.grad` would refuse.
+            sharding = jax.NamedSharding(mesh, jax.P(AllToAll.evenly(num_experts, mesh).axes))
         if exchange is not None:
             self.exchange = nnx.data(Frozen(exchange))
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
@@ -252,7 +253,9 @@ class MoE(nnx.Module):
         rows = rows.astype(activation_dtype(self.dtype))
         # FFN workers hold the experts themselves.
         experts: Any = None if self.gate is None else self._experts(rows.dtype)
-        if self.exchange is None:
+        if self.mesh is not None:
+            routed = AllToAll.evenly(experts.gate.shape[0], self.mesh)(rows, routing, experts)
+        elif self.exchange is None:
             routed = experts(rows, routing)
         else:
             routed = self.exchange.get_value()(rows, routing, experts)

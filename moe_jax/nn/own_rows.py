@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
+from moe_jax.ops.core.jax_private import has_mapped_explicit_axis
+
 
 def is_split(array: Array) -> bool:
     """Along explicit axes. Automatic ones do not show while a function is traced."""
@@ -38,7 +40,8 @@ def on_own_rows(function: Callable[..., Any], weights: PyTree, *batch: PyTree) -
         )
 
     with jax.sharding.use_abstract_mesh(mesh):
-        if any(split.spec[1:]) or any(map(is_split, jax.tree.leaves(weights))):
+        is_tangled = any(split.spec[1:]) or any(map(is_split, jax.tree.leaves(weights)))
+        if is_tangled or has_mapped_explicit_axis():
             # No device can go on alone, so XLA partitions the work.
             return jax.sharding.auto_axes(function, axes=axes, out_sharding=split)(weights, *batch)
         return mapped(weights, batch)

@@ -58,6 +58,7 @@ def attention(
     window = window if window and window < length else None
     mask: dict[str, Any] = {"causal": bool(causal), "window": window}
 
+    q, k, v, ids = _by_sequence_and_key_head(q, k, v, ids)
     # A weight of zero would not remove NaN, so it is taken out here and put back in the results.
     (q, is_bad_query), (k, is_bad_key), (v, is_bad_value) = map(_finite_tokens, (q, k, v))
     q = q.reshape(batch, length, groups, heads // groups, sizes["D"])
@@ -65,6 +66,17 @@ def attention(
     out, _ = apply(_ATTENTION, q, k, v, ids, implementation=implementation, **options)
     is_spoiled = is_bad_query | _sees_any(is_bad_key | is_bad_value, ids, **mask)
     return jnp.where(is_spoiled[..., None, None], jnp.nan, lax.collapse(out, 2, 4))
+
+
+def _by_sequence_and_key_head(q: Array, k: Array, v: Array, ids: Array | None) -> tuple[Any, ...]:
+    """Along explicit axes, gathers whatever else is split."""
+    if (leader := next((x for x in (q, k, v) if any(jax.typeof(x).sharding.spec)), None)) is None:
+        return q, k, v, ids
+    split = jax.typeof(leader).sharding
+    batch, _, heads, _ = split.spec
+    devices = leader.shape[2] // split.shard_shape(leader.shape)[2]
+    kept = split.update(spec=jax.P(batch, None, None if k.shape[2] % devices else heads))
+    return *jax.reshard((q, k, v), kept), jax.reshard(ids, split.update(spec=jax.P(batch)))
 
 
 def _finite_tokens(

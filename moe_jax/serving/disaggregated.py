@@ -12,7 +12,7 @@ from moe_jax.models.distributed.disaggregated import DisaggregatedDecoder
 from moe_jax.nn.basic import check_sizes
 from moe_jax.parallel import Placement
 from moe_jax.parallel.sides import Device, Sides
-from moe_jax.serving.engine import Engine, check_settings
+from moe_jax.serving.engine import DEFAULT_PAGE_SIZE, Engine, check_settings
 from moe_jax.serving.inputs import Shape, draw_tokens
 from moe_jax.serving.runner import Runner
 from moe_jax.serving.scheduler import Chunk
@@ -47,7 +47,7 @@ class DisaggregatedEngine(Engine):
         placements: Sequence[Placement] | None = None,
         micro_batches: int = 2,
         max_batch: int = 8,
-        page_size: int = 64,
+        page_size: int = DEFAULT_PAGE_SIZE,
         num_pages: int | None = None,
         quantize_cache: Literal["int8"] | None = None,
         **load_options: Any,

@@ -11,7 +11,7 @@ from flax import nnx
 
 import moe_jax as mj
 from moe_jax.nn import adapter_merging
-from moe_jax.nn.adapters import Site, routing_biases, sites_of
+from moe_jax.nn.adapter_sites import Site, routing_biases, sites_of
 from moe_jax.nn.basic import Adapter
 from tests.models.helpers import expected, forward, loaded, relative_error
 from tests.models.test_saving import assert_same_weights
@@ -160,3 +160,9 @@ def test_what_cannot_be_merged():
         with pytest.raises(ValueError, match=message):
             call()
     assert count_adapters(diverged) == count_adapters(huge) == 10
+
+
+def test_a_quantized_matrix_becomes_the_parameters_dtype():
+    model = trained("granitemoe", quantize="int8", dtype="bfloat16", param_dtype="float32")
+    mj.nn.merge_adapters(model)
+    assert {site.weight.dtype.name for site in sites_of(model)} == {"float32"}

@@ -163,12 +163,11 @@ def test_saving_replaces_only_our_own_adapters(tmp_path):
     chex.assert_trees_all_equal(with_adapters("granitemoe", ours), model)
 
 
-def test_a_hub_model_is_named_by_its_id(tmp_path):
-    model = trained("granitemoe")
-    model.folder = tmp_path / "hub/models--owner--name/snapshots/abc"
+def test_a_new_model_is_not_taken_for_the_checkpoint_beside_its_config(tmp_path):
+    model = mj.init(CHECKPOINTS / "granitemoe")
+    mj.nn.add_adapters(model, 2, rngs=nnx.Rngs(0))
     mj.save_adapters(model, tmp_path, format="peft")
-    config = json.loads((tmp_path / CONFIG).read_text())
-    assert (config["base_model_name_or_path"], config["revision"]) == ("owner/name", "abc")
+    assert json.loads((tmp_path / CONFIG).read_text())["base_model_name_or_path"] is None
 
 
 @pytest.mark.slow
@@ -184,3 +183,21 @@ def test_a_model_on_a_mesh_reads_writes_and_merges(tmp_path):
     tokens, logits = expected("granitemoe")[0], np.load(PEFT / "granitemoe/logits.npy")
     for merged in (model, mj.load(tmp_path / "merged")):
         assert relative_error(forward(merged, tokens), logits) < 1e-5
+
+
+def test_a_merged_model_is_not_saved_beside_its_adapters(tmp_path):
+    model = trained("granitemoe")
+    mj.save_adapters(model, tmp_path, format="peft")
+    mj.nn.merge_adapters(model)
+    with pytest.raises(ValueError, match="holds PEFT adapters, which transformers would add"):
+        mj.save(model, tmp_path, overwrite=True)
+    assert set(files_of(tmp_path)) == {CONFIG, WEIGHTS}
+
+
+def test_adapters_do_not_inherit_the_routing_biases_of_others(tmp_path):
+    mj.save_adapters(trained("deepseek_v3"), tmp_path / "biased.safetensors")
+    model = with_adapters("deepseek_v3", PEFT / "deepseek_v3")
+    for path in (PEFT / "deepseek_v3", *[tmp_path / "biased.safetensors"] * 2):
+        mj.load_adapters(model, path)
+    with pytest.raises(ValueError, match="need the base model's routing biases"):
+        mj.load_adapters(model, PEFT / "deepseek_v3")

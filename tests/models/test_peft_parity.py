@@ -31,7 +31,8 @@ def assert_gives(logits, name, folder):
 @pytest.mark.parametrize("name", ["deepseek_v3", "granitemoe", "minimax_m2", "qwen2_moe"])
 def test_peft_opens_ours(name, tmp_path):
     mj.save_adapters(trained(name), tmp_path, format="peft")
-    logits = logits_of(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path), name)
+    base = base_model(name)
+    logits = logits_of(peft.PeftModel.from_pretrained(base, tmp_path), name)
     assert relative_error(forward(trained(name), expected(name)[0]), logits) < 1e-5
     assert relative_error(expected(name)[1], logits) > 0.01
 

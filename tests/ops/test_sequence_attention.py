@@ -1,6 +1,7 @@
 """`mj.attention`. It has no Pallas kernels, so these run "xla" and "native"."""
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import moe_jax as mj
 from moe_jax import reference
+from moe_jax.ops import xla
 from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.sequence_attention import ATTENTION_BACKWARD
@@ -137,6 +139,22 @@ def test_the_call_for_cudnn_means_the_same():
     mask = {"scale": 0.3, "causal": True, "window": 3}
     attend = functools.partial(shipped_attention.through_jax_nn, implementation="xla", **mask)
     assert_same_as_reference(lambda q: attend, *operands(2, 9, 4, 2, 8, 6), None, **mask)
+
+
+def test_tiles_do_not_trust_the_log_sum_exp_of_a_forward_pass_that_was_handed_on(monkeypatch):
+    def on_one_device(q, k, v, segments, *, target, **mask):
+        attend = functools.partial(shipped_attention.through_jax_nn, implementation="xla", **mask)
+        return None if target.is_sharded else attend
+
+    monkeypatch.setattr(
+        sys.modules[xla.sequence_attention.__module__], "shipped_attention", on_one_device
+    )
+    q, k, v, d_out = operands(1, 9, 2, 2, 4, 4)
+    arrays, d_out = (q[:, :, :, None], k, v, None), d_out[:, :, :, None]
+    mask = {"scale": 0.3, "causal": True, "window": None}
+    given = *arrays, *xla.sequence_attention(*arrays, target=Target("cpu", "cpu"), **mask), d_out
+    actual = xla.sequence_attention_backward(*given, target=Target("cpu", "cpu", True), **mask)
+    assert_close(actual, reference.sequence_attention_backward(*given, **mask))
 
 
 def test_a_gpu_without_cudnn_gets_tiles(monkeypatch):

@@ -92,6 +92,47 @@ def test_attention(axis_type):
     assert ("1,9,1,2,8", "sequence_attention_backward") in kernels_in(text)
 
 
+@each_axis_type
+@pytest.mark.parametrize("spec", [P(None, "x"), P(None, None, "x")], ids=["tokens", "query heads"])
+def test_attention_gathers_what_it_cannot_cut(axis_type, spec):
+    def attend(q, kv):
+        return mj.attention(q, kv, kv, scale=0.3, segment_ids=np.arange(8)[None] // 3)
+
+    arrays = normal(0, 1, 8, 8, 4), normal(1, 1, 8, 2, 4)
+    check_sharded(attend, arrays, mesh_of(axis_type, x=4), (spec, P()))
+
+
+@each_axis_type
+def test_a_device_s_part_of_a_sum_may_exceed_float16(axis_type):
+    x, w = np.full((4, 16), 100, np.float16), np.float16([[100]] * 8 + [[-100]] * 8)
+    w = jax.device_put(w, jax.NamedSharding(mesh_of(axis_type, x=2), P("x")))
+    assert_close(mj.matmul(x, w), np.zeros((4, 1), np.float16))
+
+
+@each_axis_type
+def test_vmap_over_a_sharded_axis(axis_type):
+    arrays, mesh = (normal(0, 4, 3, 8), weight(1, 8, 6)), mesh_of(axis_type, x=2)
+    text = check_sharded(jax.vmap(mj.matmul, (0, None)), arrays, mesh, (P("x"), P()))
+    assert ("6,6", "grouped_matmul") in kernels_in(text)
+
+
+def test_micro_batches_lie_on_a_part_of_an_axis():
+    def in_halves(x, w):
+        return jax.lax.map(lambda half: mj.matmul(half, w), x.reshape(2, 4, 8))
+
+    arrays = normal(0, 8, 8), weight(1, 8, 6)
+    check_sharded(in_halves, arrays, mesh_of(AxisType.Auto, x=4), (P("x"), P()))
+
+
+@pytest.mark.parametrize("devices", [4, 6])
+def test_in_shardings_alone_cut_the_call(devices):
+    x, w = normal(0, 12, 8), weight(1, 8, 6)
+    rows = jax.NamedSharding(mesh_of(AxisType.Auto, x=devices), P("x"))
+    program = jax.jit(mj.matmul, in_shardings=(rows, None)).lower(x, w).compile()
+    assert kernels_in(program.as_text()) == {(f"{12 // devices},6", "grouped_matmul")}
+    assert_close(program(x, w), x @ w)
+
+
 class Block(nnx.Module):
     def __init__(self, kind, **moe_options):
         rngs, sizes = nnx.Rngs(0), {"kv_rank": 8, "nope_dim": 4, "rope_dim": 2, "v_dim": 4}
@@ -129,6 +170,14 @@ def test_a_layer_on_a_mesh_has_one_device_s_gradients(axis_type):
     program = block_gradients.lower(block, split).compile()
     assert_close(program(block, split), block_gradients(Block("Attention"), x), 1e-4)
     assert "all-to-all" in program.as_text()
+
+
+def test_a_layer_on_a_mesh_takes_annotations_and_holds_only_floats():
+    init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("data", "expert"))
+    with jax.set_mesh(mesh := mesh_of(AxisType.Auto, data=2, expert=2)):
+        layer = mj.nn.MoE(16, 6, 4, 2, mesh=mesh, kernel_init=init, rngs=nnx.Rngs(0))
+    assert layer.gate.get_value().sharding.spec == P("expert", "data", None)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(layer)} == {"float32"}
 
 
 def test_a_mesh_must_fit_the_experts():

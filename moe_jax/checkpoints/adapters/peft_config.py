@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from moe_jax.checkpoints.adapters.factors import Factors
 from moe_jax.models.fields import Fields, read_fields
@@ -108,9 +107,7 @@ def _pattern(section: Fields, key: str) -> re.Pattern[str]:
         raise ValueError(f"{section.where}: {key} is no regular expression: {error.msg}") from None
 
 
-def config_json(
-    changes: Mapping[str, Factors], stacks: Sequence[str], base_folder: Path | None
-) -> bytes:
+def config_json(changes: Mapping[str, Factors], stacks: Sequence[str]) -> bytes:
     """For the changes to these modules, of which `stacks` are parameters."""
     sizes = {name: (change.rank, _alpha(change)) for name, change in changes.items()}
     ((rank, alpha), _), *_ = collections.Counter(sizes.values()).most_common()
@@ -118,7 +115,8 @@ def config_json(
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "peft_version": ".".join(map(str, _STACK_RELEASE)),
-        **_base_model(base_folder),
+        # The weights may have been trained or merged since they were loaded, or never stored.
+        "base_model_name_or_path": None,
         "inference_mode": True,
         "r": rank,
         "lora_alpha": alpha,
@@ -134,11 +132,3 @@ def config_json(
 def _alpha(change: Factors) -> float:
     alpha = change.scale * change.rank
     return round(alpha) if round(alpha) / change.rank == change.scale else alpha
-
-
-def _base_model(folder: Path | None) -> dict[str, Any]:
-    """Its hub id, if it lies in the Hugging Face cache."""
-    cached = folder and re.search(r"/models--([^/]+)/snapshots/([^/]+)$", folder.as_posix())
-    if cached:
-        return {"base_model_name_or_path": cached[1].replace("--", "/"), "revision": cached[2]}
-    return {"base_model_name_or_path": folder and str(folder)}

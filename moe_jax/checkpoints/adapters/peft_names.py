@@ -7,7 +7,7 @@ from flax import nnx
 
 from moe_jax.checkpoints.weights import StoredWeight, weights_of
 from moe_jax.models.decoder import Decoder
-from moe_jax.nn.adapters import Site, routing_biases, sites_of
+from moe_jax.nn.adapter_sites import Site, routing_biases, sites_of
 
 
 class Names(NamedTuple):

@@ -44,7 +44,7 @@ def save(module: nnx.Module, folder: Path) -> None:
 
     folder = folder.resolve()
     with replacing_checkpoint(folder, lambda: _earlier_files(folder)) as new:
-        (new / CONFIG).write_bytes(config_json(changes, stacks, model.folder))
+        (new / CONFIG).write_bytes(config_json(changes, stacks))
         (new / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, _METADATA))
 
 

@@ -16,7 +16,7 @@ from moe_jax.checkpoints.loading import LoadPlan, abstract_model
 from moe_jax.checkpoints.sources import Source
 from moe_jax.checkpoints.weights import Part, Role, StoredWeight, assign
 from moe_jax.nn.adapter_merging import layers_to_merge
-from moe_jax.nn.adapters import Site
+from moe_jax.nn.adapter_sites import Site
 from moe_jax.quant.layouts import Format
 
 

@@ -42,6 +42,11 @@ def earlier_files(
     overwrite: bool,
 ) -> set[str]:
     """The files that saving this model replaces or removes. Any other in the way is refused."""
+    if os.path.lexists(folder / "adapter_config.json"):
+        raise ValueError(
+            f"{folder} holds PEFT adapters, which transformers would add to the saved model; "
+            "move them, or save somewhere else"
+        )
     small_files = {CONFIG, *companions, *TOKENIZER_FILES}
     present = {name for name in small_files if os.path.lexists(folder / name)}
     earlier = weight_files(folder)

@@ -117,7 +117,7 @@ def _settle(folder: Path) -> None:
     for name in links - held:
         os.unlink(folder / name)
     # A first save needs no links: the folder is no checkpoint until it has its config.
-    for name in sorted(held, key=lambda name: name == CONFIG):
+    for name in sorted(held, key=lambda name: (name == CONFIG, name.endswith(CONFIG))):
         if name in links or not (current.is_symlink() or os.path.lexists(folder / name)):
             (folder / name).parent.mkdir(exist_ok=True)
             os.replace(current / name, folder / name)

@@ -4,14 +4,13 @@ That is `jit`, gradients, the types of sharded arrays, and empty arrays.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax.ops.core import choice, primitive, tuning
+from moe_jax.ops.core import choice, jax_private, primitive, tuning
 from moe_jax.ops.core.axes import Cut
 from moe_jax.ops.core.call import Call, Implementation, Invocation, Op, check_implementation
 from moe_jax.ops.core.gradient import Operands, differentiable
@@ -34,12 +33,9 @@ def _apply(invocation: Invocation, operands: Operands) -> Any:
     if any(leaf.size == 0 for leaf in leaves):
         return jax.tree.map(lambda result: jnp.zeros(result.shape, result.dtype), results)
 
-    def run(operands: Operands) -> Any:
-        return differentiable(invocation, _vary_alike(operands))
-
     mesh = primitive.mesh_of([jax.typeof(leaf) for leaf in leaves])
     if not mesh.explicit_axes:
-        return run(operands)
+        return _run(invocation, operands)
 
     # A result with the first operand's rows is split as they are.
     def sharding(result: jax.ShapeDtypeStruct) -> jax.NamedSharding:
@@ -50,20 +46,29 @@ def _apply(invocation: Invocation, operands: Operands) -> Any:
 
     shardings = jax.tree.map(sharding, results)
     with jax.sharding.use_abstract_mesh(mesh):
-        if invocation.op.axes is None or mesh.auto_axes or invocation.interpreters:
-            automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)
-            return automatic(_vary_alike(operands))
-        return jax.reshard(_on_each_device(call, run, leaves, mesh), shardings)
+        if invocation.op.axes and not invocation.interpreters and _can_map_all(mesh):
+            return jax.reshard(_on_each_device(call, leaves, mesh), shardings)
+        run = functools.partial(_run, invocation)
+        automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)
+        return automatic(_vary_alike(operands))
 
 
-def _on_each_device(call: Call, run: Callable[..., Any], leaves: list[Any], mesh: Any) -> Any:
+def _run(invocation: Invocation, operands: Operands) -> Any:
+    return differentiable(invocation, _vary_alike(operands))
+
+
+def _can_map_all(mesh: Any) -> bool:
+    """Whether a `shard_map` here can take all of a mesh's axes, as explicit ones."""
+    return not (mesh.auto_axes or mesh.manual_axes or jax_private.has_mapped_explicit_axis())
+
+
+def _on_each_device(call: Call, leaves: list[Any], mesh: Any) -> Any:
     cut = Cut.following(call, [jax.typeof(leaf).sharding.spec for leaf in leaves], mesh.shape)
     specs = tuple(cut.specs(cut.axes.operands))
     results = jax.shard_map(
-        cut.on_each_device(run),
+        cut.on_each_device(_run),
         in_specs=specs,
         out_specs=tuple(cut.specs(cut.axes.results)),
-        axis_names=set(mesh.explicit_axes),
     )(*jax.reshard(tuple(leaves), tuple(jax.NamedSharding(mesh, spec) for spec in specs)))
     return jax.tree.unflatten(jax.tree.structure(call.results), results)
 

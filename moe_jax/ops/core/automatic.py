@@ -1,17 +1,17 @@
 """Cuts a call along automatic mesh axes, where only XLA knows how the operands lie."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
 from moe_jax.ops.core import jax_private
-from moe_jax.ops.core.axes import Axes, Cut, Names
+from moe_jax.ops.core.axes import Axes, Cut, Names, Run
 from moe_jax.ops.core.call import Call
 from moe_jax.ops.core.target import Target
 
@@ -23,18 +23,17 @@ def can_cut(call: Call, target: Target, mesh: AbstractMesh) -> bool:
         and target.platform in ("cpu", "cuda")  # A TPU's compiler cannot call back into Python.
         and call.op.axes is not None
         and call.invocation.implementation != "reference"
-        and not (mesh.empty or mesh.manual_axes or call.invocation.interpreters)
+        and not (mesh.manual_axes or call.invocation.interpreters)
         and jax.config.values.get("jax_use_shardy_partitioner", True)
     )
 
 
-def lower(
-    ctx: Any, values: Any, call: Call, mesh: AbstractMesh, run: Callable[[tuple[Any, ...]], Any]
-) -> Any:
+def lower(ctx: Any, values: Any, call: Call, known: AbstractMesh, run: Run) -> Any:
     """`run` gets a device's operands, once XLA has chosen their sharding."""
+    mesh = _in_prime_axes(known, ctx.module_context.axis_context.num_devices)
 
     def partition(devices: Any, operands: Any, results: Any) -> Any:
-        cut = Cut.following(call, [x.sharding.spec for x in operands], mesh.shape)
+        cut = Cut.following(call, [_spec_of(x, mesh) for x in operands], mesh.shape)
         results, operands = (
             tuple(jax.NamedSharding(devices, spec) for spec in cut.specs(leaves))
             for leaves in (cut.axes.results, cut.axes.operands)
@@ -51,17 +50,46 @@ def lower(
     def only_shapes(*leaves: Any) -> tuple[Any, ...]:
         return tuple(jax.lax.empty(y.shape, y.dtype) for y in jax.tree.leaves(call.results))
 
-    only_shapes.def_partition(partition, **_sharding_rule(Axes.of(call)))
+    only_shapes.def_partition(partition, decode_shardings=False, **_sharding_rule(Axes.of(call)))
 
     def described(*leaves: Any) -> tuple[Any, ...]:
         # The program holds only a callback's address, which a compilation cache may ignore.
         with set_xla_metadata(moe_jax=f"{call} {call.options} {call.tree}"):
             return only_shapes(*leaves)
 
+    ctx = dataclasses.replace(ctx, module_context=with_devices(ctx.module_context, mesh))
     return mlir.lower_fun(described)(ctx, *values)
 
 
-def with_devices(module: Any, mesh: AbstractMesh | None) -> Any:
+def _in_prime_axes(known: AbstractMesh, devices: int) -> AbstractMesh:
+    """XLA may cut an array over a part of a mesh's axis, and the program may have no mesh."""
+    sizes = []
+    for size in known.axis_sizes if known.size == devices else (devices,):
+        while size > 1:
+            sizes.append(next(factor for factor in range(2, size + 1) if size % factor == 0))
+            size //= sizes[-1]
+    names = tuple(f"part{index}" for index in range(len(sizes)))
+    kinds = (AxisType.Auto,) * len(sizes)
+    return AbstractMesh(tuple(sizes), names, kinds, abstract_device=known.abstract_device)
+
+
+def _spec_of(operand: Any, mesh: AbstractMesh) -> jax.P:
+    """As much of XLA's sharding as the mesh's axes can express."""
+    if (devices := jax_private.tile_assignment(operand.sharding, operand.ndim)) is None:
+        return jax.P()
+    tiles = np.unravel_index(np.argsort(devices, axis=None), devices.shape)  # Of each device.
+    places = dict(zip(mesh.axis_names, np.indices(mesh.axis_sizes), strict=True))
+
+    def axes_of(tile: np.ndarray, count: int) -> Names:
+        for name, size in mesh.shape.items():
+            if count % size == 0 and np.array_equal(tile // (count // size), places[name].ravel()):
+                return (name, *axes_of(tile % (count // size), count // size))
+        return ()
+
+    return jax.P(*(axes_of(tiles[i], devices.shape[i]) or None for i in range(operand.ndim)))
+
+
+def with_devices(module: Any, mesh: AbstractMesh | None = None) -> Any:
     """`custom_partitioning`, which cuDNN's attention uses too, wants the program's devices.
 
     JAX supplies them only if it sees the need before lowering. They are merely counted.

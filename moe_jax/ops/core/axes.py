@@ -11,12 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from moe_jax.ops.core.call import Call
+from moe_jax.ops.core.call import Call, Invocation
 from moe_jax.quant import Adapted, QArray, base_of
 
 Names = tuple[str, ...]
+Run = Callable[[Invocation, tuple[Any, ...]], Any]
 
 _WHOLE = "_"
 _EXPERTS = "E"
@@ -86,23 +88,31 @@ class Cut:
     def specs(self, leaves: Sequence[Names]) -> list[jax.P]:
         return [jax.P(*map(self.over.get, names)) for names in leaves]
 
-    def on_each_device(
-        self, run: Callable[[tuple[Any, ...]], Any]
-    ) -> Callable[..., tuple[Any, ...]]:
+    def on_each_device(self, run: Run) -> Callable[..., tuple[Any, ...]]:
         """Maps a device's share of the operands' leaves to its share of the results' leaves."""
+        invocation, wanted = self.call.invocation, jax.tree.leaves(self.call.results)
+        sums = [*map(self._summed_over, self.axes.results)]
+        # A device's part of a sum may overflow float16 although the whole fits.
+        widens = any(axes and y.dtype == jnp.float16 for y, axes in zip(wanted, sums, strict=True))
+        if widens and "out_dtype" in self.call.options:
+            options = self.call.options | {"out_dtype": jnp.dtype(jnp.float32)}
+            invocation = dataclasses.replace(invocation, option_items=tuple(options.items()))
 
         def on_device(*leaves: Any) -> tuple[Any, ...]:
+            if widens:
+                leaves = tuple(
+                    x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in leaves
+                )
             operands = self.call.tree.unflatten(leaves)
             if _EXPERTS in self.over:
                 # The second operand has the experts' ids. Those of other devices are skipped.
                 held = len(leaves[[names[0] for names in self.axes.operands].index(_EXPERTS)])
                 ids = operands[1] - held * lax.axis_index(self.over[_EXPERTS])
                 operands = (operands[0], ids, *operands[2:])
-            results = zip(jax.tree.leaves(run(operands)), self.axes.results, strict=True)
-            return tuple(self._summed(result, names) for result, names in results)
+            results = zip(jax.tree.leaves(run(invocation, operands)), sums, wanted, strict=True)
+            return tuple(lax.psum(y, axes).astype(like.dtype) for y, axes, like in results)
 
         return on_device
 
-    def _summed(self, result: Any, names: Names) -> Any:
-        axes = tuple(axis for name, part in self.over.items() if name not in names for axis in part)
-        return lax.psum(result, axes) if axes else result
+    def _summed_over(self, names: Names) -> Names:
+        return tuple(axis for name, part in self.over.items() if name not in names for axis in part)

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
-from jax.sharding import AbstractMesh
 
 from moe_jax.ops.core import automatic, choice
 from moe_jax.ops.core.call import Call
@@ -36,10 +35,11 @@ def explain(
     expected = Target.expected_for(jax.tree.leaves((args, kwargs)))
     device = expected if device_kind is None else Target.of_kind(device_kind)
     choices = []
-    for call, mesh in _trace(fn, args, kwargs):
+    for equation in _trace(fn, args, kwargs):
+        call, mesh = equation.params["call"], equation.outvars[0].aval.sharding.mesh
         is_sharded = expected.is_sharded if mesh.empty else spans_devices(mesh)
         target = Target(device.platform, device.device_kind, is_sharded, bool(mesh.manual_axes))
-        if automatic.can_cut(call, target, mesh):
+        if not equation.params["maps"] and automatic.can_cut(call, target, mesh):
             target = Target(device.platform, device.device_kind, in_shard_map=True)
         choices.append(choice.plan(call, target).choice)
     return choices
@@ -47,10 +47,10 @@ def explain(
 
 def trace_calls(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Call]:
     """The calls that `fn` makes, as back ends see them."""
-    return [call for call, _ in _trace(fn, args, kwargs)]
+    return [equation.params["call"] for equation in _trace(fn, args, kwargs)]
 
 
-def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[tuple[Call, AbstractMesh]]:
+def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[Any]:
     leaves, tree = jax.tree.flatten((args, kwargs))
     array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
@@ -60,12 +60,12 @@ def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[tuple[Cal
         return fn(*args, **kwargs)
 
     arrays = [leaf if isinstance(leaf, array_types) else None for leaf in leaves]
-    return _calls_in(jax.make_jaxpr(of_arrays)(arrays).jaxpr)
+    return _ops_in(jax.make_jaxpr(of_arrays)(arrays).jaxpr)
 
 
-def _calls_in(jaxpr: Any) -> Iterator[tuple[Call, AbstractMesh]]:
+def _ops_in(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         if equation.primitive is op_p:
-            yield equation.params["call"], equation.outvars[0].aval.sharding.mesh
+            yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _calls_in(inner)
+            yield from _ops_in(inner)

@@ -128,19 +128,18 @@ def _lower(ctx: Any, *values: Any, platform: str, call: Call, maps: Maps) -> Any
             "mj.tuning.override(mj.tuning.Entry('*', '*', '*', 'xla'))"
         )
 
-    def on_device(operands: tuple[Any, ...]) -> list[Array]:
-        share = Call.of(call.invocation, operands)
+    def on_device(invocation: Invocation, operands: tuple[Any, ...]) -> list[Array]:
+        share = Call.of(invocation, operands)
         own_plan = choice.plan(share, target)
         with _tracing(own_plan, jax.sharding.get_abstract_mesh()):
             return _run(share, own_plan, target, *jax.tree.leaves(operands))
 
     avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-    module = ctx.module_context
-    if is_cut or platform == "cuda":
-        module = automatic.with_devices(module, mesh if is_cut else None)
-    inner = dataclasses.replace(ctx, avals_in=avals, module_context=module)
+    inner = dataclasses.replace(ctx, avals_in=avals)
     if is_cut:
         return automatic.lower(inner, values, call, mesh, on_device)
+    if platform == "cuda":
+        inner.module_context = automatic.with_devices(ctx.module_context)
     run = _mapped(functools.partial(_run, call, plan, target), maps, plan.kernel is not None)
     with _tracing(plan, mesh):
         results = mlir.lower_fun(run, multiple_results=True)(inner, *values)

@@ -60,6 +60,10 @@ def sequence_attention_backward(
 ) -> tuple[Array, Array, Array]:
     if shipped := shipped_attention(q, k, v, segments, **options):
         return jax.vjp(shipped, q, k, v)[1](d_out)
+    # The forward pass may have been a program for one device, and have given no log-sum-exp.
+    alone = dataclasses.replace(options["target"], is_sharded=False)
+    if shipped_attention(q, k, v, segments, **options | {"target": alone}):
+        lse = sequence_attention(q, k, v, segments, **options)[1]
     tiling = _Tiling(q.shape[1], segments, **options)
     mean = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
     qs, ks, vs, d_outs, lses, means = map(tiling.cut, (q, k, v, d_out, lse[..., None], mean))
