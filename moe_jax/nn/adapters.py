@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import weakref
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -12,6 +13,9 @@ from flax import nnx
 from moe_jax.nn.adapter_sites import routing_biases, sites_of
 from moe_jax.nn.basic import Adapter, check_sizes
 from moe_jax.nn.moe import MoE
+
+# Not an attribute, which would give a loaded model another tree structure than the saved one.
+_CAME_WITH_OTHER_BIASES: weakref.WeakSet[Adapter] = weakref.WeakSet()
 
 
 def add_adapters(
@@ -57,7 +61,7 @@ def replace_adapters(
 ) -> None:
     """Gives each site the adapter of its name, or none, and these biases their values."""
     sites = list(sites_of(model))
-    were_changed = any(site.adapter is not None and site.adapter.changed_biases for site in sites)
+    were_changed = any(site.adapter in _CAME_WITH_OTHER_BIASES for site in sites)
     if were_changed and len(biases) < len([*routing_biases(model)]):
         raise ValueError(
             "these adapters need the base model's routing biases, which the adapters that were "
@@ -69,7 +73,7 @@ def replace_adapters(
     )
     for site in sites:
         if (adapter := adapters.get(site.name)) is not None and are_changed:
-            adapter.changed_biases = True
+            _CAME_WITH_OTHER_BIASES.add(adapter)
         site.attach(adapter)
     for bias, values in biases:
         bias.set_value(jnp.asarray(values, jnp.float32))

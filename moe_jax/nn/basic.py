@@ -117,8 +117,6 @@ def activation_group(weight: Array | QArray) -> int | None:
 class Adapter(nnx.Module):
     """The change `scale * a @ b` to a matrix, or to each matrix of a stack."""
 
-    changed_biases = False  # Whether loading it replaced the model's routing biases with others.
-
     def __init__(self, a: Float[Array, "... I R"], b: Float[Array, "... R O"], scale: float):
         self.a = nnx.LoRAParam(a)
         self.b = nnx.LoRAParam(b)
