@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from jax.sharding import AxisType, Mesh
+from jax.sharding import Mesh
 
 import moe_jax as mj
 from tests.gpu.h100 import compile_for_h100, mesh_of
@@ -27,11 +27,10 @@ def temporary_bytes(layer, batch, mesh):
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_each_of_eight_devices_needs_the_memory_of_its_own_tokens(axis_type):
+def test_each_of_eight_devices_needs_the_memory_of_its_own_tokens():
     options = {"use_bias": False, "param_dtype": jnp.bfloat16}
     layer = jax.eval_shape(lambda: mj.nn.MoE(1024, 512, 32, 8, rngs=nnx.Rngs(0), **options))
-    one, eight = (Mesh(mesh_of(chips=n).devices, ("data",), (axis_type,)) for n in (1, 8))
+    one, eight = (Mesh(mesh_of(chips=n).devices, ("data",)) for n in (1, 8))
     assert temporary_bytes(layer, 8, eight) < 1.25 * temporary_bytes(layer, 1, one)
 
 

@@ -156,10 +156,8 @@ def test_weights_are_packed_only_for_a_kernel_that_will_read_them(chip, layout):
 @needs_pallas
 def test_one_platforms_refusal_does_not_break_another():
     w = weight(1, 128, 128, kind="fp8")
-    choice = taken(mj.matmul, X, w)
-    assert choice.implementation == "xla" and "fp8" in choice.reason
-    with pytest.raises(ValueError, match=r"matmul cannot use implementation='native' .*fp8"):
-        mj.matmul(X, w, implementation="native")
+    with pytest.raises(ValueError, match=r"matmul cannot use implementation='pallas' .*fp8"):
+        mj.explain(mj.matmul, X, w, implementation="pallas", device_kind="NVIDIA H100")
     with mj.tuning.override(Entry(TPU, "matmul", "*", "pallas")):
         assert "matmul_pallas" in lowered(mj.matmul, X, w, platform="tpu", device_kind=TPU)
 

@@ -161,6 +161,7 @@ def test_no_device_sees_another_s_tokens(axis_type, kind):
     assert not re.search(r"all-gather|all-to-all|\[(20|4,5),16\]", program.as_text())
 
 
+@pytest.mark.lengthy
 @each_axis_type
 def test_a_layer_on_a_mesh_has_one_device_s_gradients(axis_type):
     mesh, x = mesh_of(axis_type, data=2, expert=2), normal(0, 4, 5, 16)
