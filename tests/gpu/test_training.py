@@ -7,7 +7,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import moe_jax as mj
-from tests.gpu.h100 import compile_for_h100, mesh_of
+from tests.gpu.h100 import DEVICE_KIND, compile_for_h100, mesh_of
 
 pytestmark = pytest.mark.compile_gpu
 
@@ -41,3 +41,14 @@ def test_packed_attention_holds_no_square_of_the_length():
     qkv, ids = jnp.zeros((3, 1, 2**14, 2, 64), jnp.bfloat16), jnp.zeros((1, 2**14), jnp.int32)
     program = compile_for_h100(jax.grad(total), qkv, ids)
     assert program.memory_analysis().temp_size_in_bytes < 2**28
+
+
+def test_a_device_s_share_along_an_automatic_axis_takes_the_pallas_kernel():
+    mesh = Mesh(mesh_of(chips=4).devices, ("data",))
+    x, w = (
+        jax.ShapeDtypeStruct((512, 512), jnp.bfloat16, sharding=jax.NamedSharding(mesh, spec))
+        for spec in (jax.P("data"), jax.P())
+    )
+    with mj.tuning.override(mj.tuning.Entry(DEVICE_KIND, "*", "*", "pallas")):
+        text = jax.jit(lambda x, w: mj.matmul(x, w)).lower(x, w).compile().as_text()
+    assert "mosaic_gpu" in text and "all-gather" not in text
