@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import weakref
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -13,9 +12,6 @@ from flax import nnx
 from moe_jax.nn.adapter_sites import routing_biases, sites_of
 from moe_jax.nn.basic import Adapter, check_sizes
 from moe_jax.nn.moe import MoE
-
-# Not an attribute, which would give a loaded model another tree structure than the saved one.
-_CAME_WITH_OTHER_BIASES: weakref.WeakSet[Adapter] = weakref.WeakSet()
 
 
 def add_adapters(
@@ -61,19 +57,13 @@ def replace_adapters(
 ) -> None:
     """Gives each site the adapter of its name, or none, and these biases their values."""
     sites = list(sites_of(model))
-    were_changed = any(site.adapter in _CAME_WITH_OTHER_BIASES for site in sites)
-    if were_changed and len(biases) < len([*routing_biases(model)]):
+    has_adapters = any(site.adapter is not None for site in sites)
+    if has_adapters and len(biases) < len([*routing_biases(model)]):
         raise ValueError(
-            "these adapters need the base model's routing biases, which the adapters that were "
-            "loaded before have replaced; load the model again"
+            "these adapters need the base model's routing biases, which the model's present "
+            "adapters may have changed; load them into a model without adapters"
         )
-    are_changed = were_changed or any(
-        isinstance(old := bias.get_value(), jax.Array | np.ndarray) and not np.array_equal(old, new)
-        for bias, new in biases
-    )
     for site in sites:
-        if (adapter := adapters.get(site.name)) is not None and are_changed:
-            _CAME_WITH_OTHER_BIASES.add(adapter)
-        site.attach(adapter)
+        site.attach(adapters.get(site.name))
     for bias, values in biases:
         bias.set_value(jnp.asarray(values, jnp.float32))

@@ -197,7 +197,7 @@ def test_a_merged_model_is_not_saved_beside_its_adapters(tmp_path):
 def test_adapters_do_not_inherit_the_routing_biases_of_others(tmp_path):
     mj.save_adapters(trained("deepseek_v3"), tmp_path / "biased.safetensors")
     model = with_adapters("deepseek_v3", PEFT / "deepseek_v3")
-    for path in (PEFT / "deepseek_v3", *[tmp_path / "biased.safetensors"] * 2):
-        mj.load_adapters(model, path)
-    with pytest.raises(ValueError, match="need the base model's routing biases"):
-        mj.load_adapters(model, PEFT / "deepseek_v3")
+    mj.load_adapters(model, tmp_path / "biased.safetensors")
+    for changed in (model, nnx.clone(model), trained("deepseek_v3")):
+        with pytest.raises(ValueError, match="need the base model's routing biases"):
+            mj.load_adapters(changed, PEFT / "deepseek_v3")
