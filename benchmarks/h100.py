@@ -49,11 +49,11 @@ Workloads = Mapping[str, Case | ModelStep]
 
 # A workload belongs to the first pattern that matches it, and runs in the patterns' order.
 STAGES = {
-    "correctness": ["*/edge*int4g32", "*/edge*page16", "*/edge*"],
+    "correctness": ["moe_ffn/edge*int4g32", "grouped*/edge*int4g32", "*/edge*page16", "*/edge*"],
     "MLA decode and the expert products": [
         *("mla*x4096", "moe_ffn/*int8g32", "moe_ffn/*int4g32", "moe_ffn/*bf16", "mla*x4096-int8"),
         # Dense int8 weights are packed once the experts' are, so they need their kernels too.
-        *("matmul/*int8g32", "post*int8g32"),
+        *("matmul/*int8g32", "post*int8g32", "moe_ffn/*fp8", "matmul/*fp8", "post*fp8"),
         *("mla*x*", "mla*ragged*", "grouped_matmul/v3*-int8", "moe_ffn/*"),
     ],
     "whole models": ["model/*"],
@@ -72,11 +72,12 @@ TARGETS: dict[str, tuple[str, Callable[[Result, float], float]]] = {
 
 def catalogue(rehearse: bool) -> Workloads:
     if not rehearse:
-        # The Hopper kernels refuse fp8, and the router's float32.
-        kept = (n for n in workloads.ACCELERATOR if "fp8" not in n and "matmul/router" not in n)
+        # The Hopper kernels refuse the router's float32.
+        kept = (n for n in workloads.ACCELERATOR if "/router" not in n)
         return {name: workloads.ACCELERATOR[name] for name in kept} | workloads.MODELS
     return {
         **workloads.matching(workloads.ACCELERATOR, ["ffn/edge-13-int4g32", "edge-decode-page16"]),
+        **workloads.matching(workloads.ACCELERATOR, ["gradient/edge-1180", "backward/edge*bf16"]),
         **workloads.matching(workloads.CPU, ["ffn/small-1-", "lite-ragged-int8", "route"]),
         "model/tiny-int4-decode": ModelStep("tiny", "int4", "decode", 2, 70),
         "model/tiny-int8-prefill": ModelStep("tiny", "int8", "prefill", 1, 32),

@@ -41,6 +41,14 @@ if not OPTIMIZE and jax.__version_info__ < (0, 12):
 gc.set_threshold(50_000, 20, 100)
 
 
+@pytest.fixture(scope="session", autouse=bool(os.environ.get("MOE_JAX_TEST_AS")))
+def as_another_device():
+    from tests.ops.simulation import lowering_for
+
+    with lowering_for(os.environ["MOE_JAX_TEST_AS"]):
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--sample",

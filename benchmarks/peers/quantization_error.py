@@ -39,6 +39,14 @@ def ours(
     return name, 8 * weight_bytes(model) / peer_models.count_weights(model), log_p
 
 
+def as_on_a_gpu(checkpoint: Path, windows: np.ndarray, weights: str) -> Predictions:
+    from tests.ops.simulation import GPU, lowering_for  # Only this needs PYTHONPATH=.
+
+    with lowering_for(GPU):
+        name, *rest = ours(checkpoint, windows, weights)
+    return f"{name}, as a GPU", *rest
+
+
 def theirs(checkpoint: Path, windows: np.ndarray, weights: str, build: Build) -> Predictions:
     from gguf_conversion import bits_per_weight  # Only this needs the package gguf.
 
@@ -56,6 +64,8 @@ def predictions(
     yield ours(checkpoint, windows, "float32")
     for weights in args.quantize:
         yield ours(checkpoint, windows, weights)
+        if args.as_gpu:
+            yield as_on_a_gpu(checkpoint, windows, weights)
         if build:
             yield theirs(checkpoint, windows, weights, build)
     if args.calibration:
@@ -70,6 +80,7 @@ def main() -> None:
     option("--llama", type=Path, metavar="BUILD", help="llama.cpp's CMake build folder")
     option("--quantize", nargs="+", choices=list(EXPERT_TYPES), default=list(EXPERT_TYPES))
     option("--calibration", type=Path, nargs="+", metavar="FILE", help="other text, for int4")
+    option("--as-gpu", action="store_true", help="also run a GPU's XLA programs on the CPU")
     option("--windows", type=int, default=2)
     option("--length", type=int, default=512)
     option("--folder", type=Path, default=peer_models.DEFAULT_FOLDER, help="keeps converted files")

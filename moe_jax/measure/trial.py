@@ -19,6 +19,7 @@ from moe_jax.ops import backends
 from moe_jax.ops.core import forms
 from moe_jax.ops.core.explain import trace_calls
 from moe_jax.ops.core.target import Target
+from moe_jax.ops.packing import xla_layout
 from moe_jax.quant import QArray, to_layout
 
 _SAMPLED_ROWS = 16
@@ -44,7 +45,8 @@ def spaced_rows(out: Any, count: int) -> np.ndarray:
 
 
 def sampled_errors(out: Any, expected: Any, rows: np.ndarray) -> Array:
-    """Against what `Case.expected` gave for these rows."""
+    """Against what `Case.expected` gave for these rows. It gives None for what it leaves out."""
+    out = jax.tree.map(lambda a, b: None if b is None else a, out, expected)
     sampled = jax.tree.map(lambda a, b: a if len(a) == len(b) else a[rows], out, expected)
     return row_errors(sampled, expected)
 
@@ -63,10 +65,6 @@ def _is_weight(operand: Any) -> bool:
     return isinstance(operand, QArray) and operand.axis == -2
 
 
-def _unpacked(*operands: Any) -> Operands:
-    return tuple(to_layout(x, "plain") if _is_weight(x) else x for x in operands)
-
-
 class OpTrial:
     """Building one only traces. With `tune` it has every candidate tiling, and times them."""
 
@@ -83,7 +81,7 @@ class OpTrial:
     def prepare(self) -> None:
         self._make = compiled(self._packed_operands)
         if any(variant.unpacked for variant in self.planned):
-            self._unpack = compiled(_unpacked, *self._specs)
+            self._unpack = compiled(self._for_xla, *self._specs)
         self._compile_checks()
         if self._is_timed:
             timing.prepare()
@@ -126,6 +124,11 @@ class OpTrial:
         with mj.tuning.override(mj.tuning.Entry("*", "*", "*", kernels_of(self._target))):
             return self._case.operands(jax.random.key(0), self._target.device_kind)
 
+    def _for_xla(self, *operands: Any) -> Operands:
+        return tuple(
+            to_layout(x, xla_layout(x, self._target)) if _is_weight(x) else x for x in operands
+        )
+
     def _plan(self, workload: str, tune: bool) -> list[Result]:
         weights = [x for x in self._specs if _is_weight(x)]
         kernel = Result(
@@ -140,8 +143,9 @@ class OpTrial:
         kernels = self._kernel_variants(kernel, tune)
         regime, form = kernels[0].regime, kernels[0].form
         xla = dataclasses.replace(kernel, implementation="xla", regime=regime, form=form)
-        # An accelerator's weights are loaded plain unless a kernel wins for some call on them.
-        if kernel.implementation == "pallas" and any(w.layout != "plain" for w in weights):
+        # An accelerator's weights are laid out for XLA unless a kernel wins for some call on them.
+        is_packed = any(w.layout != xla_layout(w, self._target) for w in weights)
+        if kernel.implementation == "pallas" and is_packed:
             return [dataclasses.replace(xla, unpacked=True), xla, *kernels]
         return [xla, *kernels]
 

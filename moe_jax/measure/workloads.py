@@ -24,6 +24,12 @@ from moe_jax.measure.cases import (
     Precision,
     Route,
 )
+from moe_jax.measure.gradient_cases import (
+    MoeFfnBackward,
+    MoeFfnKeeping,
+    TransposedMatmul,
+    WeightGradient,
+)
 from moe_jax.measure.model_trial import ModelStep
 from moe_jax.measure.nsa_cases import NSA, NsaCompress, NsaCompressedAttention, NsaSelectedAttention
 from moe_jax.measure.trial import OpTrial
@@ -93,9 +99,23 @@ def _adapted(rows: int) -> list[tuple[str, Case]]:
     ]
 
 
+def _gradients(name: str, frozen: str, **sizes: Any) -> list[tuple[str, Case]]:
+    """A product's two gradients in bfloat16, and the one that these frozen weights have."""
+    return [
+        *_each(f"bf16 {frozen}", name, TransposedMatmul, **sizes),
+        *_each("bf16", name, WeightGradient, **sizes),
+    ]
+
+
+def _training(name: str, **sizes: Any) -> list[tuple[str, Case]]:
+    ops = (MoeFfnKeeping, MoeFfnBackward)
+    return [case for op in ops for case in _each(f"{_LOADED} fp8", name, op, **sizes)]
+
+
 _PAGES = {"": 64, "-page16": 16}
 _LOADED = "int8g32 int4g32 bf16"  # what `load` makes of a float checkpoint's experts
 _ALL, _DENSE = f"{_LOADED} int8 int4 fp8", "int8g32 bf16 int8 fp8"
+_FROZEN = "int8g32 int4g32 fp8"
 _V3: dict[str, Any] = {"hidden": 7168, "experts": 256, "top_k": 8}
 _V3_SHARE: dict[str, Any] = {**_V3, "experts": 32, "width": 2048}  # what one of eight devices holds
 _V3_GATE_UP = {"depth": 7168, "columns": 4096}
@@ -132,7 +152,7 @@ _TOKENS = (4, 128, 2048)  # one in each of the dense products' regimes, on every
 _EDGES = _named(
     *_each(_ALL, "edge-13", MoeFfn, tokens=13, width=200, **_EDGE),
     *_each(_LOADED, "edge-150", MoeFfn, tokens=150, width=200, **_EDGE),
-    *_each(_LOADED, "edge-1001", MoeFfn, tokens=1001, width=200, **_EDGE),
+    *_each(f"{_LOADED} fp8", "edge-1001", MoeFfn, tokens=1001, width=200, **_EDGE),
     *_mla("edge-decode", heads=20, lengths=(1, 63, 0, 64, 65, 700), edge=True),
     *_mla("edge-prefill", heads=20, lengths=(37, 100, 300), queries=37, edge=True),
     ("edge-2q", MlaAttention(heads=64, lengths=(2, 65, 700), queries=2, edge=True)),
@@ -141,12 +161,15 @@ _EDGES = _named(
     ("edge-3", ChooseExperts(tokens=3, **_V3_ROUTER, edge=True)),
     *_each("int8g32 int8g128", "edge-75", Dispatch, tokens=75, **{**_EDGE, "hidden": 384}),
     ("edge-75", Combine(tokens=75, **_EDGE)),
-    *_each("int8g32 bf16", "edge-5", Matmul, rows=5, **_EDGE_MATRIX),
-    *_each("int8g32", "edge-259", Matmul, rows=259, **_EDGE_MATRIX),
-    *_each("int8g32 int4g32", "edge-13", GroupedMatmul, sizes=(3, 0, 1, 9, 0), **_EDGE_MATRIX),
+    *_each("int8g32 bf16 fp8", "edge-5", Matmul, rows=5, **_EDGE_MATRIX),
+    *_each("int8g32 fp8", "edge-259", Matmul, rows=259, **_EDGE_MATRIX),
+    *_each(_FROZEN, "edge-13", GroupedMatmul, sizes=(3, 0, 1, 9, 0), **_EDGE_MATRIX),
     *_each("bf16 int4", "edge-175", GroupedMatmul, sizes=(0, 37, 1, 0, 130, 7), **_EDGE_MATRIX),
     *_each("int8", "edge-518", GroupedMatmul, sizes=(259, 0, 258, 1), **_EDGE_MATRIX),
     *_each("int8g32 int8", "edge-5", PostProjection, tokens=5, **_GLM, hidden=200, edge=True),
+    *_gradients("edge-259", "int8g32 fp8", sizes=259, **_EDGE_MATRIX),
+    *_gradients("edge-1180", _FROZEN, sizes=(0, 637, 1, 0, 535, 7), **_EDGE_MATRIX),
+    *_training("edge-1001", tokens=1001, width=200, **_EDGE),
     *_paged("edge-granite", lengths=(1, 63, 0, 64, 65, 700), edge=True, **_GRANITE),
     *((name, case(**sizes, **NSA)) for case in _NSA_OPS for name, sizes in _NSA_EDGES.items()),
     ("edge-keys", NsaCompress(lengths=(31, 0, 32, 2500, 47, 48, 999), width=192, edge=True)),
@@ -182,6 +205,14 @@ ACCELERATOR = _EDGES | _named(
     *_each(_ALL, "v3-16", MoeFfn, tokens=16, **_V3_SHARE),
     *_each(_ALL, "lite-512", MoeFfn, tokens=512, width=1408, **_LITE),
     *_each(_ALL, "v3-2048", MoeFfn, tokens=2048, **_V3_SHARE),
+    *_gradients("lite-4096", "int8g32 fp8", sizes=4096, depth=2048, columns=10944),
+    *_gradients("head-512", "int8g32", sizes=512, depth=2048, columns=102400, dy_dtype="float32"),
+    *_gradients("lite-ragged", _FROZEN, sizes=_ragged(8, 0, 768) * 8, **_LITE_DOWN),
+    *(
+        ("router-4096", op(sizes=4096, **_ROUTER_MATRIX))
+        for op in (TransposedMatmul, WeightGradient)
+    ),
+    *_training("lite-4096", tokens=4096, width=1408, **_LITE),
     *_mla("lite-128x4096", heads=16, lengths=(4096,) * 128),
     *_mla("v3-128x4096", heads=128, lengths=(4096,) * 128),
     ("v3-48x4096-page4096", MlaAttention(heads=128, lengths=(4096,) * 48, page_size=4096)),

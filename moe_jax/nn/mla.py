@@ -30,6 +30,7 @@ from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops import Implementation
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
+from moe_jax.ops.mla_prefill import is_worth_expanding, mla_prefill
 from moe_jax.quant import QArray, to_layout
 from moe_jax.quant.layouts.tpu import LANES
 
@@ -135,7 +136,7 @@ class MLA(PagedLayer[LatentCache]):
     ) -> Float[Array, "B T H"]:
         """Attends over whole sequences, with no cache. Tokens see only their own segment.
 
-        Keys and values are expanded, which takes far less arithmetic than `step`'s form.
+        Keys and values are expanded, which takes far less arithmetic than decoding's form.
         """
         check_input(x, self.hidden, ("B", "T"))
         positions = per_token("positions", positions, jnp.arange(x.shape[1]), x)
@@ -184,7 +185,8 @@ class MLA(PagedLayer[LatentCache]):
     ) -> tuple[Float[Array, "T H"], LatentCache]:
         """`step` with its bookkeeping done, as a model does it once for all layers.
 
-        The key expansion is absorbed into the query, and the value's into the output.
+        The key expansion is absorbed into the query, and the value's into the output. On an
+        accelerator, a long prefill expands the keys and values instead, unless a kernel takes it.
         """
         q_nope, q_rope, latent, k_rope = self._project(x, plan.positions)
         if padding := cache.rope.shape[-1] - self.rotary.width:
@@ -194,17 +196,22 @@ class MLA(PagedLayer[LatentCache]):
             ops.write_cache, slots=plan.slots, implementation=unless_pallas(how)
         )
         cache = LatentCache(write(cache.latent, latent), write(cache.rope, k_rope[:, 0]))
-        q_latent = _per_head_product(q_nope, operand(self.w_uk, q_nope.dtype), how)
-        attended = ops.mla_attention(
-            q_latent,
-            q_rope,
-            cache.latent,
-            cache.rope,
-            scale=self.scale,
-            implementation=how,
-            **plan.sequences,
-        )
-        return self._output(attended).astype(self.dtype), cache
+        w_uk, w_uv = (operand(w, q_nope.dtype) for w in (self.w_uk, self.w_uv))
+        operands = (q_nope, q_rope, w_uk, w_uv, cache.latent, cache.rope)
+        options = {"scale": self.scale, "implementation": how, **plan.sequences}
+
+        def absorbed() -> Array:
+            q_latent = _per_head_product(q_nope, w_uk, how)
+            attended = ops.mla_attention(q_latent, q_rope, cache.latent, cache.rope, **options)
+            return self._output(attended)
+
+        def expanded() -> Array:
+            return self.out(mla_prefill(*operands, **options).reshape(len(x), -1))
+
+        if not is_worth_expanding(*operands, **options):
+            return absorbed().astype(self.dtype), cache
+        # What is traced for an accelerator may yet be compiled for a CPU.
+        return jax.lax.platform_dependent(cpu=absorbed, default=expanded).astype(self.dtype), cache
 
     def _expand(
         self, latent: Float[Array, "B T L"], w: Float[Array, "N L D"]

@@ -12,6 +12,7 @@ from moe_jax.ops.core import forms, tuning
 from moe_jax.ops.core.call import Implementation, check_implementation
 from moe_jax.ops.core.target import Target
 from moe_jax.quant import QArray, to_layout
+from moe_jax.quant.layouts import xla_gpu
 
 W = TypeVar("W", bound=jax.Array | QArray)
 
@@ -46,16 +47,21 @@ def pack(w: W, *, device_kind: str | None = None, implementation: Implementation
     return cast(W, packed)
 
 
+def xla_layout(w: QArray, target: Target) -> str:
+    is_for_gpu = target.platform == "cuda" and xla_gpu.suits(w.format, w.shape[-2])
+    return "xla_gpu" if is_for_gpu else "plain"
+
+
 def _layout(w: QArray, target: Target, implementation: Implementation) -> str:
     if target.backend is None or (backend := backends.load(target.backend)).unavailable():
-        return "plain"
+        return xla_layout(w, target)
     kernels = backends.implementation_of(target.backend)
     if implementation is None and kernels == "pallas":
         entries = tuning.snapshot().in_force(target.device_kind)
         is_for_kernels = has_kernel(forms.type_of(w), entries)
     else:
         is_for_kernels = implementation in (None, kernels)
-    return backend.preferred_layout(w) if is_for_kernels else "plain"
+    return backend.preferred_layout(w) if is_for_kernels else xla_layout(w, target)
 
 
 def has_kernel(weight_type: str, entries: Iterable[tuning.Entry]) -> bool:

@@ -27,7 +27,7 @@ def product_pull_back(forward: Op, run: Run, operands: tuple[Any, ...], dy: Any)
         return (None,) * len(operands)
     groups = sizes[0] if sizes else None
     transposed, outer = (
-        op if groups is None else _grouped(op) for op in (TRANSPOSED_MATMUL, WEIGHT_GRADIENT)
+        op if groups is None else grouped(op) for op in (TRANSPOSED_MATMUL, WEIGHT_GRADIENT)
     )
     products = Products(
         lambda x, w, dtype: run(forward, x, w, *sizes, activation_group=None, out_dtype=dtype),
@@ -67,7 +67,7 @@ def moe_ffn_pull_back(
 
 
 @functools.cache
-def _grouped(op: Op) -> Op:
+def grouped(op: Op) -> Op:
     """Rows that are sorted by expert are not independent."""
     return dataclasses.replace(op, row_operands=0, axes=None)
 

@@ -12,6 +12,7 @@ from moe_jax import reference
 from moe_jax.ops import checks, xla
 from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.call import Implementation, Op
+from moe_jax.ops.core.target import NO_HINTS, Hints
 from moe_jax.ops.product_gradients import (
     MOE_FFN_KEEPING,
     moe_ffn_pull_back,
@@ -35,7 +36,8 @@ def matmul(
     """Multiplies `x` by weights `[I, O]`.
 
     With int8 or int4 weights, `x` is quantized to int8, the codes are multiplied exactly in int32,
-    and the scales are applied in float32. Float and fp8 weights multiply `x` as it is.
+    and the scales are applied in float32. Float and fp8 weights multiply `x` as it is. If scales
+    are in groups, a GPU or a TPU may instead multiply both operands in bfloat16.
 
     Args:
         x: activations. A QArray must be quantized along its last axis.
@@ -101,9 +103,27 @@ def moe_ffn(
         activation_group: as in `matmul`, for all three products.
         implementation: "reference", "xla", "native" or "pallas"; None takes the fastest.
     """
-    operands = ffn_operands(x, routing, gate, up, down)
+    return held_ffn(x, routing, (gate, up, down), activation_group, implementation, NO_HINTS)
+
+
+def held_ffn(
+    x: Float[Array, "T H"],
+    routing: Routing,
+    stacks: tuple[Weight, Weight, Weight],
+    activation_group: int | None,
+    implementation: Implementation,
+    hints: Hints,
+) -> Float[Array, "T H"]:
+    """`moe_ffn` with hints, for a device that holds only some of the experts."""
+    operands = ffn_operands(x, routing, *stacks)
     group = _activation_group(activation_group, gate=operands[3], up=operands[4], down=operands[5])
-    return apply(_MOE_FFN, *operands, implementation=implementation, activation_group=group)
+    return apply(
+        _MOE_FFN,
+        *operands,
+        implementation=implementation,
+        hints=hints,
+        activation_group=group,
+    )
 
 
 def ffn_operands(

@@ -25,7 +25,7 @@ def rms_norm(
     implementation: Implementation = None,
 ) -> Float[Array, "... H"]:
     """Normalizes in float32, and rounds once."""
-    options = {"eps": float(eps), "out_dtype": jnp.dtype(out_dtype)}
+    options: dict[str, Any] = {"eps": float(eps), "out_dtype": jnp.dtype(out_dtype)}
     y = apply(_RMS_NORM, _rows(x, 1), scale, implementation=implementation, **options)
     return y.reshape(x.shape)
 

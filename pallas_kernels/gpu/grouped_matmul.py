@@ -1,10 +1,11 @@
-"""Grouped matmul on Hopper: 16-bit floats, int8 x int8 and int8 x int4, optionally gated by SiLU.
+"""Grouped matmul on Hopper, with float, int8, int4 or fp8 weights, optionally gated by SiLU.
 
 The weights are the tensor cores' left operand, 64 channels per warpgroup, and the tokens the right
-one. So a tile can have as few as 8 tokens, and int4 codes are unpacked in registers. Blocks are
+one. So a tile can have as few as 8 tokens, and codes are unpacked in registers. Blocks are
 persistent: one warpgroup copies operands into a ring without pausing between tiles, and the
-others multiply. Scales that are constant along the sum are applied once, in the epilogue; grouped
-ones travel through the ring and are applied to each group's exact int32 sum.
+others multiply. Scales that are constant along the sum are applied once, in the epilogue. Others
+travel through the ring, and are applied to each group's exact int32 sum, or to the weights as they
+are widened. Either is done while another product runs.
 """
 
 import functools
@@ -23,12 +24,14 @@ from jaxtyping import Array, Int32, Shaped
 from pallas_kernels.gpu import warpgroup as wg
 from pallas_kernels.gpu.matmul_operands import (
     CHANNELS,
-    PANEL_BYTES,
     Activations,
+    Panels,
     StoredWeights,
+    WidenedPanels,
+    scale_window,
 )
 from pallas_kernels.gpu.matmul_plan import Plan, Shared, Tiling, shared_memory
-from pallas_kernels.gpu.registers import store_rows
+from pallas_kernels.gpu.registers import end_basic_block, store_rows
 from pallas_kernels.gpu.row_tiles import (
     RowTile,
     RowTiles,
@@ -40,7 +43,8 @@ from pallas_kernels.gpu.warpgroup import MATRIX, PER_COLUMN, PER_ROW, Ref, plgpu
 
 _BAND = 8  # row tiles that go through the channels together, so that L2 serves the weights
 _EPILOGUE_ROWS = 64
-_COPIER_REGISTERS, _MULTIPLIER_REGISTERS = 40, 232
+_SUM_REGISTERS = 192  # of a thread, for its totals and the groups in flight
+_MOST_IN_FLIGHT = 4
 
 
 class _Item(NamedTuple):
@@ -54,7 +58,7 @@ class _Block:
         self,
         tiles: RowTiles | None,
         x: Activations,
-        weights: Sequence[StoredWeights],
+        weights: Sequence[Any],
         out: Ref,
         shared: Shared,
         *,
@@ -97,17 +101,14 @@ class _Block:
         return self.each(self.row_tiles * per_row_tile, decode) * self.plan.steps
 
     def fetch_scales(self, item: _Item, tile: Array, start: Any, slot: Array, done: Ref) -> None:
-        def fetch(source: Ref, group_size: int | None, left: Any, target: Ref) -> None:
-            groups, width = target.shape[1:]
-            group = lax.div(start, group_size) if group_size else 0
-            window = source.at[pl.ds(group, groups), pl.ds(pl.multiple_of(left, 8), width)]
-            plgpu.copy_gmem_to_smem(window, target.at[slot], done)
-
-        assert self.shared.scales is not None
-        fetch(self.x.scales, self.x.group_size, item.rows.top, self.shared.scales.tokens)
-        for w, target in zip(self.weights, self.shared.scales.channels, strict=True):
-            scales: Ref = w.scales
-            fetch(scales.at[item.rows.expert], w.group_size, tile * CHANNELS, target)
+        x, shared = self.x, self.shared
+        if shared.token_scales is not None:
+            target = shared.token_scales.at[slot]
+            window = scale_window(x.scales, x.group_size, start, item.rows.top, target)
+            plgpu.copy_gmem_to_smem(window, target, done)
+        for w, ring in zip(self.weights, shared.channel_scales, strict=True):
+            window = w.scale_window(item.rows.expert, tile * CHANNELS, start, ring.at[slot])
+            plgpu.copy_gmem_to_smem(window, ring.at[slot], done)
 
     def produce(self) -> None:
         shared, depth = self.shared, self.plan.depth
@@ -127,7 +128,7 @@ class _Block:
                     plgpu.copy_gmem_to_smem(window, ring.at[stage], done)
                 window = x.at[rows, pl.ds(step * depth, depth)]
                 plgpu.copy_gmem_to_smem(window, shared.x.at[stage], done)
-                if self.plan.run:
+                if self.plan.streams_scales:
                     self.fetch_scales(item, item.channel_tile, step * depth, stage, done)
 
         in_use = jnp.minimum(self.each_item(copy_item), self.stages)
@@ -141,88 +142,131 @@ class _Block:
         self, sums: Array, matrix: int, slot: Array, *, start: int = 0, token: int = 0
     ) -> Array:
         """`start` is the sums' first input in their step, and `token` their first in the tile."""
-        assert self.shared.scales is not None
-        w, held = self.weights[matrix], self.shared.scales
+        w, held = self.weights[matrix], self.shared
 
         def load(ref: Ref, group_size: int | None, window: Any, layout: Any) -> Array:
             group = start // group_size if group_size else 0
             return plgpu.load(ref.at[slot, group, window], layout=layout, optimized=False)
 
-        tokens = load(held.tokens, self.x.group_size, pl.ds(token, sums.shape[1]), PER_COLUMN)
-        left = self.role * CHANNELS if self.plan.run else 0
-        channels = load(held.channels[matrix], w.group_size, pl.ds(left, CHANNELS), PER_ROW)
+        tokens = load(held.token_scales, self.x.group_size, pl.ds(token, sums.shape[1]), PER_COLUMN)
+        left = self.role * CHANNELS if self.plan.streams_scales else 0
+        channels = load(held.channel_scales[matrix], w.group_size, pl.ds(left, CHANNELS), PER_ROW)
+        channels = channels.astype(jnp.float32)
         if w.bits == 4:
             channels /= 16  # the nibbles were multiplied in the top half of their bytes
         sums = sums.astype(jnp.float32) * wg.along_columns(tokens, sums.shape)
         return sums * wg.along_rows(channels, sums.shape)
 
+    def release(self, step: Array) -> None:
+        plgpu.barrier_arrive(self.shared.consumed.at[lax.rem(step, self.stages)])
+
+    def accumulators(self) -> list[Any]:
+        return [plgpu.ACC(self.shape, self.sum_type) for _ in self.weights]
+
     def whole_sums(self, steps_before: Array) -> list[Array]:
         shared, in_registers = self.shared, self.weights[0].bits == 4
 
-        def release(step: Array | int) -> None:
-            plgpu.barrier_arrive(shared.consumed.at[lax.rem(steps_before + step, self.stages)])
-
         def run(*accs: Ref) -> list[Array]:
-            @pl.loop(0, self.plan.steps)
-            def _(i: Array) -> None:
-                stage, issued = lax.rem(steps_before + i, self.stages), 0
+            @pl.loop(steps_before, steps_before + self.plan.steps)
+            def _(step: Array) -> None:
+                stage, issued = lax.rem(step, self.stages), 0
                 plgpu.barrier_wait(shared.loaded.at[stage])
                 for acc, w, ring in zip(accs, self.weights, shared.weights, strict=True):
-                    for left, start, _ in w.operands(ring.at[stage], self.role, self.plan.depth):
+                    for left, start in w.operands(ring.at[stage], self.role):
                         self.multiply(acc, left, stage, start)
                         issued += 1
                 if in_registers:  # which the next step overwrites
                     plgpu.wgmma_wait(0)
                     plgpu.commit_smem()
-                    release(i)
+                    self.release(step)
                 else:  # leave this step's products running, and free the slot before
                     plgpu.wgmma_wait(issued)
-                    pl.when(i > 0)(lambda: release(i - 1))
+                    pl.when(step > steps_before)(lambda: self.release(step - 1))
 
             sums = [acc[...] for acc in accs]
             if not in_registers:
-                release(self.plan.steps - 1)
+                self.release(steps_before + self.plan.steps - 1)
             return sums
 
-        return pl.run_scoped(run, *[plgpu.ACC(self.shape, self.sum_type) for _ in self.weights])
+        return pl.run_scoped(run, *self.accumulators())
 
-    def grouped_sums(self, steps_before: Array, first_step: Array, run: int) -> list[Array]:
+    def widened_sums(self, steps_before: Array, tile: Array) -> list[Array]:
+        """One product runs while the next operand is widened, from step to step too."""
         shared = self.shared
-        at_once = max(64 // self.tiling.rows, 1)  # small products wait together
+        rings = [*zip(self.weights, shared.weights, shared.channel_scales, strict=True)]
 
-        def step(i: Array, totals: list[Array]) -> list[Array]:
-            stage = lax.rem(steps_before + i, self.stages)
+        def multiply_slot(accs: Sequence[Ref], step: Array) -> None:
+            stage = lax.rem(step, self.stages)
+            plgpu.barrier_wait(shared.loaded.at[stage])
+            products = (
+                (acc, *operand)
+                for acc, (w, codes, scales) in zip(accs, rings, strict=True)
+                for operand in w.widened(codes.at[stage], scales.at[stage], self.role, tile)
+            )
+            for n, (acc, left, start) in enumerate(products):
+                if shared.turned is not None:
+                    turned = shared.turned.at[self.role, step & 1]
+                    turned[...], left = left, turned.transpose((1, 0))
+                plgpu.wgmma_wait(0)
+                if n == 0:  # It also covers what the last step read of its slot.
+                    plgpu.commit_smem()
+                self.multiply(acc, left, stage, start)
+                if n == 0:
+                    pl.when(step > steps_before)(lambda: self.release(step - 1))
+                else:
+                    end_basic_block()
+
+        def run(*accs: Ref) -> list[Array]:
+            end = steps_before + self.plan.steps
+            pl.loop(steps_before, end)(functools.partial(multiply_slot, accs))
+            sums = [acc[...] for acc in accs]
+            plgpu.commit_smem()
+            self.release(end - 1)
+            return sums
+
+        return pl.run_scoped(run, *self.accumulators())
+
+    def grouped_sums(self, steps_before: Array, first_step: Array) -> list[Array]:
+        """A group's sums are scaled while the next groups of its step multiply."""
+        shared = self.shared
+        sums, codes = self.tiling.rows // 2, 16 if self.weights[0].bits == 4 else 0  # registers
+        room = (_SUM_REGISTERS - sums * len(self.weights)) // (sums + codes)
+        most = max(min(room, _MOST_IN_FLIGHT), 1)
+
+        def multiply_slot(step: Array, totals: list[Array]) -> list[Array]:
+            stage = lax.rem(step, self.stages)
             plgpu.barrier_wait(shared.loaded.at[stage])
             products = (
                 (matrix, *operand)
                 for matrix, w in enumerate(self.weights)
-                for operand in w.operands(shared.weights[matrix].at[stage], self.role, run)
+                for operand in w.operands(shared.weights[matrix].at[stage], self.role)
             )
 
-            def exact_sums(batch: list[Any], *accs: Ref) -> list[Array]:
-                for acc, (_, left, start, _) in zip(accs, batch, strict=True):
+            def overlapped(batch: list[Any], totals: list[Array], *accs: Ref) -> list[Array]:
+                totals = list(totals)
+                for acc, (_, left, start) in zip(accs, batch, strict=True):
                     self.multiply(acc, left, stage, start)
-                return [acc[...] for acc in accs]
-
-            def add(batch: list[Any], totals: list[Array]) -> list[Array]:
-                accs, totals = [plgpu.ACC(self.shape, jnp.int32) for _ in batch], list(totals)
-                results = pl.run_scoped(functools.partial(exact_sums, batch), *accs)
-                for sums, (matrix, _, _, start) in zip(results, batch, strict=True):
+                for n, (acc, (matrix, _, start)) in enumerate(zip(accs, batch, strict=True), 1):
+                    sums = plgpu.wgmma_accumulator_load(acc, wait_n=len(batch) - n)
                     totals[matrix] += self.scaled(sums, matrix, stage, start=start)
                 return totals
 
-            while batch := list(itertools.islice(products, at_once)):
+            def add(batch: list[Any], totals: list[Array]) -> list[Array]:
+                accs = [plgpu.ACC(self.shape, jnp.int32) for _ in batch]
+                return pl.run_scoped(functools.partial(overlapped, batch, totals), *accs)
+
+            while batch := list(itertools.islice(products, most)):
                 # The branch skips padding. It also keeps ptxas from overlapping batches until
                 # it spills.
-                first = (first_step + i) * self.plan.depth + min(start for *_, start in batch)
-                is_real = first < self.x.values.shape[1]
+                first = (step - steps_before + first_step) * self.plan.depth
+                is_real = first + min(start for *_, start in batch) < self.x.values.shape[1]
                 totals = lax.cond(is_real, functools.partial(add, batch), lambda t: t, totals)
             plgpu.commit_smem()
-            plgpu.barrier_arrive(shared.consumed.at[stage])
+            self.release(step)
             return totals
 
         zeros = [wg.filled(self.shape, 0, MATRIX) for _ in self.weights]
-        return lax.fori_loop(0, self.plan.steps, step, zeros)
+        return lax.fori_loop(steps_before, steps_before + self.plan.steps, multiply_slot, zeros)
 
     def store(self, result: Array, rows: RowTile, tile: Array, shift: Any = 0) -> None:
         @pl.when(tile * CHANNELS < self.out.shape[1])
@@ -237,12 +281,14 @@ class _Block:
 
     def consume_item(self, item: _Item, steps_before: Array) -> None:
         tile = item.channel_tile + self.role
-        scale_last = self.shared.scales is not None and not self.plan.run
+        scale_last = self.shared.channel_scales and not self.plan.streams_scales
         if scale_last:
             plgpu.commit_smem()  # the last item's scales have been read
             self.fetch_scales(item, tile, 0, self.role, self.shared.scales_loaded.at[self.role])
-        if self.plan.run:
-            sums = self.grouped_sums(steps_before, item.split * self.plan.steps, self.plan.run)
+        if isinstance(self.weights[0], WidenedPanels):
+            sums = self.widened_sums(steps_before, item.channel_tile)
+        elif self.plan.streams_scales:
+            sums = self.grouped_sums(steps_before, item.split * self.plan.steps)
         else:
             sums = self.whole_sums(steps_before)
         if scale_last:
@@ -280,12 +326,12 @@ def _run_block(*refs: Any, plan: Plan) -> None:
 
     def produce() -> None:
         if rebalance:
-            plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
+            plgpu.set_max_registers(wg.COPIER_REGISTERS, action="decrease")
         _Block(*refs, plan=plan).produce()
 
     def consume() -> None:
         if rebalance:
-            plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
+            plgpu.set_max_registers(wg.MULTIPLIER_REGISTERS, action="increase")
         _Block(*refs, plan=plan).consume()
 
     lax.cond(lax.axis_index("role") == tiling.warpgroups, produce, consume)
@@ -304,24 +350,24 @@ def grouped_matmul(
 
     8 divides M, a row of x is a multiple of 128 bytes, and 64 divides O. Without `group_sizes`
     there is one expert, and only then may the tiling split the input axis of a single matrix.
+    With int8 activations, no group of scales is shorter than 128.
     """
     (rows, inputs), w = x.values.shape, weights[0]
     if tiling.splits > 1 and (group_sizes is not None or len(weights) > 1):
         raise ValueError(f"only a plain product can be split, not {tiling.splits} ways here")
     depth = tiling.panels * w.panel_inputs
-    groups = [size for size in (x.group_size, w.group_size) if size]
     plan = Plan(
         tiling,
         depth,
         steps=pl.cdiv(inputs, depth * tiling.splits),
-        run=min(*groups, PANEL_BYTES) if groups else None,
+        streams_scales=isinstance(w, WidenedPanels) or bool(x.group_size or w.group_size),
         zero_unused_rows=zero_unused_rows,
     )
     tiles = None if group_sizes is None else make_row_tiles(group_sizes, rows, tiling.rows)
     items = most_row_tiles(rows, w.experts, tiling.rows) * tiling.splits
     items *= pl.cdiv(w.channels, CHANNELS * tiling.warpgroups)
     shared = shared_memory(x, weights, plan)
-    unscaled = x.scales is not None and shared.scales is None
+    unscaled = x.scales is not None and shared.token_scales is None
     stored = out_dtype if tiling.splits == 1 else jnp.int32 if unscaled else jnp.float32
 
     out = plgpu.kernel(
@@ -338,6 +384,6 @@ def grouped_matmul(
     if tiling.splits > 1:
         out = out.reshape(tiling.splits, rows, -1).sum(axis=0)
     if unscaled:
-        assert x.scales is not None and w.scales is not None
+        assert x.scales is not None and isinstance(w, Panels)
         out = out.astype(jnp.float32) * x.scales.T * (w.scales[0] / (16 if w.bits == 4 else 1))
     return out.astype(out_dtype)

@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu import warpgroup as wg
 from pallas_kernels.gpu.matmul_operands import (
     CHANNELS,
-    LEAST_REGISTER_DEPTH,
-    PANEL_BYTES,
     Activations,
+    Panels,
     StoredWeights,
+    TransposedPanels,
 )
 from pallas_kernels.gpu.warpgroup import Ref, plgpu
 
@@ -35,15 +35,12 @@ class Tiling:
             raise ValueError(f"panels must be a power of two, got {self.panels}")
 
 
-class _Scales(NamedTuple):
-    tokens: Ref
-    channels: Sequence[Ref]
-
-
 class Shared(NamedTuple):
     x: Ref
     weights: Sequence[Ref]
-    scales: _Scales | None  # per stage if grouped, else per warpgroup
+    token_scales: Ref  # Scales have a slot per stage if they are streamed, else per warpgroup.
+    channel_scales: Sequence[Ref]
+    turned: Ref  # two transposed operands for each warpgroup
     scales_loaded: Ref
     loaded: Ref
     consumed: Ref
@@ -56,7 +53,7 @@ class Plan:
     tiling: Tiling
     depth: int  # inputs per step
     steps: int  # per item
-    run: int | None  # inputs over which grouped scales are constant
+    streams_scales: bool  # through the ring, as they cannot wait for the epilogue
     zero_unused_rows: bool
 
 
@@ -64,30 +61,31 @@ def shared_memory(x: Activations, weights: Sequence[StoredWeights], plan: Plan) 
     """As many stages as fit."""
     tiling, w = plan.tiling, weights[0]
     # A split's integer sums are stored unscaled, so that they add up exactly.
-    scaled = x.scales is not None and (plan.run is not None or tiling.splits == 1)
-    tile_bytes = max(plan.run or PANEL_BYTES, LEAST_REGISTER_DEPTH)
-
-    def scale_buffer(slots: int, group_size: int | None, width: int) -> Any:
-        return plgpu.SMEM((slots, pl.cdiv(plan.depth, group_size or plan.depth), width), "float32")
+    applies_scales = plan.streams_scales or tiling.splits == 1
+    scaled = [w for w in weights if applies_scales and isinstance(w, Panels)]
+    has_token_scales = applies_scales and x.scales is not None
+    groups = pl.cdiv(plan.depth, x.group_size or plan.depth)
+    turned = wg.operand_buffer((tiling.warpgroups, 2, CHANNELS, CHANNELS), x.values.dtype)
+    scale_copies = has_token_scales + len(scaled)
+    copies = 1 + len(weights) + plan.streams_scales * scale_copies
 
     for stages in range(_MOST_STAGES, 1, -1):
-        slots, width = (stages, tiling.warpgroups) if plan.run else (tiling.warpgroups, 1)
+        slots, tiles = (
+            (stages, tiling.warpgroups) if plan.streams_scales else (tiling.warpgroups, 1)
+        )
+        tokens = plgpu.SMEM((slots, groups, max(tiling.rows, 32)), "float32")  # 128 bytes a copy
         buffers = (
-            wg.operand_buffer((stages, tiling.rows, plan.depth), x.values.dtype, tile_bytes),
+            wg.operand_buffer((stages, tiling.rows, plan.depth), x.values.dtype),
             [w.ring(stages, tiling.warpgroups, plan.depth) for w in weights],
-            _Scales(
-                scale_buffer(slots, x.group_size, max(tiling.rows, 32)),  # copies are 128 bytes
-                [scale_buffer(slots, w.group_size, width * CHANNELS) for w in weights],
-            )
-            if scaled
-            else None,
+            tokens if has_token_scales else None,
+            [w.scale_ring(slots, tiles * CHANNELS, plan.depth) for w in scaled],
+            turned if isinstance(w, TransposedPanels) else None,
         )
         if wg.fits_shared_memory(buffers, tiling.residents):
-            copies = 1 + len(weights)
             return Shared(
                 *buffers,
-                plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.warpgroups),
-                plgpu.Barrier(num_arrivals=copies * (2 if plan.run else 1), num_barriers=stages),
+                plgpu.Barrier(num_arrivals=max(scale_copies, 1), num_barriers=tiling.warpgroups),
+                plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
                 plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=stages),
             )
     raise ValueError(f"two steps of {tiling} with {w.bits}-bit weights exceed shared memory")

@@ -1,4 +1,4 @@
-"""Two steps that Pallas cannot express, written on each thread's registers.
+"""Steps that Pallas cannot express, written on each thread's registers.
 
 The interpreter has no threads, so each has a whole-array twin that runs there. Only a run on a
 card checks the register forms, which `moe-jax check` does with ragged sizes.
@@ -13,13 +13,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mosaic
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
-from jaxtyping import Array, Int8
+from jaxtyping import Array, BFloat16, Int8
 
 from pallas_kernels.gpu.warpgroup import BYTE_MATRIX, MATRIX, PER_ROW, Ref, Scalar, plgpu
 from pallas_kernels.jax_private import FragmentedArray
 from pallas_kernels.mode import interpreting
 
 mgpu: Any = mosaic
+_BITS_OF_136 = 0x4308  # in bfloat16
 
 
 def store_rows(
@@ -169,3 +170,51 @@ def split_nibbles(packed: Int8[Array, "m k"]) -> tuple[Int8[Array, "m k"], Int8[
         return top_nibbles(4), top_nibbles(0)
 
     return split(packed)
+
+
+def nibbles_as_floats(packed: Int8[Array, "m k"], nibble: Scalar) -> BFloat16[Array, "m k"]:
+    """The low (0) or the high (1) nibbles of a MATRIX, without a conversion instruction.
+
+    The last bit of a bfloat16 128 counts ones. A nibble with its sign flipped is the code plus 8,
+    so laid over those bits it gives the code plus 136.
+    """
+    shift = jnp.asarray(4 * nibble, jnp.int32)
+    if interpreting():
+        bits = (packed >> shift.astype(jnp.int8) & 0xF).astype(jnp.int16) ^ _BITS_OF_136
+        return lax.bitcast_convert_type(bits, jnp.bfloat16) - 136
+
+    result = plgpu.ShapeDtypeStruct(packed.shape, jnp.bfloat16, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(MATRIX, plgpu.Layout.WG_SPLAT(())), return_type=result)
+    def biased(_: Any, packed: Any, shift: Any) -> Any:
+        registers, word = np.empty_like(packed.registers), ir.IntegerType.get_signless(32)
+        for at, pair in np.ndenumerate(packed.registers):
+            both = arith.extui(word, mgpu.utils.bitcast(pair, ir.IntegerType.get_signless(16)))
+            apart: Any = llvm.inline_asm(word, [both], "prmt.b32 $0, $1, 0, 0x4140;", "=r,r")
+            nibbles = arith.andi(arith.shrui(apart, shift.registers.item()), _constant(0x000F000F))
+            bits = arith.xori(nibbles, _constant(_BITS_OF_136 * 0x10001))
+            registers[at] = mgpu.utils.bitcast(bits, ir.VectorType.get((2,), ir.BF16Type.get()))
+        return FragmentedArray(_registers=registers, _layout=packed.layout, _is_signed=None)
+
+    return biased(packed, shift) - 136
+
+
+def end_basic_block() -> None:
+    """A branch that is always taken, and does nothing.
+
+    If a basic block has three products whose operands are computed while the one before runs,
+    ptxas serializes every product of the kernel, with warning C7513.
+    """
+    if interpreting():
+        return
+    branch = """{
+        .reg .pred taken; .reg .b32 blocks;
+        mov.u32 blocks, %nctaid.x; setp.ne.b32 taken, blocks, 0;
+        @taken bra.uni NEXT; fence.proxy.async.shared::cta; NEXT:
+    }"""
+
+    @plgpu.inline_mgpu()
+    def emit(_: Any) -> None:
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], branch, "", has_side_effects=True)
+
+    emit()

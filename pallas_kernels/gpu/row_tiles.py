@@ -29,10 +29,13 @@ def most_row_tiles(rows: int, experts: int, tile_rows: int) -> int:
     return (rows + min(experts, rows) * (ROW_ALIGNMENT - 1 + tile_rows - 1)) // tile_rows
 
 
-def make_row_tiles(group_sizes: Int32[Array, " E"], rows: int, tile_rows: int) -> RowTiles:
+def row_ends(group_sizes: Int32[Array, " E"], rows: int) -> Int32[Array, " E"]:
     """Negative sizes count as zero, and groups are cut off at `rows`."""
-    sizes = jnp.clip(group_sizes, 0, rows)
-    ends = jnp.minimum(running_total(sizes), rows)
+    return jnp.minimum(running_total(jnp.clip(group_sizes, 0, rows)), rows)
+
+
+def make_row_tiles(group_sizes: Int32[Array, " E"], rows: int, tile_rows: int) -> RowTiles:
+    ends = row_ends(group_sizes, rows)
     starts = jnp.append(0, ends[:-1])
     counts = jnp.where(ends > starts, ceil_div(ends - (starts & -ROW_ALIGNMENT), tile_rows), 0)
     return RowTiles(ends, running_total(counts))

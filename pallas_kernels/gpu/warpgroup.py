@@ -17,6 +17,7 @@ Ref = Any
 Scalar = Int32[Array, ""] | int
 
 _SHARED_KIB = 228  # per multiprocessor
+COPIER_REGISTERS, MULTIPLIER_REGISTERS = 40, 232  # in a block of one and two
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)

@@ -1,6 +1,6 @@
 """What every TPU kernel here shares: sizes of the hardware and the walk over ragged groups."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,12 +41,14 @@ def aligned(index: Any, size: int) -> Any:
     )
 
 
-def even_block(size: int, limit: int, multiple: int) -> int:
-    """The block of at most `limit` that covers `size` in the fewest, most equal pieces."""
+def even_block(size: int, limit: int, multiple: int, cores: int = 1) -> int:
+    """The block of at most `limit` that covers `size` in the fewest, most equal pieces.
+
+    As far as `multiple` allows, each of the `cores` gets as many pieces.
+    """
     limit = max(limit // multiple, 1) * multiple
-    if size <= limit:
-        return size
-    return round_up(pl.cdiv(size, pl.cdiv(size, limit)), multiple)
+    pieces = round_up(pl.cdiv(size, limit), cores)
+    return min(round_up(pl.cdiv(size, pieces), multiple), size)
 
 
 def check_multiples(tiles: object, **multiples: int) -> None:
@@ -87,8 +89,7 @@ def widen(lanes: Array, width: int) -> Array:
 class Visits(NamedTuple):
     """Grid steps over rows that are packed by group: one for each tile that a group touches.
 
-    Tiles stay aligned, so Pallas pipelines them, and a step stores only its group's rows. Empty
-    groups get no step. Tiles past the last group get a step with no rows, to be zeroed.
+    Tiles stay aligned, so Pallas pipelines them, and a step takes only its group's rows.
     """
 
     tile: Int32[Array, " V"]
@@ -97,24 +98,49 @@ class Visits(NamedTuple):
     end: Int32[Array, " V"]
 
     def opens_tile(self, step: Array) -> Array:
-        return (step == 0) | (self.tile[step] != self.tile[jnp.maximum(step - 1, 0)])
+        return _changes(self.tile, step)
+
+    def opens_group(self, step: Array) -> Array:
+        return _changes(self.group, step)
+
+    def rows_in_tile(self, step: Array, tile_rows: int) -> tuple[Array, Array]:
+        """Where the group's rows start and end, counted from the tile's first."""
+        first = self.tile[step] * tile_rows
+        start, end = (jnp.clip(at[step] - first, 0, tile_rows) for at in (self.start, self.end))
+        return start, end
+
+
+def _changes(values: Any, step: Array) -> Array:
+    return (step == 0) | (values[step] != values[jnp.maximum(step - 1, 0)])
 
 
 def plan_visits(
-    sizes: Int32[Array, " G"], rows: int, tile_rows: int
+    sizes: Int32[Array, " G"],
+    rows: int,
+    tile_rows: int,
+    *,
+    cover: Literal["tiles", "groups"] = "tiles",
 ) -> tuple[Visits, Int32[Array, ""]]:
-    """The visits, and how many of them count. Any sizes give tiles and groups in range."""
+    """The visits, and how many of them count. Any sizes give tiles and groups in range.
+
+    Parts of the result that no row reaches get a step with no rows, to be zeroed. `cover` says
+    which those are: the tiles past the last group, or the empty groups.
+    """
     tiles, groups = pl.cdiv(rows, tile_rows), sizes.shape[0]
     sizes = jnp.clip(sizes, 0, rows)
     ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes)
     starts = jnp.concatenate([jnp.zeros(1, jnp.int32), ends[:-1]])
     first_tiles = starts // tile_rows
-    counts = jnp.where(ends > starts, pl.cdiv(ends, tile_rows) - first_tiles, 0)
+    counts = jnp.where(
+        ends > starts, pl.cdiv(ends, tile_rows) - first_tiles, int(cover == "groups")
+    )
     stops = jnp.cumsum(counts)
     busy_steps, busy_tiles = stops[-1], pl.cdiv(ends[-1], tile_rows)
+    idle_steps = tiles - busy_tiles if cover == "tiles" else 0
+    most_steps = min(tiles + groups - 1, rows) if cover == "tiles" else tiles + groups - 1
 
     # One more than can count, since the pipeline looks a step ahead.
-    step = jnp.arange(min(tiles + groups - 1, rows) + 1, dtype=jnp.int32)
+    step = jnp.arange(most_steps + 1, dtype=jnp.int32)
     # Idle steps keep the last group, whose block is then not fetched again.
     last_busy = jnp.minimum(step, busy_steps - 1)[:, None]
     owns = (stops - counts <= last_busy) & (last_busy < stops)
@@ -127,7 +153,7 @@ def plan_visits(
     visits = Visits(
         tile=jnp.minimum(step + offset, tiles - 1),
         group=of_owner(jnp.arange(groups)),
-        start=jnp.where(busy, of_owner(starts), 0),
-        end=jnp.where(busy, of_owner(ends), 0),
+        start=jnp.where(busy, of_owner(jnp.where(ends > starts, starts, 0)), 0),
+        end=jnp.where(busy, of_owner(jnp.where(ends > starts, ends, 0)), 0),
     )
-    return jax.tree.map(jnp.int32, (visits, busy_steps + tiles - busy_tiles))
+    return jax.tree.map(jnp.int32, (visits, busy_steps + idle_steps))

@@ -16,7 +16,8 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.tpu import common
 from pallas_kernels.tpu.common import INT8_ROWS, LANES, SUBLANES
-from pallas_kernels.tpu.product import Operand, quantize_rows
+from pallas_kernels.tpu.product import Operand, fits_lanes
+from pallas_kernels.tpu.quantizer import Quantizer
 
 # Only rows of 32-bit words can be addressed singly, so a word holds a code from each quarter.
 _QUARTERS = 4
@@ -31,10 +32,12 @@ class Tiles:
         common.check_multiples(self, tokens=INT8_ROWS, rows=INT8_ROWS)
 
 
-def refusal(tokens: int, hidden: int, rows: int, group: int | None) -> str | None:
-    if hidden % LANES or (group or LANES) % LANES:
-        return f"hidden size and group must be multiples of {LANES}, got {hidden} and {group}"
-    token_bytes = 4 * (_words(hidden) + common.round_up(hidden // LANES, LANES))
+def refusal(tokens: int, hidden: int, rows: int, quantizer: Quantizer) -> str | None:
+    if hidden % LANES:
+        return f"the hidden size must be a multiple of {LANES}, got {hidden}"
+    if not fits_lanes(quantizer.group):
+        return f"group_size must be 16, 32, 64 or a multiple of 128, got {quantizer.group}"
+    token_bytes = 4 * (_words(hidden) + common.round_up(quantizer.groups(hidden), LANES))
     blocks = 3 * Tiles.rows + 17 * Tiles.tokens  # counted in tokens of that size
     if (tokens + blocks) * token_bytes > common.VMEM_BUDGET:
         return f"{tokens} tokens of {hidden} values do not fit VMEM"
@@ -43,16 +46,13 @@ def refusal(tokens: int, hidden: int, rows: int, group: int | None) -> str | Non
     return None
 
 
-@functools.partial(jax.jit, static_argnames=("group", "tiles"))
+@functools.partial(jax.jit, static_argnames=("quantizer", "tiles"))
 def quantize_and_gather(
-    x: Float[Array, "T H"], row_tokens: Int32[Array, " M"], *, group: int | None, tiles: Tiles
+    x: Float[Array, "T H"], row_tokens: Int32[Array, " M"], *, quantizer: Quantizer, tiles: Tiles
 ) -> Operand:
-    """`x[row_tokens]` in int8, with a scale for each row or each `group` of columns.
-
-    A negative token gives a row of zeros.
-    """
+    """`x[row_tokens]`, quantized. A negative token gives a row of zeros."""
     (tokens, hidden), (rows,) = x.shape, row_tokens.shape
-    groups = pl.cdiv(hidden, group or hidden)
+    groups = quantizer.groups(hidden)
     block_tokens = min(tiles.tokens, common.round_up(tokens, SUBLANES))
     block_rows = min(tiles.rows, common.round_up(rows, INT8_ROWS))
     token_steps, row_steps = pl.cdiv(tokens, block_tokens), pl.cdiv(rows, block_rows)
@@ -64,11 +64,7 @@ def quantize_and_gather(
         shape = (block_rows, a.shape[1])
         return pl.BlockSpec(shape, lambda i, _: (jnp.maximum(i - token_steps, 0), 0))
 
-    out = Operand(
-        jax.ShapeDtypeStruct((rows, hidden), jnp.int8),
-        jax.ShapeDtypeStruct((rows, groups), jnp.float32),
-        group,
-    )
+    out = quantizer.results((rows, hidden), (rows, groups))
     x_spec = pl.BlockSpec((block_tokens, hidden), lambda i, _: (jnp.minimum(i, token_steps - 1), 0))
     return pl.pallas_call(
         functools.partial(_kernel, token_steps=token_steps),
@@ -114,7 +110,7 @@ def _kernel(
 
     @pl.when(step < token_steps)
     def _() -> None:
-        codes, scales = quantize_rows(x[...].astype(jnp.float32), out.group)
+        codes, scales = Quantizer(out.group)(x[...].astype(jnp.float32))
         words = jnp.zeros((block_tokens, width), jnp.int32)
         for byte, (at, size) in enumerate(quarters):
             part = (codes[:, at : at + size] & 0xFF) << (8 * byte)

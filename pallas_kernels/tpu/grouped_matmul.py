@@ -3,6 +3,8 @@
 A block of weights spans the whole depth. So an expert's weights are fetched once however many
 row tiles it has, no partial sum leaves the core, and the epilogue sees finished values. The grid
 is as long as the rows need: an empty expert has no step, and its weights are never read.
+
+With transposed weights, the same kernel gives the gradient of a product's activations.
 """
 
 import dataclasses
@@ -20,7 +22,8 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.tpu import common
 from pallas_kernels.tpu.common import INT8_ROWS, LANES, SUBLANES, Visits, aligned, divide
-from pallas_kernels.tpu.product import Operand, accumulate, quantize_rows, scale_sums
+from pallas_kernels.tpu.product import Operand, accumulate, scale_sums
+from pallas_kernels.tpu.quantizer import Quantizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +34,10 @@ class Tiles:
     columns: int
     window: int  # rows in one pass through the weights; only those with the expert's rows are run
     depth_step: int = 512  # terms of the sum that are unrolled
+    cores: int = 1  # that share the blocks of columns
 
     def __post_init__(self) -> None:
-        common.check_multiples(self, window=SUBLANES, columns=LANES, depth_step=LANES)
+        common.check_multiples(self, window=SUBLANES, columns=LANES, depth_step=LANES, cores=1)
         common.check_multiples(self, rows=math.lcm(self.window, INT8_ROWS))
 
 
@@ -68,12 +72,12 @@ def default_tiles(rows: int, experts: int, columns: int, cores: int) -> Tiles:
     # or there is no DMA to compute behind.
     blocks = cores * (4 if experts == 1 and rows <= tiles.rows else 1)
     share = common.round_up(pl.cdiv(columns, blocks), 2 * LANES)
-    return dataclasses.replace(tiles, columns=min(tiles.columns, share))
+    return dataclasses.replace(tiles, columns=min(tiles.columns, share), cores=cores)
 
 
 def fitted(x: Operand, weights: Sequence[Operand], tiles: Tiles) -> Block | None:
     """The largest block within `tiles` that fits VMEM, or None if the depth is too great."""
-    row_bytes = 2 * x.line_bytes(weights=False)  # all blocks are double-buffered
+    row_bytes = 2 * x.row_bytes()  # all blocks are double-buffered
     most_rows = max(common.VMEM_BUDGET // 3 // row_bytes // INT8_ROWS, 1) * INT8_ROWS
     all_rows = common.round_up(x.values.shape[0], SUBLANES)
     window = min(tiles.window, most_rows, all_rows)
@@ -81,12 +85,18 @@ def fitted(x: Operand, weights: Sequence[Operand], tiles: Tiles) -> Block | None
     if window < all_rows:
         slab = math.lcm(window, INT8_ROWS)
         rows = min(max(min(tiles.rows, most_rows) // slab, 1), pl.cdiv(all_rows, slab)) * slab
-    column_bytes = 8 * rows + sum(2 * w.line_bytes(weights=True) + 8 * window for w in weights)
+    column_bytes = 8 * rows
+    for w in weights:
+        dequantized = 0 if w.multiplied_as is None else 8 * tiles.depth_step
+        column_bytes += w.column_bytes() + 8 * window + dequantized
     room = (common.VMEM_BUDGET - rows * row_bytes) // column_bytes
-    if room < LANES:
-        return None
     stored = max(w.columns for w in weights)  # only one of gate and up may have been padded
-    columns = common.even_block(stored, min(tiles.columns, room), LANES)
+    multiple = weights[0].column_multiple
+    if weights[0].transposed and weights[0].scales is not None:
+        stored = common.round_up(stored, LANES)  # Nibbles may hold one more than the result has.
+    if room < max(min(multiple, stored), LANES):
+        return None
+    columns = common.even_block(stored, min(tiles.columns, room), multiple, tiles.cores)
     return Block(rows, columns, window)
 
 
@@ -104,22 +114,23 @@ def grouped_matmul(
 
     The weights may be padded past the depth of `x` and past `columns`.
     """
-    return _call(x, weights, group_sizes, columns, dtype, tiles, None).values
+    return _call(x, weights, group_sizes, columns, dtype, tiles).values
 
 
-@functools.partial(jax.jit, static_argnames=("columns", "tiles"))
-def grouped_matmul_to_int8(
+@functools.partial(jax.jit, static_argnames=("columns", "quantizer", "tiles"))
+def quantized_grouped_matmul(
     x: Operand,
     weights: Sequence[Operand],
     group_sizes: Int32[Array, " E"],
     *,
     columns: int,
+    quantizer: Quantizer,
     tiles: Tiles,
 ) -> Operand:
-    """The same, quantized in groups of 128 before it leaves VMEM. They must divide `columns`."""
-    out = _call(x, weights, group_sizes, columns, jnp.int8, tiles, LANES)
+    """The same, quantized before it leaves VMEM. Groups must divide 128, and 128 `columns`."""
+    out = _call(x, weights, group_sizes, columns, quantizer, tiles)
     scales = out.scales.swapaxes(0, 1).reshape(x.values.shape[0], -1)
-    return out.like(out.values, scales[:, : columns // LANES])
+    return out.like(out.values, scales[:, : quantizer.groups(columns)])
 
 
 def _call(
@@ -127,9 +138,8 @@ def _call(
     weights: Sequence[Operand],
     group_sizes: Array,
     columns: int,
-    dtype: DTypeLike,
+    result: DTypeLike | Quantizer,
     tiles: Tiles,
-    out_group: int | None,
 ) -> Operand:
     rows = x.values.shape[0]
     block = fitted(x, weights, tiles)
@@ -142,40 +152,52 @@ def _call(
     def row_spec(a: Array) -> pl.BlockSpec:
         return pl.BlockSpec((block_rows, a.shape[1]), lambda _, i, v: (v.tile[i], 0))
 
-    def weight_specs(w: Operand) -> Operand:
-        def spec(a: Array) -> pl.BlockSpec:
-            if w.transposed:
-                shape = (None, block_columns, a.shape[2])
-                return pl.BlockSpec(shape, lambda j, i, v: (v.group[i], j, 0))
-            shape = (None, a.shape[1], block_columns)
-            return pl.BlockSpec(shape, lambda j, i, v: (v.group[i], 0, j))
-
-        return jax.tree.map(spec, w)
-
-    groups = block_columns // LANES
-    out = Operand(
-        jax.ShapeDtypeStruct((rows, columns), dtype),
-        jax.ShapeDtypeStruct((column_blocks, rows, groups), jnp.float32) if out_group else None,
-        out_group,
-    )
+    weight_specs = [_weight_specs(w, block_columns) for w in weights]
+    if isinstance(result, Quantizer):
+        quantizer, groups = result, result.groups(block_columns)
+        out = result.results((rows, columns), (column_blocks, rows, groups))
+    else:
+        quantizer, groups = None, 1
+        out = Operand(jax.ShapeDtypeStruct((rows, columns), result))
     out_specs = out.like(
         pl.BlockSpec((block_rows, block_columns), lambda j, i, v: (v.tile[i], j)),
         pl.BlockSpec((None, block_rows, groups), lambda j, i, v: (j, v.tile[i], 0)),
     )
     staged = pltpu.VMEM((window, x.values.shape[1]), x.values.dtype)
     return pl.pallas_call(
-        functools.partial(_kernel, block=block, depth_step=tiles.depth_step),
+        functools.partial(_kernel, block=block, depth_step=tiles.depth_step, quantizer=quantizer),
         out_shape=out,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(column_blocks, steps),
-            in_specs=[jax.tree.map(row_spec, x), tuple(map(weight_specs, weights))],
+            in_specs=[jax.tree.map(row_spec, x), tuple(weight_specs)],
             out_specs=out_specs,
-            scratch_shapes=[staged if window < block.slab else None],
+            scratch_shapes=[
+                staged if window < block.slab else None,
+                tuple(map(Operand.scale_buffer, weights, weight_specs)),
+            ],
         ),
         compiler_params=common.compiler_params(parallel=1, serial=1),
         name="gated_matmul" if len(weights) == 2 else "grouped_matmul",
     )(visits, x, tuple(weights))
+
+
+def _weight_specs(w: Operand, columns: int) -> Operand:
+    def along_lanes(a: Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, a.shape[1], columns), lambda j, i, v: (v.group[i], 0, j))
+
+    def along_rows(a: Array, rows: int) -> pl.BlockSpec:
+        return pl.BlockSpec((None, rows, a.shape[2]), lambda j, i, v: (v.group[i], j, 0))
+
+    def whole(a: Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, *a.shape[1:]), lambda _, i, v: (v.group[i], 0, 0))
+
+    if not w.transposed:
+        return jax.tree.map(along_lanes, w)
+    values = along_rows(w.values, columns >> w.nibbles)
+    if w.group is None or columns >= w.columns:  # Every block needs all the scales.
+        return w.like(values, jax.tree.map(whole, w.scales))
+    return w.like(values, along_rows(w.scales, columns // w.group))
 
 
 def _kernel(
@@ -184,14 +206,15 @@ def _kernel(
     weights: Sequence[Operand],
     out: Operand,
     staged: Any,
+    scale_buffers: Sequence[Any],
     *,
     block: Block,
     depth_step: int,
+    quantizer: Quantizer | None,
 ) -> None:
     step, window, slab = pl.program_id(1), block.window, block.slab
-    first_row = visits.tile[step] * block.rows
-    start = jnp.clip(visits.start[step] - first_row, 0, block.rows)
-    end = jnp.clip(visits.end[step] - first_row, 0, block.rows)
+    start, end = visits.rows_in_tile(step, block.rows)
+    weights = list(map(Operand.with_scales_in, weights, scale_buffers))
 
     def clear(index: Array) -> None:
         for ref in jax.tree.leaves(out):
@@ -216,8 +239,8 @@ def _kernel(
         result, *up = (scale_sums(accumulate(lhs, w, depth_step), lhs, w) for w in weights)
         if up:
             result = jax.nn.silu(result) * up[0]
-        if out.scales is not None:
-            result, scales = quantize_rows(result, out.group)
+        if quantizer:
+            result, scales = quantizer(result)
             store_own_rows(out.scales, scales)
         # The expert's later rows in the slab are stored too, and then replaced by their own window.
         store_own_rows(out.values, result)

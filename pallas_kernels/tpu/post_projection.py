@@ -18,7 +18,8 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.tpu import common
 from pallas_kernels.tpu.common import INT8_ROWS, LANES, SUBLANES
-from pallas_kernels.tpu.product import Operand, accumulate, quantize_rows, scale_sums, sum_dtype
+from pallas_kernels.tpu.product import Operand, accumulate, scale_sums, sum_dtype
+from pallas_kernels.tpu.quantizer import Quantizer
 
 SPLIT_K_TOKENS = 64  # with more, a block of sums as wide as `w_o` is too large
 _BLOCK_HEADS = 16  # rows in a bfloat16 register
@@ -49,16 +50,15 @@ def head_block(tokens: int, w_uv: Any, tiles: Tiles) -> tuple[int, int] | None:
     return common.even_block(padded, min(tiles.tokens, most), INT8_ROWS), block_heads
 
 
-@functools.partial(jax.jit, static_argnames=("quantize", "group", "tiles"))
+@functools.partial(jax.jit, static_argnames=("quantizer", "tiles"))
 def project_heads(
     attention: Float[Array, "T N L"],
     w_uv: Float[Array, "N L V"],
     *,
-    quantize: bool,
-    group: int | None,
+    quantizer: Quantizer | None,
     tiles: Tiles,
 ) -> Operand:
-    """[T, N * V], rounded to the dtype of `attention` and then perhaps quantized to int8."""
+    """[T, N * V], rounded to the dtype of `attention` and then perhaps quantized."""
     (tokens, heads, latent), width = attention.shape, w_uv.shape[2]
     block = head_block(tokens, w_uv, tiles)
     if block is None:
@@ -66,19 +66,15 @@ def project_heads(
     block_tokens, block_heads = block
     depth, block_depth = heads * width, block_heads * width
     # An output block must hold whole groups, so it may have to stay for every block of heads.
-    whole_rows = quantize and block_depth % (group or depth) != 0
+    whole_rows = quantizer and block_depth % (quantizer.group or depth) != 0
     span = heads // block_heads if whole_rows else 1
     out_depth = span * block_depth
-    groups = pl.cdiv(out_depth, group or depth)
-    shapes = Operand(
-        jax.ShapeDtypeStruct((tokens, depth), jnp.int8 if quantize else attention.dtype),
-        jax.ShapeDtypeStruct((depth // out_depth, tokens, groups), jnp.float32)
-        if quantize
-        else None,
-        group,
-    )
+    groups = quantizer.groups(out_depth) if quantizer else 1
+    shapes = Operand(jax.ShapeDtypeStruct((tokens, depth), attention.dtype))
+    if quantizer:
+        shapes = quantizer.results((tokens, depth), (depth // out_depth, tokens, groups))
     out = pl.pallas_call(
-        _heads_kernel,
+        functools.partial(_heads_kernel, quantizer=quantizer),
         out_shape=shapes,
         grid=(pl.cdiv(tokens, block_tokens), depth // out_depth, span),
         in_specs=[
@@ -90,29 +86,33 @@ def project_heads(
             pl.BlockSpec((None, block_tokens, groups), lambda i, j, _: (j, i, 0)),
         ),
         scratch_shapes=[
-            pltpu.VMEM((block_tokens, out_depth), attention.dtype) if quantize else None
+            pltpu.VMEM((block_tokens, out_depth), attention.dtype) if quantizer else None
         ],
         compiler_params=common.compiler_params(parallel=2, serial=1),
         name="project_heads",
     )(attention, w_uv)
-    return out.like(out.values, out.scales.swapaxes(0, 1).reshape(tokens, -1)) if quantize else out
+    if out.scales is None:
+        return out
+    return out.like(out.values, out.scales.swapaxes(0, 1).reshape(tokens, -1))
 
 
-def _heads_kernel(attention: Any, w_uv: Any, out: Operand, unquantized: Any) -> None:
+def _heads_kernel(
+    attention: Any, w_uv: Any, out: Operand, unquantized: Any, *, quantizer: Quantizer | None
+) -> None:
     step, (heads, _, width) = pl.program_id(2), w_uv.shape
     rows = out.values if unquantized is None else unquantized
     by_head, weights = attention[...].swapaxes(0, 1), w_uv[...]
     block = jnp.concatenate([common.float_dot(by_head[h], weights[h]) for h in range(heads)], 1)
     size = heads * width
     rows[:, common.aligned(0 if size == rows.shape[1] else step, size)] = block.astype(rows.dtype)
-    if unquantized is None:
+    if quantizer is None:
         return
 
     slab = min(rows.shape[0], INT8_ROWS)
 
     def quantize_slab(i: Array) -> None:
         tokens = common.aligned(i, slab)
-        codes, out.scales[tokens, :] = quantize_rows(rows[tokens, :].astype(jnp.float32), out.group)
+        codes, out.scales[tokens, :] = quantizer(rows[tokens, :].astype(jnp.float32))
         out.values[tokens, :] = codes.astype(jnp.int8)
 
     is_last = step == pl.num_programs(2) - 1
@@ -138,14 +138,16 @@ def split_k_matmul(
         raise ValueError(f"{tokens} tokens of depth {depth} cannot be split as {tiles}")
     slabs = depth // slab // tiles.splits
     rows, stored_rows = common.round_up(tokens, SUBLANES), slab // 2 if w.nibbles else slab
-    column_bytes = 2 * w.line_bytes(weights=True) * slab // depth + 20 * rows
+    dequantized = 0 if w.multiplied_as is None else 8 * _DEPTH_STEP
+    column_bytes = w.column_bytes() * slab // depth + 20 * rows + dequantized
     block_columns = common.even_block(stored_columns, common.VMEM_BUDGET // column_bytes, LANES)
 
     def weight_spec(size: int) -> pl.BlockSpec:
         return pl.BlockSpec((size, block_columns), lambda s, j, k: (s * slabs + k, j))
 
     # Scales of whole rows and columns wait for the sum over all the splits.
-    lhs, rhs = (a if a.group else a.like(a.values, None) for a in (x, w))
+    lhs, rhs = (a.like(a.values, None) if a.is_scaled_last else a for a in (x, w))
+    rhs_specs = rhs.like(weight_spec(stored_rows), weight_spec(slab // (w.group or slab)))
     parts = pl.pallas_call(
         _split_k_kernel,
         out_shape=jax.ShapeDtypeStruct((tiles.splits, tokens, stored_columns), sum_dtype(x, w)),
@@ -155,16 +157,17 @@ def split_k_matmul(
                 pl.BlockSpec((rows, slab), lambda s, _, k: (0, s * slabs + k)),
                 pl.BlockSpec((rows, pl.cdiv(depth, x.group or depth)), lambda *_: (0, 0)),
             ),
-            rhs.like(weight_spec(stored_rows), weight_spec(slab // (w.group or slab))),
+            rhs_specs,
         ],
         out_specs=pl.BlockSpec((None, rows, block_columns), lambda s, j, _: (s, 0, j)),
+        scratch_shapes=[rhs.scale_buffer(rhs_specs)],
         compiler_params=common.compiler_params(parallel=2, serial=1),
         name="split_k_matmul",
     )(lhs, rhs)
     return scale_sums(parts.sum(axis=0), x, w)[:, :columns].astype(dtype)
 
 
-def _split_k_kernel(x: Operand, w: Operand, sums: Any) -> None:
+def _split_k_kernel(x: Operand, w: Operand, sums: Any, scale_buffer: Any) -> None:
     step = pl.program_id(2)
 
     @pl.when(step == 0)
@@ -172,4 +175,5 @@ def _split_k_kernel(x: Operand, w: Operand, sums: Any) -> None:
         sums[...] = jnp.zeros(sums.shape, sums.dtype)
 
     slab = pl.program_id(0) * pl.num_programs(2) + step
+    w = w.with_scales_in(scale_buffer)
     sums[...] += accumulate(x, w, _DEPTH_STEP, x_start=slab * x.values.shape[1])

@@ -1,4 +1,9 @@
-"""Scaled products and int8 quantization of blocks in VMEM, for use inside kernels."""
+"""Products of float or quantized blocks in VMEM, for use inside kernels.
+
+Scales go on each group's exact sums, at a cost for every row, or on the weights before one plain
+product, at a cost that all rows share. Either way, the products of an unrolled step do not depend
+on each other, so the compiler is free to scale one while the matrix unit runs the next.
+"""
 
 import dataclasses
 import math
@@ -9,12 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float32
 
-from pallas_kernels.tpu.common import LANES, divide, float_dot, iota
+from pallas_kernels.tpu.common import LANES, SUBLANES, divide, float_dot, iota
 
 SMALLEST_GROUP = 16
-_SMALLEST_AMAX = 2.0**-100
 
 
 @jax.tree_util.register_dataclass
@@ -23,8 +27,11 @@ class Operand:
     """Activations [rows, depth] or weights [..., depth, columns]: as arrays, refs or block specs.
 
     `scales` has the rank of `values`, with one entry for each `group` of the depth, or a single
-    one if that is None. With `nibbles`, a byte holds the int4 codes 2i (low) and 2i + 1. Float
-    weights may be `transposed`, to [..., columns, depth].
+    one if that is None. With `nibbles`, a byte holds the int4 codes 2i (low) and 2i + 1.
+
+    Weights with `multiplied_as` are scaled and rounded to that dtype before the product. Those,
+    and float ones, may be `transposed`, to [..., columns, depth]. Groups and nibbles then run
+    along the columns.
     """
 
     values: Any
@@ -32,20 +39,54 @@ class Operand:
     group: int | None = dataclasses.field(default=None, metadata={"static": True})
     nibbles: bool = dataclasses.field(default=False, metadata={"static": True})
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+    multiplied_as: Any = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def columns(self) -> int:
-        return self.values.shape[-2 if self.transposed else -1]
+        return self.values.shape[-2] << self.nibbles if self.transposed else self.values.shape[-1]
+
+    @property
+    def column_multiple(self) -> int:
+        """A block that has only some of the columns needs whole registers of their scales."""
+        return SUBLANES * self.group if self.transposed and self.group else LANES
+
+    @property
+    def is_scaled_last(self) -> bool:
+        """Whether its scales hold for the whole depth, and so can wait for the finished sums."""
+        return self.scales is not None and self.group is None and not self.transposed
 
     def like(self, values: Any, scales: Any) -> "Operand":
         """The same structure around other leaves."""
         scales = None if self.scales is None else scales
         return dataclasses.replace(self, values=values, scales=scales)
 
-    def line_bytes(self, *, weights: bool) -> int:
-        """The size of one row of activations or one column of weights, with its scales."""
-        depth_axis = -2 if weights and not self.transposed else -1
-        return sum(a.shape[depth_axis] * a.dtype.itemsize for a in jax.tree.leaves(self))
+    def row_bytes(self) -> int:
+        """The size of one row of activations, with its scales."""
+        return sum(a.shape[-1] * a.dtype.itemsize for a in jax.tree.leaves(self))
+
+    def column_bytes(self) -> int:
+        """What one column of weights takes in VMEM: two buffers, and its `scale_buffer`."""
+        size = sum(2 * math.prod(a.shape[-2:]) * a.dtype.itemsize for a in jax.tree.leaves(self))
+        if self._has_short_scales:
+            size += 4 * math.prod(self.scales.shape[-2:])
+        return pl.cdiv(size, self.columns)
+
+    def scale_buffer(self, specs: "Operand") -> Any:
+        """Room to widen a block's bfloat16 scales, since only 32-bit rows can be loaded singly."""
+        if not self._has_short_scales:
+            return None
+        return pltpu.VMEM(specs.scales.block_shape[-2:], jnp.float32)
+
+    def with_scales_in(self, buffer: Any) -> "Operand":
+        """Fills the `scale_buffer`, if there is one."""
+        if buffer is None:
+            return self
+        buffer[...] = self.scales[...].astype(jnp.float32)
+        return self.like(self.values, buffer)
+
+    @property
+    def _has_short_scales(self) -> bool:
+        return self.scales is not None and self.scales.dtype != jnp.float32
 
 
 def fits_lanes(group: int | None) -> bool:
@@ -90,6 +131,10 @@ def accumulate(x: Operand, w: Operand, depth_step: int, *, x_start: Any = 0) -> 
 
     def add_step(total: Array, start: Any, size: int) -> Array:
         lhs, rhs = x.values[:, pl.ds(start, size)], _load_weights(w, start, size)
+        if w.multiplied_as is not None:
+            rhs = _dequantized(rhs, w, start).astype(w.multiplied_as)
+        if lhs.dtype != jnp.int8 and (w.multiplied_as is not None or not groups):
+            return total + float_dot(lhs, rhs, transpose_rhs=w.transposed)
         for at in range(0, size, chunk):
             total += chunk_product(lhs[:, at : at + chunk], rhs[at : at + chunk], start + at)
         return total
@@ -111,41 +156,41 @@ def scale_sums(sums: Array, x: Operand, w: Operand) -> Float32[Array, "rows colu
     """The epilogue of `accumulate`: the row's scale, then the column's."""
     result = sums.astype(jnp.float32)
     for operand in (x, w):
-        if operand.scales is not None and operand.group is None:
+        if operand.is_scaled_last:
             result *= operand.scales[...]
     return result
 
 
-def quantize_rows(
-    x: Float32[Array, "rows depth"], group: int | None
-) -> tuple[Int32[Array, "rows depth"], Float32[Array, "rows groups"]]:
-    """Codes in ±127, rounded to even, and their scales. `group` is a multiple of 128."""
-    rows, depth = x.shape
-    group = group or depth
-    scales = jnp.zeros((rows, pl.cdiv(depth, group)), jnp.float32)
-    codes = []
-    for index, start in enumerate(range(0, depth, group)):
-        part = x[:, start : start + group]
-        # As infinity, a NaN survives any maximum.
-        amax = jnp.max(jnp.where(part == part, jnp.abs(part), jnp.inf), axis=1, keepdims=True)
-        usable = (amax >= _SMALLEST_AMAX) & (amax < jnp.inf)
-        inverse = jnp.where(usable, 127.0 / amax, 1.0)
-        scale = jnp.where(usable, 1.0 / inverse, jnp.where(amax < jnp.inf, 0.0, jnp.nan))
-        rounded = lax.round(part * inverse, lax.RoundingMethod.TO_NEAREST_EVEN)
-        codes.append(jnp.where(usable, rounded, 0).astype(jnp.int32))
-        scales = jnp.where(iota(scales.shape, 1) == index, scale, scales)
-    return jnp.concatenate(codes, axis=1), scales
-
-
 def _load_weights(w: Operand, start: Any, size: int) -> Array:
     if w.transposed:
-        return w.values[:, pl.ds(start, size)].T
+        stored = w.values[:, pl.ds(start, size)]
+        return _unpacked(stored) if w.nibbles else stored
     if not w.nibbles:
         return w.values[pl.ds(start, size), :]
     first = start // 2 if isinstance(start, int) else pl.multiple_of(start >> 1, LANES // 2)
-    packed = w.values[pl.ds(first, pl.cdiv(size, 2)), :]
-    # The chip packs neighbouring rows into a byte just as the weights do.
-    return pltpu.bitcast(packed, jnp.int4).astype(jnp.int8)[:size]
+    return _unpacked(w.values[pl.ds(first, pl.cdiv(size, 2)), :])[:size]
+
+
+def _unpacked(nibbles: Array) -> Array:
+    """The chip packs neighbouring rows into a byte just as the weights do."""
+    return pltpu.bitcast(nibbles, jnp.int4).astype(jnp.int8)
+
+
+def _dequantized(codes: Array, w: Operand, start: Any) -> Array:
+    """The part of `w` that begins at `start` in the depth. A group's rows share a row of scales."""
+    values = codes.astype(jnp.float32)
+    if w.scales is None or w.is_scaled_last:
+        return values
+    lanes = pl.ds(start, codes.shape[1]) if w.transposed else slice(None)
+    if w.group is None:
+        return values * w.scales[:, lanes]
+    run, last = min(w.group, LANES), w.scales.shape[0] - 1
+    pieces = []
+    for at in range(0, len(values), run):
+        # A transposed block may reach past the last group.
+        row = min(at // w.group, last) if w.transposed else divide(start + at, w.group)
+        pieces.append(values[at : at + run] * w.scales[pl.ds(row, 1), lanes])
+    return jnp.concatenate(pieces)
 
 
 def _dot(lhs: Array, rhs: Array) -> Array:

@@ -1,6 +1,8 @@
 """Every Hopper kernel compiles for an H100 at real sizes, with the shipped tiles and no spills."""
 
+import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +11,12 @@ from flax import nnx
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import moe_jax as mj
-from moe_jax.measure.workloads import ACCELERATOR
-from tests.gpu.h100 import DEVICE_KIND, compile_for_h100, spilled_bytes
+from moe_jax.measure.workloads import ACCELERATOR, PRECISIONS
+from tests.gpu.cards import H100, spilled_bytes
 from tests.models.helpers import deepseek_v3_in_two_layers
 
 pytestmark = pytest.mark.compile_gpu
-EVERY_KERNEL = mj.tuning.Entry(DEVICE_KIND, "*", "*", "pallas")
+EVERY_KERNEL = mj.tuning.Entry(H100.kind, "*", "*", "pallas")
 
 WORKLOADS = [
     "route/v3-4096",
@@ -32,6 +34,10 @@ WORKLOADS = [
     "moe_ffn/v3-2048-int8g32",
     "moe_ffn/v3-2048-int4g32",
     "moe_ffn/v3-2048-int4",
+    "moe_ffn/v3-2048-fp8",
+    "transposed_matmul/lite-ragged-bf16",
+    pytest.param("transposed_matmul/lite-ragged-int4g32", marks=pytest.mark.essential),
+    pytest.param("weight_gradient/lite-ragged-bf16", marks=pytest.mark.essential),
     "mla_attention/lite-128x4096",
     "mla_attention/v3-48x4096-page4096",
     "mla_attention/glm-ragged-2q",
@@ -45,6 +51,7 @@ WORKLOADS = [
     "nsa_compress/values-ragged",
     "nsa_compress/edge-odd",
     "post_projection/v3-32-int8",
+    "post_projection/v3-32-fp8",
     "post_projection/lite-2048-bf16",
 ]
 
@@ -55,7 +62,10 @@ def spills(capfd, monkeypatch):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
 
     def read():
-        kernels = spilled_bytes("".join(capfd.readouterr()))
+        log = "".join(capfd.readouterr())
+        # With either warning, nothing overlaps the tensor cores' work.
+        assert "are serialized" not in log and "warpgroup.wait is injected" not in log
+        kernels = spilled_bytes(log)
         assert kernels, "ptxas reported on no kernel"
         return [(kernel, size) for kernel, size in kernels if size]
 
@@ -68,23 +78,38 @@ def test_spills_are_noticed(spills):
         out_ref[...] = x - x.max()
 
     x = jax.ShapeDtypeStruct((320 * 128,), jnp.float32)
-    compile_for_h100(plgpu.kernel(normalize, out_type=x), x)
+    H100.compile(plgpu.kernel(normalize, out_type=x), x)
     assert spills()
+
+
+def compile_workload(case):
+    with mj.tuning.override(EVERY_KERNEL):
+        operands = jax.eval_shape(lambda: case.operands(jax.random.key(0), H100.kind))
+    H100.compile(functools.partial(case.call, implementation="pallas"), *operands)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_kernel(name, spills):
-    case = ACCELERATOR[name]
-    with mj.tuning.override(EVERY_KERNEL):
-        operands = jax.eval_shape(lambda: case.operands(jax.random.key(0), DEVICE_KIND))
-    compile_for_h100(functools.partial(case.call, implementation="pallas"), *operands)
+    compile_workload(ACCELERATOR[name])
+    assert not spills()
+
+
+@pytest.mark.parametrize(("precision", "scaling"), [("int8g32", "mul.bf16x2"), ("int8g128", "fma")])
+def test_groups_are_scaled_while_a_product_runs(precision, scaling, spills, capfd, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    case = ACCELERATOR["grouped_matmul/v3-8x4096-int8"]
+    compile_workload(dataclasses.replace(case, precision=PRECISIONS[precision]))
+    log = "".join(capfd.readouterr())
+    in_flight = re.findall(r"wgmma.commit_group(.*?)wgmma.wait_group.sync.aligned 0", log, re.S)
+    assert any(scaling in instructions for instructions in in_flight)
+    print(log)  # for `spills` to read
     assert not spills()
 
 
 def test_compression_with_a_long_stride(spills):
     shapes = [((4096, 8, 128), "bfloat16"), ((64, 8), "float32"), ((1,), "int32")]
     compress = functools.partial(mj.nsa_compress, stride=32, implementation="pallas")
-    compile_for_h100(compress, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    H100.compile(compress, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
     assert not spills()
 
 
@@ -92,7 +117,7 @@ def test_routing_compares_keys_as_signed(capfd, monkeypatch):
     """The interpreter cannot see this. Unsigned, an expert already taken would be the best."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
     options = {"num_groups": 4, "top_groups": 2, "implementation": "pallas"}
-    compile_for_h100(lambda x: mj.route(x, 3, **options), jax.ShapeDtypeStruct((4, 128), "float32"))
+    H100.compile(lambda x: mj.route(x, 3, **options), jax.ShapeDtypeStruct((4, 128), "float32"))
     ptx = "".join(capfd.readouterr())
     assert "redux.sync.max.s32" in ptx and "max.u32" not in ptx
 
@@ -102,8 +127,8 @@ def test_a_step_over_an_int8_cache(spills):
     cache = jax.eval_shape(lambda: layer.init_cache(2**18, 64, quantize="int8"))
     x, table, lens = (jax.ShapeDtypeStruct(s, jnp.int32) for s in [(8, 256), (8, 64), (8,)])
     args = (layer, x.update(dtype=jnp.bfloat16), cache, table, lens)
-    with mj.tuning.override(mj.tuning.Entry(DEVICE_KIND, "mla_attention", "int8 *", "pallas")):
-        compiled = compile_for_h100(lambda layer, *rest: layer.step(*rest), *args, donate_argnums=2)
+    with mj.tuning.override(mj.tuning.Entry(H100.kind, "mla_attention", "int8 *", "pallas")):
+        compiled = H100.compile(lambda layer, *rest: layer.step(*rest), *args, donate_argnums=2)
     assert all(size <= 12 for _, size in spills())  # Three addresses, as pallas-kernels.md says.
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == cache.latent.nbytes + 2 * cache.rope.size
@@ -112,7 +137,7 @@ def test_a_step_over_an_int8_cache(spills):
 
 def test_deepseek_v3_decode_step(spills, tmp_path):
     with mj.tuning.override(EVERY_KERNEL):
-        model = deepseek_v3_in_two_layers(tmp_path, quantize="int8", device_kind=DEVICE_KIND)
+        model = deepseek_v3_in_two_layers(tmp_path, quantize="int8", device_kind=H100.kind)
     batch, pages_each = 32, 64
     cache = jax.eval_shape(lambda: model.init_cache(batch * pages_each, 64))
     per_sequence = jax.ShapeDtypeStruct((batch,), jnp.int32)
@@ -123,8 +148,8 @@ def test_deepseek_v3_decode_step(spills, tmp_path):
         return model.step(*args)
 
     with mj.tuning.override(EVERY_KERNEL):
-        choices = mj.explain(step, *args, device_kind=DEVICE_KIND)
-        compiled = compile_for_h100(step, *args, donate_argnums=2)
+        choices = mj.explain(step, *args, device_kind=H100.kind)
+        compiled = H100.compile(step, *args, donate_argnums=2)
 
     in_kernels = {choice.op for choice in choices if choice.implementation == "pallas"}
     assert in_kernels >= {"matmul", "mla_attention", "post_projection", "route", "moe_ffn"}

@@ -64,7 +64,7 @@ def test_schedule_covers_each_block_once_and_evenly(workers):
 
 @pytest.mark.parametrize(
     ("kind", "group_size", "activation_group"),
-    [("bfloat16", None, None), ("int8", None, None), ("int8", 256, 64), ("int4", None, None)],
+    [("bfloat16", None, None), ("int8", None, None), ("int8", 256, 128), ("int4", None, None)],
 )
 def test_blocks_take_many_unaligned_tiles(kind, group_size, activation_group):
     sizes = np.int32([3, 0, 37, 1, 0, 18, 2, 9, 5])  # more than a band of tiles, and 6 rows over

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 import moe_jax as mj
 from moe_jax.ops.core import choice
 from moe_jax.ops.core.target import Target
+from moe_jax.ops.xla.accelerator_product import has_groups
 from tests.ops import refusals
 
 DATA = Path(__file__).parent.parent / "data"
@@ -23,6 +25,13 @@ FLOATS = ["float32", "bfloat16", "float16"]
 TOLERANCE = {"float32": 1e-5, "bfloat16": 2.0**-6, "float16": 2.0**-9}
 # Where a computed value is quantized, its last bit can move a code by one step in 127.
 REQUANTIZED = 1 / 127
+# An accelerator may round both operands to bfloat16 if they have scales in groups.
+ROUNDED_GROUPS = 2.0**-8
+# It then does not quantize the activations, as the reference does. `moe-jax check` allows this too.
+UNQUANTIZED = 3e-2
+_PRODUCTS = (mj.matmul, mj.grouped_matmul, mj.moe_ffn, mj.post_projection)
+
+HAS_ACCELERATOR = jax.default_backend() != "cpu" or "MOE_JAX_TEST_AS" in os.environ
 
 # The back ends are not asked, or one that called itself unavailable would skip its own tests.
 PALLAS_IS_TOO_OLD = jax.__version_info__ < (0, 11, 2)
@@ -43,8 +52,18 @@ class Runner:
     def check(self, op, *args, tolerance=None, **kwargs):
         """Asserts that the op gives what the reference does, and returns it."""
         actual = self(op, *args, **kwargs)
+        if self.is_on_accelerator and op in _PRODUCTS and any(map(has_groups, args)):
+            tolerance = UNQUANTIZED
         assert_close(actual, op(*args, implementation="reference", **kwargs), tolerance)
         return actual
+
+    @property
+    def is_on_accelerator(self):
+        return self.implementation != "native" and not self.interpreter and HAS_ACCELERATOR
+
+    @property
+    def group_tolerance(self):
+        return ROUNDED_GROUPS if self.interpreter == "hopper" or self.is_on_accelerator else None
 
     def pack(self, w):
         kinds = {"tpu": "TPU v6 lite", "hopper": "NVIDIA H100"}

@@ -143,12 +143,13 @@ def test_weights_are_packed_only_for_a_kernel_that_will_read_them(chip, layout):
     with mj.tuning.override(Entry("*", "*", "*", "pallas")):
         entry = passed(chip, choice_for(EXPERTS, chip))
     w = weight(1, 130, 130, kind="int4", group_size=32)
-    assert layouts() == ("plain", "plain")
+    for_xla = "plain" if chip == TPU else "xla_gpu"
+    assert layouts() == (for_xla, for_xla)
     assert mj.pack(w, device_kind=chip).layout == "plain"
     assert mj.pack(w, device_kind=chip, implementation="pallas").layout == layout
     with mj.tuning.override(entry):
         assert mj.pack(w, device_kind=chip).layout == layout
-        assert layouts() == ("plain" if chip == TPU else layout, "plain")  # They need no padding.
+        assert layouts() == ("plain" if chip == TPU else layout, for_xla)  # No padding.
         with mj.tuning.override(Entry("*", "moe_ffn", "*", "xla")):
             assert mj.pack(w, device_kind=chip).layout == "plain"
 

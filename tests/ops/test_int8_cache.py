@@ -14,7 +14,7 @@ from moe_jax.ops import xla
 from moe_jax.quant import to_layout
 from tests.ops.harness import as_float32, as_int8, assert_close, normal, paged
 from tests.ops.test_transformations import cpu_mesh, mapped
-from tests.ops.test_xla import GPU
+from tests.ops.test_xla_attention import GPU
 
 LATENT, ROPE = 512, 64
 

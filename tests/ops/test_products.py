@@ -84,7 +84,7 @@ def test_every_implementation_takes_every_layout(run, device_kind):
     kernels = "native" if device_kind == "cpu" else "pallas"
     packed = mj.pack(w, device_kind=device_kind, implementation=kernels)
     y = run(mj.grouped_matmul, x, packed, sizes)
-    assert_close(y, mj.grouped_matmul(x, w, sizes, implementation="reference"))
+    assert_close(y, mj.grouped_matmul(x, w, sizes, implementation="reference"), run.group_tolerance)
 
 
 @pytest.mark.parametrize(("rows", "group_size"), [(3, 128), (3, None), (70, 128)])

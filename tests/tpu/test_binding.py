@@ -10,7 +10,9 @@ from jax import ShapeDtypeStruct as Spec
 import moe_jax as mj
 from moe_jax.measure import workloads
 from moe_jax.ops.backends import tpu
+from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.explain import trace_calls
+from moe_jax.ops.product_gradients import TRANSPOSED_MATMUL, WEIGHT_GRADIENT
 from tests.ops.harness import needs_pallas
 
 pytestmark = [
@@ -51,6 +53,16 @@ compressed = functools.partial(
 
 def matmul(w, dtype=BF16, **options):
     return functools.partial(mj.matmul, **options), Spec((4, w.shape[0]), dtype), w
+
+
+def transposed(w):
+    fn = functools.partial(apply, TRANSPOSED_MATMUL, implementation=None, out_dtype=jnp.dtype(BF16))
+    return fn, Spec((4, w.shape[1]), BF16), w, None
+
+
+def weight_gradient(dtype):
+    fn = functools.partial(apply, WEIGHT_GRADIENT, implementation=None, out_dtype=jnp.dtype(dtype))
+    return fn, Spec((4, 128), dtype), Spec((4, 128), dtype), None
 
 
 def dispatch(tokens, hidden, **options):
@@ -95,7 +107,12 @@ REFUSED = {
     "logits for 1048576 entries": lambda: compressed(pages=2**14),
     "w_uv must be a float array": lambda: post_projection(quantized(16, 128, 128)),
     "would save no pass": lambda: dispatch(4, 128),
-    "multiples of 128, got 72": lambda: dispatch(4, 72, quantize="int8"),
+    "or a multiple of 128, got 48": lambda: dispatch(4, 128, quantize="int8", group_size=48),
+    "1024 rows of weights with 32768 outputs": lambda: transposed(
+        quantized(2048, 32768, group=128)
+    ),
+    "float32, not float16": lambda: weight_gradient(jnp.float16),
+    "multiple of 128, got 72": lambda: dispatch(4, 72, quantize="int8"),
     "8192 tokens of 7168 values do not fit": lambda: dispatch(8192, 7168, quantize="int8"),
     "sums of 8192 tokens do not fit": lambda: combine(8192),
     "got 8192 in 1": lambda: (functools.partial(mj.route, top_k=2), Spec((4, 8192), F32)),
@@ -159,8 +176,10 @@ def test_moe_ffn_leaves_only_the_moves_to_xla_when_tokens_outgrow_vmem():
         lambda: post_projection(Spec((16, 128, 128), BF16)),
         lambda: dispatch(4, 128, quantize="int8"),
         lambda: combine(4),
+        lambda: transposed(quantized(128, 128, group=32)),
+        lambda: weight_gradient(BF16),
     ],
-    ids=["mla", "paged", "selected", "moe_ffn", "matmul", "post_projection", "dispatch", "combine"],
+    ids=["mla", "paged", "selected", "ffn", "matmul", "post", "dispatch", "combine", "dx", "dw"],
 )
 @pytest.mark.pallas
 def test_every_candidate_tiling_is_accepted(make):

@@ -7,7 +7,6 @@ of its own, and give it no network:
 """
 
 import collections
-import dataclasses
 import functools
 import math
 import os
@@ -15,7 +14,6 @@ import re
 import socket
 
 import jax
-import jax.numpy as jnp
 import pytest
 from flax import nnx
 from jax import ShapeDtypeStruct as Spec
@@ -23,9 +21,9 @@ from jax.experimental import topologies
 
 import moe_jax as mj
 from tests.models.helpers import deepseek_v3_in_two_layers
+from tests.tpu.cases import BF16, CASES, I32, LITE, RARER, compression, matmul, mla
 
 pytestmark = [pytest.mark.compile_tpu, pytest.mark.usefixtures("every_tpu_kernel")]
-BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
 TOPOLOGIES = {"v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "7x": "tpu7x:2x2x1"}
 
 
@@ -65,119 +63,6 @@ def kernels_in(compiled):
     return collections.Counter(calls)
 
 
-def weight(shape, kind, group=None):
-    if not isinstance(kind, str):
-        return Spec(shape, kind)
-    quantize = functools.partial(mj.quantize, kind=kind, axis=-2, group_size=group)
-    return jax.eval_shape(lambda w: mj.pack(quantize(w), device_kind="TPU"), Spec(shape, F32))
-
-
-@dataclasses.dataclass(frozen=True)
-class Sizes:
-    hidden: int
-    width: int
-    experts: int
-    top_k: int
-    heads: int
-
-
-V3 = Sizes(7168, 2048, 32, 8, 128)  # the experts of one chip in eight
-LITE = Sizes(2048, 1408, 64, 6, 16)
-GLM = Sizes(2048, 1536, 64, 4, 20)
-
-
-def moe_ffn(m, tokens, kind, group=None):
-    activation_group = 128 if group and kind != "fp8" else None
-    routing = mj.Routing(Spec((tokens, m.top_k), I32), Spec((tokens, m.top_k), F32))
-    up = weight((m.experts, m.hidden, m.width), kind, group)
-    down = weight((m.experts, m.width, m.hidden), kind, group)
-    kernels = {"gated_matmul", "grouped_matmul", "combine"}
-    return (
-        functools.partial(mj.moe_ffn, activation_group=activation_group),
-        (Spec((tokens, m.hidden), BF16), routing, up, up, down),
-        kernels | {"dispatch"} if kind in ("int8", "int4") else kernels,
-    )
-
-
-def moe_ffn_with_only_up_padded():
-    m = Sizes(128, 200, 2, 2, 1)
-    fn, (x, routing, gate, _, down), kernels = moe_ffn(m, 4, BF16)
-    return fn, (x, routing, gate, weight(gate.shape, "fp8"), down), kernels
-
-
-def combine(m, tokens):
-    slots = (tokens, m.top_k)
-    dispatch = mj.Dispatch(None, None, Spec(slots, I32))
-    y = Spec((tokens * m.top_k, m.hidden), BF16)
-    return mj.combine, (y, dispatch, Spec(slots, F32)), {"combine"}
-
-
-def matmul(tokens, shape, kind, group=None, activation_group=None, dtype=BF16):
-    fn = functools.partial(mj.matmul, activation_group=activation_group)
-    return fn, (Spec((tokens, shape[0]), dtype), weight(shape, kind, group)), {"grouped_matmul"}
-
-
-def mla(m, sequences, max_q_len, page_size, tokens=None, dtype=BF16):
-    def attend(*args):
-        return mj.mla_attention(*args[:-1], q_lens=args[-1], scale=0.1, max_q_len=max_q_len)
-
-    pages = 4096 // page_size
-    queries = [Spec((tokens or sequences * max_q_len, m.heads, n), dtype) for n in (512, 64)]
-    caches = [Spec((sequences * pages, page_size, n), dtype) for n in (512, 64)]
-    lens = Spec((sequences,), I32)
-    return attend, (*queries, *caches, Spec((sequences, pages), I32), lens, lens), {"mla_attention"}
-
-
-def post_projection(m, tokens, kind, group=None, value=128):
-    w_o = weight((m.heads * value, m.hidden), kind, group)
-    return (
-        functools.partial(mj.post_projection, activation_group=group),
-        (Spec((tokens, m.heads, 512), BF16), Spec((m.heads, 512, value), BF16), w_o),
-        {"project_heads", "split_k_matmul" if tokens <= 64 else "grouped_matmul"},
-    )
-
-
-def route(tokens, experts, top_k, **rule):
-    def choose(logits, bias):
-        return mj.route(logits, top_k, bias=bias, **rule)
-
-    return choose, (Spec((tokens, experts), F32), Spec((experts,), F32)), {"route"}
-
-
-CASES = {
-    "v3 int8 decode": lambda: moe_ffn(V3, 16, "int8", 128),
-    "v3 int4 decode": lambda: moe_ffn(V3, 16, "int4", 32),
-    "v3 int8 per channel prefill": lambda: moe_ffn(V3, 1040, "int8"),
-    "lite int8 prefill": lambda: moe_ffn(LITE, 512, "int8", 128),
-    "lite bf16 decode": lambda: moe_ffn(LITE, 1, BF16),
-    "v3 mla decode": lambda: mla(V3, 48, 1, 4096),
-    "v3 mla prefill": lambda: mla(V3, 8, 1024, 128, tokens=1024),
-    "lite mla decode": lambda: mla(LITE, 128, 1, 64),
-    "glm mla two queries": lambda: mla(GLM, 16, 2, 64),
-    "v3 post decode": lambda: post_projection(V3, 32, "int8"),
-    "lite post decode": lambda: post_projection(LITE, 4, "int8", 128),
-    "v3 route": lambda: route(4096, 256, 8, num_groups=8, top_groups=4),
-    "lite route": lambda: route(32, 64, 6, scoring="softmax", normalize=False),
-}
-
-
-ODD = Sizes(72, 40, 5, 2, 3)
-RARER = {
-    "v3 int4 product prefill": lambda: matmul(1024, (2048, 7168), "int4", 32, 128),
-    "v3 fp8 product": lambda: matmul(32, (18432, 7168), "fp8", 128),
-    "lite odd product": lambda: matmul(13, (10944, 2048), "int8", 128, 128),
-    "glm post prefill": lambda: post_projection(GLM, 512, "int8", 128, value=256),
-    "one value": lambda: matmul(1, (1, 1), F32, dtype=F32),
-    "odd int4 product": lambda: matmul(45, (1203, 130), "int4", 16, 64),
-    "odd experts": lambda: moe_ffn(dataclasses.replace(ODD, hidden=384), 23, "int8"),
-    "only up padded": moe_ffn_with_only_up_padded,
-    "odd combine": lambda: combine(ODD, 23),
-    "odd heads": lambda: mla(ODD, 3, 5, 48, dtype=F32),
-    "odd values": lambda: post_projection(ODD, 70, "int8", value=12),
-    "odd groups": lambda: route(3, 160, 6, num_groups=8, top_groups=3, group_score="max"),
-}
-
-
 def copied_sizes(compiled):
     """How many values each copy or transposition moves. Prefetches into VMEM are other ops."""
     shapes = re.findall(r"= \w+\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled.as_text())
@@ -211,9 +96,9 @@ def test_a_rope_cache_with_long_pages_is_not_copied():
 @pytest.mark.parametrize("width", [192, 128])  # XLA stores the first with tokens along the lanes.
 @pytest.mark.parametrize("chip", TOPOLOGIES)
 def test_compression_compiles_and_does_not_copy_its_input(chip, width):
-    args = Spec((65536, 4, width), BF16), Spec((32, 4), F32), Spec((8,), I32)
-    compiled = compile_for(chip, functools.partial(mj.nsa_compress, stride=16), *args)
-    assert set(kernels_in(compiled)) == {"nsa_compress"}
+    fn, args, kernels = compression(width)
+    compiled = compile_for(chip, fn, *args)
+    assert set(kernels_in(compiled)) == kernels
     assert compiled.memory_analysis().temp_size_in_bytes < 1e6
     assert max(copied_sizes(compiled), default=0) <= 32 * 4 * width
 

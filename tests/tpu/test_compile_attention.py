@@ -1,6 +1,5 @@
 """Compiles grouped-query attention after `write_cache`. See test_compile.py for how to run it."""
 
-import functools
 import re
 
 import jax
@@ -9,40 +8,10 @@ from flax import nnx
 from jax import ShapeDtypeStruct as Spec
 
 import moe_jax as mj
-from tests.tpu.test_compile import BF16, F32, I32, TOPOLOGIES, compile_for, kernels_in, mesh_of
+from tests.tpu.cases import BF16, COMPRESSED, I32, OPS, OTHER_ATTENTION, PAGED, step_of
+from tests.tpu.test_compile import TOPOLOGIES, compile_for, kernels_in, mesh_of
 
 pytestmark = [pytest.mark.compile_tpu, pytest.mark.usefixtures("every_tpu_kernel")]
-PAPER = (64, 4, 256, 128)  # keys of 192, padded
-SIZES = {"block": 32, "stride": 16, "select_block": 64, "num_selected": 16}
-LENGTH, SEQUENCES = 65536, 8
-PAGED, COMPRESSED, SELECTED = OPS = [
-    "paged_attention",
-    "nsa_compressed_attention",
-    "nsa_selected_attention",
-]
-
-
-def step_of(op, heads=PAPER, page_size=64, tokens=SEQUENCES, dtype=BF16, **options):
-    def step(cache, rows, q, slots, table, lens, blocks):
-        cache = [mj.write_cache(c, new, slots) for c, new in zip(cache, rows, strict=True)]
-        attend = functools.partial(getattr(mj, op), q, *cache, table, lens, scale=0.1, **options)
-        q_lens = None if tokens == SEQUENCES else lens
-        if op == SELECTED:
-            return cache, attend(blocks, q_lens=q_lens, select_block=64)
-        return cache, attend(q_lens=q_lens, **SIZES if op == COMPRESSED else {})
-
-    num_heads, kv_heads, *widths = heads
-    pages = LENGTH // page_size
-    return (
-        step,
-        [Spec((SEQUENCES * pages, page_size, kv_heads, n), dtype) for n in widths],
-        [Spec((tokens, kv_heads, n), dtype) for n in widths],
-        Spec((tokens, num_heads, widths[0]), dtype),
-        Spec((tokens,), I32),
-        Spec((SEQUENCES, pages // SIZES["stride"] if op == COMPRESSED else pages), I32),
-        Spec((SEQUENCES,), I32),
-        Spec((tokens, kv_heads, 16), I32),
-    )
 
 
 def assert_in_place(chip, op, step, cache, *args):
@@ -61,16 +30,7 @@ def test_decode_copies_no_cache(chip, op):
     assert_in_place(chip, op, *step_of(op))
 
 
-@pytest.mark.parametrize(
-    ("chip", "op", "options"),
-    [
-        ("v5p", COMPRESSED, {"tokens": 1024}),
-        ("7x", PAGED, {"tokens": 1024, "page_size": 4096, "window": 512}),
-        ("v6e", SELECTED, {"tokens": 1024, "page_size": 16}),
-        ("v5e", PAGED, {"heads": (7, 1, 256, 256), "tokens": 20}),
-        ("v5e", SELECTED, {"heads": (48, 16, 128, 128), "dtype": F32}),
-    ],
-)
+@pytest.mark.parametrize(("chip", "op", "options"), OTHER_ATTENTION)
 def test_prefill_and_other_layouts_copy_no_cache(chip, op, options):
     assert_in_place(chip, op, *step_of(op, **options))
 

@@ -11,8 +11,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import moe_jax as mj
+from moe_jax.ops import product_gradients
+from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.choice import interpreting
 from pallas_kernels.tpu import interpret
+from tests.tpu.cases import with_bfloat16_scales
 
 pytestmark = [pytest.mark.pallas, pytest.mark.timeout(120, method="thread")]
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -57,7 +60,9 @@ def weight(rng, shape, kind, group=None):
     w = normal(rng, *shape) * np.float32(rng.uniform(0.1, 1, (shape[-2], 1)) / shape[-2] ** 0.5)
     if not isinstance(kind, str):
         return w.astype(kind)
-    return mj.pack(mj.quantize(w, kind, axis=-2, group_size=group), device_kind="TPU v6 lite")
+    q = mj.quantize(w, kind, axis=-2, group_size=group)
+    q = with_bfloat16_scales(q) if group == 32 else q
+    return mj.pack(q, device_kind="TPU v6 lite", implementation="pallas")
 
 
 @pytest.mark.parametrize(
@@ -89,17 +94,133 @@ def test_grouped_matmul_with_no_rows_or_too_many(rng, sizes):
     assert_close(*both(mj.grouped_matmul, x, w, np.int32(sizes), tiles=tiles), 1e-5)
 
 
-def test_moe_ffn_quantizes_hidden_values_across_blocks(rng):
+@pytest.mark.parametrize(
+    ("kind", "group", "activation_group"), [("int4", 32, 32), ("int8", None, 64), ("fp8", 16, None)]
+)
+def test_many_rows_in_short_groups_are_rounded_to_bfloat16(rng, kind, group, activation_group):
+    sizes = np.int32([3, 0, 70])
+    x, w = normal(rng, 80, 601, dtype=BF16), weight(rng, (3, 601, 200), kind, group)
+    tiles = {"rows": 64, "columns": 128, "window": 64, "depth_step": 256}
+    options = {"tiles": tiles, "activation_group": activation_group}
+    actual, exact = both(mj.grouped_matmul, x, w, sizes, **options)
+    assert_close(actual, exact, 2**-6)
+    assert (actual != exact).mean() > 0.1  # Exact sums would hardly ever round differently.
+
+
+def test_float32_activations_are_not_rounded_for_fp8(rng):
+    x, w = normal(rng, 40, 256), weight(rng, (256, 128), "fp8", 32)
+    assert_close(*both(mj.matmul, x, w, tiles={}), 1e-5)
+
+
+def gradient_op(op, sizes):
+    return functools.partial(apply, op if sizes is None else product_gradients.grouped(op))
+
+
+@pytest.mark.parametrize(
+    ("kind", "group", "shape", "dtype"),
+    [
+        pytest.param("int4", 32, (601, 520), BF16, marks=pytest.mark.essential),
+        ("int8", 32, (512, 100), F32),
+        ("int4", None, (201, 100), F32),
+        ("fp8", 128, (1100, 130), F32),
+        ("int8", 128, (300, 100), F32),
+        (F32, None, (300, 520), BF16),
+        (F32, None, (256, 200), F32),
+    ],
+)
+def test_transposed_matmul_across_blocks(rng, kind, group, shape, dtype):
+    sizes = np.int32([0, 3, 0, 70])
+    dy, w = normal(rng, 140, shape[1]), weight(rng, (4, *shape), kind, group)
+    dy[sizes.sum() :] = np.nan
+    tiles = {"rows": 64, "columns": 128, "window": 16, "depth_step": 256}
+    op = gradient_op(product_gradients.TRANSPOSED_MATMUL, sizes)
+    results = both(op, dy, w, sizes, tiles=tiles, out_dtype=jnp.dtype(dtype))
+    assert_close(*results, 1e-5 if dtype == F32 else 2**-6)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shape", "dtype"),
+    [
+        # Empty experts at both ends, one inside a window, and one across three blocks.
+        pytest.param([0, 3, 2, 0, 520, 0], (130, 200), F32, marks=pytest.mark.essential),
+        ([256, 0, 256], (128, 72), BF16),
+        ([0, 0], (72, 128), F32),
+        ([-5, 2**31 - 1, 2**31 - 1], (72, 16), F32),
+        (None, (72, 130), BF16),
+    ],
+)
+def test_weight_gradient_across_blocks(rng, sizes, shape, dtype):
+    x, dy = (normal(rng, 600, width, dtype=dtype) for width in shape)
+    used = 600 if sizes is None else sum(np.maximum(sizes, 0).tolist())
+    x[used:], dy[used:] = np.nan, np.inf
+    tiles = {"rows": 256, "window": 128, "inputs": 128, "outputs": 128}
+    op = gradient_op(product_gradients.WEIGHT_GRADIENT, sizes)
+    sizes = sizes and np.int32(sizes)
+    results = both(op, x, dy, sizes, tiles=tiles, out_dtype=jnp.dtype(dtype))
+    assert_close(*results, 1e-5 if dtype == F32 else 2**-7)
+
+
+def test_a_bad_row_spoils_only_its_own_experts_gradient(rng):
+    x, dy, sizes = normal(rng, 6, 128), normal(rng, 6, 128), np.int32([2, 2, 2])
+    x[2], dy[3] = np.nan, np.inf
+    op = gradient_op(product_gradients.WEIGHT_GRADIENT, sizes)
+    actual, expected = both(op, x, dy, sizes, tiles={}, out_dtype=jnp.dtype(F32))
+    assert_close(actual[::2], expected[::2], 1e-5)
+    assert np.isnan(actual[1]).all()
+
+
+@pytest.mark.parametrize("group", [128, 32])
+def test_moe_ffn_quantizes_hidden_values_across_blocks(rng, group):
     x, experts = normal(rng, 37, 256), rng.integers(0, 3, (37, 2), np.int32)
     x[5], experts[5], experts[9, 0] = np.nan, -1, 3
-    gate, up = (weight(rng, (3, 256, 384), "int8", 128) for _ in range(2))
+    gate, up = (weight(rng, (3, 256, 384), "int8", group) for _ in range(2))
     down = weight(rng, (3, 384, 256), "int4", 32)
     tiles = {"up_rows": 32, "up_window": 16, "up_columns": 256, "down_columns": 128}
+    tiles["down_window"] = 32  # A taller one would be rounded to bfloat16.
     routing = mj.Routing(experts, rng.random((37, 2), np.float32))
     arguments = (x, routing, gate, up, down)
-    results = both(mj.moe_ffn, *arguments, tiles=tiles, activation_group=128)
+    results = both(mj.moe_ffn, *arguments, tiles=tiles, activation_group=group)
     # A last-bit difference in the hidden values can move one of their codes by a step.
     assert_close(*results, 3e-3)
+
+
+def test_moe_ffn_rounds_the_operands_of_both_products(rng):
+    x, routing = (
+        normal(rng, 70, 256, dtype=BF16),
+        mj.Routing(np.zeros((70, 1), np.int32), np.ones((70, 1), np.float32)),
+    )
+    gate, up, down = (weight(rng, (1, 256, 256), kind, 32) for kind in ("int8", "int8", "int4"))
+    options = {"tiles": {"up_columns": 128}, "activation_group": 32}
+    actual, exact = both(mj.moe_ffn, x, routing, gate, up, down, **options)
+
+    def product(x, w):
+        return np.float32(x.astype(BF16)) @ np.float32(mj.dequantize(w, BF16))[0]
+
+    expected = product(jax.nn.silu(product(x, gate)) * product(x, up), down)
+    assert_close(actual, expected.astype(BF16), 2**-7)
+    errors = np.linalg.norm(np.float32(actual) - exact, axis=1) / np.linalg.norm(
+        np.float32(exact), axis=1
+    )
+    assert errors.max() < 3e-2  # what `moe-jax check` allows
+
+
+def test_moe_ffn_trains_with_frozen_and_float_stacks(rng):
+    routing = mj.Routing(rng.integers(-1, 3, (9, 2), np.int32), rng.random((9, 2), np.float32))
+    gate, up = (weight(rng, (3, 128, 256), "int4", 32) for _ in range(2))
+    tokens, dy = normal(rng, 2, 9, 128)
+
+    def gradients(x, down, implementation):
+        def ffn(x, down):
+            return mj.moe_ffn(x, routing, gate, up, down, implementation=implementation)
+
+        return jax.vjp(ffn, x, down)[1](dy)
+
+    arguments = tokens, weight(rng, (3, 256, 128), F32)
+    with interpreting("tpu"):
+        choices = mj.explain(gradients, *arguments, implementation="pallas")
+    assert (choices[-1].op, choices[-1].implementation) == ("moe_ffn_backward", "pallas")
+    for actual, expected in zip(*both(gradients, *arguments, tiles={}), strict=True):
+        assert_close(actual, expected, 1e-4)
 
 
 def test_moe_ffn_with_only_up_padded(rng):
@@ -168,6 +289,7 @@ def test_mla_keeps_nan_from_earlier_queries(rng):
         (5, "int8", 128, 128),
         (5, "int4", 64, 64),
         (70, "int8", 128, 128),
+        (40, "int8", 32, 32),
     ],
 )
 def test_post_projection_across_blocks(rng, tokens, kind, group, activation_group):
@@ -177,7 +299,10 @@ def test_post_projection_across_blocks(rng, tokens, kind, group, activation_grou
     w_o = weight(rng, (4096, 200), kind, group)
     tiles = {"tokens": 32, "splits": 2}
     options = {"tiles": tiles, "activation_group": activation_group}
-    assert_close(*both(mj.post_projection, attention, w_uv, w_o, **options), 2**-7)
+    actual, expected = both(mj.post_projection, attention, w_uv, w_o, **options)
+    if tokens > 32 and group == 32:  # Then the values are not quantized.
+        expected = mj.post_projection(attention, w_uv, mj.dequantize(w_o, BF16))
+    assert_close(actual, expected, 2**-7)
 
 
 @pytest.mark.parametrize("group_score", ["top2", "max"])
@@ -192,7 +317,7 @@ def test_route_across_blocks_with_ties_and_nan(rng, group_score):
     np.testing.assert_allclose(actual.weights, expected.weights, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("hidden", "group"), [(640, None), (640, 256)])
+@pytest.mark.parametrize(("hidden", "group"), [(640, None), (640, 256), (640, 32)])
 def test_dispatch_across_blocks(rng, hidden, group):
     x, experts = normal(rng, 40, hidden), rng.integers(-1, 5, (40, 2), np.int32)
     x[3], x[4, 0], x[5, -1], experts[3:6] = 0, np.nan, np.inf, 1

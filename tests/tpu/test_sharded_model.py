@@ -16,8 +16,9 @@ def mesh_of(topology):
 
 @pytest.mark.lengthy
 def test_deepseek_v3_fits_64_v6e_chips():
-    compiled, per_device = slices.compile_decode_step(mesh_of("v6e:8x8"))
-    assert per_device < MEMORY_BYTES
+    compiled, parts = slices.compile_decode_step(mesh_of("v6e:8x8"))
+    assert sum(parts.values()) < MEMORY_BYTES
+    slices.assert_only_sums_and_logits_move(compiled)
     assert "tpu_custom_call" in compiled.as_text()
 
 

@@ -36,7 +36,9 @@ layout. `activation_group` is None unless a weight is int8 or int4. The native `
     attention(q[B,T,G,R,D], k[B,T,G,D], v[B,T,G,V], segments[B,T] | None, *, scale, causal, window)
         -> (out[B,T,G,R,V], lse f32[B,T,G,R]); q, k and v are finite
 
-Backward passes are made of these. Without `group_sizes`, a weight is one matrix.
+Backward passes are made of these. Without `group_sizes`, a weight is one matrix. Rows in no group
+may hold NaN. If `out_dtype` is bfloat16, the two products may round their operands to it. A Pallas
+back end binds only those two, and `training.py` makes `moe_ffn`'s ops of them.
 
     transposed_matmul(dy[M,O], w[E,I,O], group_sizes[E] | None, *, out_dtype) -> [M,I]
     weight_gradient(x[M,I], dy[M,O], group_sizes[E] | None, *, out_dtype) -> [E,I,O]
@@ -58,6 +60,7 @@ and sees the first `lens` keys in them, at most W * S. A page is then at most on
 """
 
 import dataclasses
+import functools
 import importlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -66,6 +69,7 @@ from typing import Any, Literal, Protocol, cast
 
 import jax
 
+from moe_jax.ops.core.target import Target
 from moe_jax.quant import QArray
 
 Tiles = Mapping[str, int]
@@ -74,6 +78,7 @@ _OLDEST_JAX_FOR_PALLAS = (0, 11, 2)
 _PALLAS_MODULES = {
     "routing": ("route", "choose_experts", "dispatch", "combine"),
     "products": ("matmul", "grouped_matmul", "moe_ffn", "post_projection"),
+    "gradients": ("transposed_matmul", "weight_gradient"),
     "attention": (
         "mla_attention",
         "paged_attention",
@@ -94,12 +99,14 @@ class Kernel:
         refusal: says why the kernel cannot take the call, or returns None.
         regime: names the calls that share an entry of the tuning table, such as "int8 decode".
         candidates: lists the tile settings worth timing.
+        takes_adapters: whether a Pallas kernel's weights may be `Adapted`.
     """
 
     run: Callable[..., Any]
     refusal: Callable[..., str | None]
     regime: Callable[..., str] = lambda *operands, **options: "any"
     candidates: Callable[..., Sequence[Tiles]] = lambda *operands, **options: ({},)
+    takes_adapters: bool = False
 
 
 class Backend(Protocol):
@@ -148,6 +155,10 @@ def pallas_unavailable() -> str | None:
 
 def pallas_kernel(package: str, op: str) -> Kernel | None:
     """Imports only the module of the package that binds this op."""
+    if op in ("moe_ffn_keeping", "moe_ffn_backward"):
+        training = importlib.import_module(f"{__name__}.training")
+        target = Target.of_kind("TPU" if package.endswith("tpu") else "NVIDIA")
+        return training.kernel(op, functools.partial(pallas_kernel, package), target)
     for module, ops in _PALLAS_MODULES.items():
         if op in ops:
             return importlib.import_module(f"{package}.{module}").KERNELS.get(op)

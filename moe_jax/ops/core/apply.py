@@ -14,15 +14,17 @@ from moe_jax.ops.core import choice, jax_private, primitive, tuning
 from moe_jax.ops.core.axes import Cut
 from moe_jax.ops.core.call import Call, Implementation, Invocation, Op, check_implementation
 from moe_jax.ops.core.gradient import Operands, differentiable
+from moe_jax.ops.core.target import NO_HINTS, Hints
 
 
-def apply(op: Op, *operands: Any, implementation: Implementation, **options: Any) -> Any:
+def apply(
+    op: Op, *operands: Any, implementation: Implementation, hints: Hints = NO_HINTS, **options: Any
+) -> Any:
     check_implementation(implementation)
     is_pallas = implementation == "pallas"
     interpreters = choice.interpreters_for(jax.tree.leaves(operands)) if is_pallas else ()
-    invocation = Invocation(
-        op, tuple(options.items()), implementation, tuning.snapshot(), interpreters
-    )
+    items, table = tuple(options.items()), tuning.snapshot()
+    invocation = Invocation(op, items, implementation, table, interpreters, hints=hints)
     return _apply(invocation, operands)
 
 

@@ -103,13 +103,16 @@ class Cut:
                 leaves = tuple(
                     x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in leaves
                 )
-            operands = self.call.tree.unflatten(leaves)
+            operands, own = self.call.tree.unflatten(leaves), invocation
             if _EXPERTS in self.over:
                 # The second operand has the experts' ids. Those of other devices are skipped.
                 held = len(leaves[[names[0] for names in self.axes.operands].index(_EXPERTS)])
                 ids = operands[1] - held * lax.axis_index(self.over[_EXPERTS])
                 operands = (operands[0], ids, *operands[2:])
-            results = zip(jax.tree.leaves(run(invocation, operands)), sums, wanted, strict=True)
+                devices = lax.axis_size(self.over[_EXPERTS])
+                hints = dataclasses.replace(own.hints, occupancy=own.hints.occupancy / devices)
+                own = dataclasses.replace(own, hints=hints)
+            results = zip(jax.tree.leaves(run(own, operands)), sums, wanted, strict=True)
             return tuple(lax.psum(y, axes).astype(like.dtype) for y, axes, like in results)
 
         return on_device

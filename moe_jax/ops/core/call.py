@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 
+from moe_jax.ops.core.target import NO_HINTS, Hints
 from moe_jax.ops.core.tuning import Snapshot
 
 Implementation = Literal["reference", "xla", "native", "pallas"] | None
@@ -58,6 +59,8 @@ class Invocation:
     implementation: Implementation
     table: Snapshot
     interpreters: tuple[str, ...] = ()  # The back ends to try if "pallas" lands on a CPU.
+    may_fall_back: bool = False  # Whether a named kernel's refusal leaves the choice open.
+    hints: Hints = NO_HINTS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -124,6 +124,8 @@ def _named_kernel(call: Call, target: Target, name: str) -> Plan:
         choice = Choice(op, name, f"it was asked for by name{how}", regime, tiles, form)
         return Plan(choice, kernel, backend if is_interpreted else None)
 
+    if call.invocation.may_fall_back:
+        return _fastest(call, target)
     if is_interpreted and not candidates:
         refusals.append("to interpret it, trace the call with the CPU as the default device")
     reason = "; ".join(refusals) or "it has no kernels for this kind of device"
@@ -137,8 +139,6 @@ def _kernel_or_refusal(call: Call, target: Target, name: str) -> Kernel | str:
     if reason := backend.unavailable():
         return reason
     is_pallas = implementation_of(name) == "pallas"
-    if is_pallas and any(isinstance(x, Adapted) for x in call.operands):
-        return "its weights have an adapter"
     if is_pallas and target.in_shard_map and jax_private.check_vma is None:
         return f"under shard_map it needs the switch check_vma, which jax {jax.__version__} lacks"
     try:
@@ -149,6 +149,9 @@ def _kernel_or_refusal(call: Call, target: Target, name: str) -> Kernel | str:
         return str(error)
     if kernel is None:
         return f"there is no {name} kernel for {call.op.name}"
+    has_adapter = any(isinstance(x, Adapted) for x in call.operands)
+    if is_pallas and has_adapter and not kernel.takes_adapters:
+        return "its weights have an adapter"
     return kernel.refusal(*call.operands, **call.options) or kernel
 
 

@@ -12,15 +12,16 @@ from typing import Any
 import jax.numpy as jnp
 
 from moe_jax.ops.core.call import Call
-from moe_jax.quant import QArray
+from moe_jax.quant import QArray, base_of
 
-_NUMBERS = {"scale", "max_q_len", "num_experts", "top_k", "num_groups", "top_groups"}
+_NUMBERS = {"scale", "max_q_len", "num_experts", "top_k", "num_groups", "top_groups", "wanted"}
 _GROUPED_ATTENTIONS = ("paged_attention", "nsa_compressed_attention", "nsa_selected_attention")
 
 
 def form_of(call: Call) -> str:
     """Such as "bfloat16, int8/128 weights, activation_group=128, out_dtype=bfloat16"."""
-    values = [x for x in call.operands if isinstance(x, QArray) or _holds_values(x)]
+    operands = map(base_of, call.operands)  # XLA multiplies an adapter's factors.
+    values = [x for x in operands if isinstance(x, QArray) or _holds_values(x)]
     types = (name for name, _ in itertools.groupby(map(type_of, values)))
     return ", ".join([*types, *_sizes(call.op.name, call.operands), *_options(call.options)])
 
@@ -52,6 +53,8 @@ def _sizes(op: str, operands: tuple[Any, ...]) -> Iterator[str]:
         yield f"width={operands[0].shape[2]}, block={operands[1].shape[0]}"
     elif op == "route" and operands[1] is not None:
         yield "bias"
+    elif op in ("transposed_matmul", "weight_gradient") and operands[2] is None:
+        yield "one matrix"
 
 
 def _options(options: dict[str, Any]) -> Iterator[str]:

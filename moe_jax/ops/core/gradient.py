@@ -23,8 +23,8 @@ def differentiable(invocation: Invocation, operands: Operands) -> Any:
     if invocation.implementation == "reference" or not jax.tree.leaves(_floats(operands)):
         return primitive.bind(invocation, operands)
     # A custom_vjp could not hold the side effects of a Pallas interpreter.
-    is_pallas = invocation.implementation == "pallas"
-    results = primitive.bind(invocation, lax.stop_gradient(operands)) if is_pallas else None
+    is_interpreted = bool(invocation.interpreters)
+    results = primitive.bind(invocation, lax.stop_gradient(operands)) if is_interpreted else None
     return _with_gradient(invocation, operands, results)
 
 
@@ -47,8 +47,7 @@ def _forward(invocation: Invocation, operands: Operands, results: Any) -> tuple[
     if (keeping := invocation.op.keeping) is None:
         kept = results = _with_gradient(invocation, operands, results)
     else:
-        calling = invocation if results is None else _for_backward(invocation)
-        own, kept = primitive.bind(dataclasses.replace(calling, op=keeping), operands)
+        own, kept = primitive.bind(dataclasses.replace(invocation, op=keeping), operands)
         results = own if results is None else results
     return results, (operands, kept, wanted)
 
@@ -61,7 +60,9 @@ def _backward(invocation: Invocation, saved: Any, cotangents: Any) -> tuple[Oper
         _floats(cotangents),
     )
     if op.pull_back is None:
-        backward = dataclasses.replace(backward, op=_backward_of(op), implementation="xla")
+        backward = dataclasses.replace(
+            backward, op=_backward_of(op), implementation="xla", interpreters=()
+        )
         return primitive.bind(backward, (operands, kept, cotangents)), None
 
     def run(op: Op, *operands: Any, **options: Any) -> Any:
@@ -77,10 +78,8 @@ _with_gradient.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _for_backward(invocation: Invocation) -> Invocation:
-    """There are no Pallas kernels for backward passes."""
-    if invocation.implementation != "pallas":
-        return invocation
-    return dataclasses.replace(invocation, implementation=None, interpreters=())
+    """The Pallas kernels of a backward pass take fewer calls than the forward ones."""
+    return dataclasses.replace(invocation, may_fall_back=invocation.implementation == "pallas")
 
 
 @functools.cache

@@ -34,3 +34,6 @@ def tile_assignment(sharding: Any, ndim: int) -> np.ndarray | None:
         return None
     counts = tiled.tile_assignment_dimensions()[:ndim]
     return np.reshape(tiled.tile_assignment_devices(), (*counts, -1))
+
+
+BACKEND_LOGGER = "jax._src.xla_bridge"  # It warns of a GPU that has no plugin.

@@ -181,6 +181,7 @@ def _run(call: Call, plan: choice.Plan, target: Target, *leaves: Array) -> list[
         if plan.kernel is not None:
             results = plan.kernel.run(*operands, tiles=plan.choice.tiles, **call.options)
         elif plan.choice.implementation == "xla":
+            target = dataclasses.replace(target, hints=call.invocation.hints)
             results = call.op.xla(*operands, target=target, **call.options)
         else:
             results = call.op.reference(*operands, **call.options)

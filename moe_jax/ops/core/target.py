@@ -14,6 +14,22 @@ _HOPPER = re.compile(r"NVIDIA G?H(20|100|200|800)\b")
 
 
 @dataclasses.dataclass(frozen=True)
+class Hints:
+    """What a caller knows of a call beyond its shapes. It decides only the XLA version's schedule.
+
+    Attributes:
+        occupancy: the share of the slots that is expected to name one of the experts.
+        weights_are_arguments: of the whole program, and not sliced, gathered or inside a branch.
+    """
+
+    occupancy: float = 1.0
+    weights_are_arguments: bool = True
+
+
+NO_HINTS = Hints()
+
+
+@dataclasses.dataclass(frozen=True)
 class Target:
     """A kind of device, and whether XLA will split the call over several of them."""
 
@@ -22,6 +38,7 @@ class Target:
     is_sharded: bool = False
     in_shard_map: bool = False
     is_exported: bool = False
+    hints: Hints = NO_HINTS
 
     @classmethod
     def of_kind(cls, device_kind: str) -> "Target":
@@ -64,6 +81,10 @@ class Target:
             ctx.module_context.lowering_parameters.for_export,
         )
         return cls(platform, kind, is_sharded, bool(mesh.manual_axes), is_exported)
+
+    def with_copied_weights(self) -> "Target":
+        hints = dataclasses.replace(self.hints, weights_are_arguments=False)
+        return dataclasses.replace(self, hints=hints)
 
     @property
     def backend(self) -> str | None:

@@ -66,7 +66,9 @@ class Attention:
     ) -> None:
         self.queries, self.value_index = queries, value_index
         self.scale, self.target = scale, target
-        self.schedule = Schedule.of(queries[0], caches[0], *sequences, target=target, **masking)
+        self.schedule = Schedule.of(queries[0], caches, *sequences, target=target, **masking)
+        self.groups = self.schedule.kv_heads  # Of query heads that share their keys.
+        self.value_width = self.out_width = caches[value_index].shape[-1]
         self.cache_shapes = [cache.shape for cache in caches]
         self.caches = [self._in_spans(cache) for cache in caches]
         self.cache_dtype = caches[-1].dtype  # The first may be quantized.
@@ -76,18 +78,21 @@ class Attention:
         self.dtype = queries[0].dtype if is_narrow else jnp.dtype(jnp.float32)
 
     def forward(self) -> tuple[Array, Array]:
-        q, width = self.queries[0], self.caches[self.value_index].shape[-1]
+        q, width = self.queries[0], self.value_width
 
         def attend(tiles: Tiles, results: tuple[Array, Array]) -> tuple[Array, Array]:
-            queries = [self._gather(q, tiles) for q in self.queries]
+            queries = self.queries_of(tiles)
 
             def absorb(chunk: Chunk, state: Any) -> Any:
                 old_peak, total, out = state
-                keys = [self._read(cache, chunk) for cache in self.caches]
+                keys = self.keys_of(chunk)
+                keys[self.value_index], spoiling = self._finite(keys[self.value_index], chunk)
+                if self.value_index < len(queries):  # The values are keys too.
+                    total += spoiling
                 logits = self._logits(queries, keys, chunk)
                 peak = jnp.maximum(old_peak, logits.max(-1, keepdims=True))
                 weights, decay = jnp.exp(logits - peak), jnp.exp(old_peak - peak)
-                new = self._weighted_sum(weights, keys[self.value_index], chunk)
+                new = self._mix(weights, keys[self.value_index], chunk) + spoiling
                 return peak, total * decay + weights.sum(-1, keepdims=True), out * decay + new
 
             zeros = jnp.zeros((*queries[0].shape[:-1], 1), jnp.float32)
@@ -97,10 +102,10 @@ class Attention:
             # A total of zero is right only without keys. Otherwise every logit was -inf.
             has_keys = (tiles.ends > tiles.starts)[:, None, :, None, None]
             total = jnp.where(has_keys & (total == 0), jnp.nan, total)
-            out, lse = jnp.where(total == 0, 0, out / total), peak + jnp.log(total)
+            out, lse = self.output(jnp.where(total == 0, 0, out / total)), peak + jnp.log(total)
             return self._scatter(results[0], out, tiles), self._scatter(results[1], lse, tiles)
 
-        out = jnp.zeros((*q.shape[:2], width), self.dtype)
+        out = jnp.zeros((*q.shape[:2], self.out_width), self.dtype)
         lse = jnp.full((*q.shape[:2], 1), -jnp.inf, jnp.float32)
         out, lse = self.schedule.fold_batches(attend, (out, lse))
         return out.astype(q.dtype), lse[..., 0]
@@ -111,12 +116,12 @@ class Attention:
         rows = (jnp.where(lse == -jnp.inf, 0, lse)[..., None], baseline[..., None], d_out)
 
         def attend(tiles: Tiles, gradients: Any) -> Any:
-            queries = [self._gather(q, tiles) for q in self.queries]
+            queries = self.queries_of(tiles)
             lse, baseline, d_out = (self._gather(x, tiles) for x in rows)
 
             def absorb(chunk: Chunk, state: Any) -> Any:
                 d_queries, d_caches = list(state[0]), list(state[1])
-                keys = [self._read(cache, chunk) for cache in self.caches]
+                keys = self.keys_of(chunk)
                 weights = jnp.exp(self._logits(queries, keys, chunk) - lse)
                 d_weights = self._dots(d_out, keys[self.value_index], chunk)
                 d_logits = self.scale * weights * (d_weights - baseline)
@@ -150,27 +155,34 @@ class Attention:
 
     def key_weights(self, tiles: Tiles, lse: Array) -> Array:
         """`[x, g, q, keys]`: each key's probability, summed over the heads that share it."""
-        queries = [self._gather(q, tiles) for q in self.queries]
+        queries = self.queries_of(tiles)
         lse = self._gather(lse[..., None], tiles)
 
         def absorb(chunk: Chunk, weights: Array) -> Array:
-            keys = [self._read(cache, chunk) for cache in self.caches[: len(queries)]]
+            keys = self.keys_of(chunk)
             new = jnp.exp(self._logits(queries, keys, chunk) - lse).sum(3)
-            return lax.dynamic_update_index_in_dim(weights, new, chunk.number, 3)
+            return lax.dynamic_update_slice_in_dim(weights, new, chunk.offset, 3)
 
         sizes = self.schedule.sizes
-        length, capacity = sizes.span * sizes.spans, self.schedule.capacity
-        zeros = jnp.zeros((*lse.shape[:3], -(-capacity // length), length), jnp.float32)
-        return lax.collapse(self.schedule.fold_chunks(tiles, absorb, zeros), 3)
+        zeros = jnp.zeros((*lse.shape[:3], sizes.chunks * sizes.spans * sizes.span), jnp.float32)
+        return self.schedule.fold_chunks(tiles, absorb, zeros)
+
+    def queries_of(self, tiles: Tiles) -> list[Array]:
+        return [self._gather(q, tiles) for q in self.queries]
+
+    def keys_of(self, chunk: Chunk) -> list[Any]:
+        """The keys for each of the queries, and at `value_index` the values."""
+        return jax.tree.map(lambda leaf: self.schedule.read(leaf, chunk), self.caches)
+
+    def output(self, means: Array) -> Array:
+        """A tile's result, from its weighted means of the values."""
+        return means
 
     def _in_spans(self, cache: Array | QArray) -> Any:
         if not isinstance(cache, QArray):
             return self.schedule.in_spans(cache)
         codes, scales = map(self.schedule.in_spans, (cache.codes, cache.scales))
         return QArray(codes, scales, cache.kind, cache.axis)
-
-    def _read(self, cache: Array | QArray, chunk: Chunk) -> Any:
-        return jax.tree.map(lambda leaf: self.schedule.read(leaf, chunk), cache)
 
     def _dots(self, rows: Array, keys: Array | QArray, chunk: Chunk) -> Array:
         if isinstance(keys, QArray):
@@ -187,14 +199,18 @@ class Attention:
         logits = sum(self._dots(q, k, chunk) for q, k in pairs)
         return jnp.where(chunk.is_seen[:, None, :, None], self.scale * logits, -jnp.inf)
 
-    def _weighted_sum(self, weights: Array, values: Array | QArray, chunk: Chunk) -> Array:
+    def _finite(self, values: Array | QArray, chunk: Chunk) -> tuple[Any, Any]:
+        """Values without NaN or infinity, and a term for each query: NaN if it sees any, else 0.
+
+        A weight of zero would not keep a later query's NaN from the others of its tile.
+        """
         if self.schedule.sizes.queries == 1 or isinstance(values, QArray):
-            return self._mix(weights, values, chunk)
-        # A weight of zero would not keep a later query's NaN from the others of its tile.
+            return values, 0
         is_finite = jnp.isfinite(values).all(-1)
-        sums = self._mix(weights, jnp.where(is_finite[..., None], values, 0), chunk)
         is_spoiled = (chunk.is_seen[:, None] & ~is_finite.mT[:, :, None]).any(-1)
-        return jnp.where(is_spoiled[..., None, None], jnp.nan, sums)
+        # Value by value, a GPU does this in the same pass as the gather and the check.
+        is_kept = is_finite[..., None] if self.target.platform == "cpu" else jnp.isfinite(values)
+        return jnp.where(is_kept, values, 0), jnp.where(is_spoiled[..., None, None], jnp.nan, 0)
 
     def _contract(self, spec: str, a: Array, b: Array) -> Array:
         return contract(spec, a.astype(self.dtype), b.astype(self.dtype), self.target)
@@ -202,8 +218,7 @@ class Attention:
     def _gather(self, x: Array, tiles: Tiles) -> Array:
         """`[T, N, D]` to `[x, g, q, n, D]`, with zeros for queries that see nothing."""
         rows = jnp.where(tiles.ends[..., None, None] > 0, take_rows(x, tiles.tokens), 0)
-        kv_heads = self.schedule.kv_heads
-        return rows.reshape(*tiles.tokens.shape, kv_heads, -1, x.shape[-1]).swapaxes(1, 2)
+        return rows.reshape(*tiles.tokens.shape, self.groups, -1, x.shape[-1]).swapaxes(1, 2)
 
     def _scatter(self, x: Array, rows: Array, tiles: Tiles) -> Array:
         rows = lax.collapse(rows.swapaxes(1, 2), 2, 4).astype(x.dtype)

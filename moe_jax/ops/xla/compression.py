@@ -1,6 +1,7 @@
 """Compression and its gradients, a tile of rows at a time.
 
-A tile's tokens fit in the device's cache, so memory is read once however far the windows overlap.
+A tile's tokens fit in a CPU's cache, so memory is read once however far the windows overlap. On an
+accelerator, compression is one fused pass with no loop.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.ops.core.target import Target
 
-_UNROLL = 8
+_CPU_UNROLL = 8
+_ACCELERATOR_UNROLL = 128
 
 
 def cut_lengths(lens: Int[Array, " B"], limit: int) -> Int[Array, " B"]:
@@ -54,17 +56,22 @@ def nsa_compress(
     target: Target,
 ) -> Float[Array, "T//stride G D"]:
     starts, used = window_starts(seq_lens, len(x), len(weight), stride)
-    tile = _tile_rows(len(starts), stride * x[0].size, target)
+    is_cpu = target.platform == "cpu"
+    tile = _tile_rows(len(starts), stride * x[0].size, target) if is_cpu else len(starts)
 
     def compress(first: Array) -> Array:
         tokens = lax.dynamic_slice_in_dim(starts, first, tile)
 
         def term(j: Array) -> Array:
-            return weight[j][:, None] * _take(x, tokens + j)
+            return weight[j][:, None] * _take(x, tokens + j, target)
 
-        total = _sum_in_order(len(weight), term, (tile, *x.shape[1:]))
+        total = _sum_in_order(len(weight), term, (tile, *x.shape[1:]), target)
         return jnp.where((tokens < len(x))[:, None, None], total, 0)
 
+    if not is_cpu:
+        # Fused with what gathers `x` or scatters the entries, the terms would compile slowly.
+        x, weight, starts = lax.optimization_barrier((x, weight, starts))
+        return lax.optimization_barrier(compress(jnp.int32(0)).astype(x.dtype))
     return _fill(jnp.zeros((len(starts), *x.shape[1:]), x.dtype), used, tile, compress, target)
 
 
@@ -83,7 +90,7 @@ def _input_gradient(
     """Each token gathers from the few windows that hold it, so nothing is scattered."""
     block, latest = len(weight), count_before(starts, len(x)) - 1
     holders = -(-block // stride)
-    is_one_fusion = target.platform == "cpu" and holders <= _UNROLL
+    is_one_fusion = holders <= _unroll(target)
     tile = len(x) if is_one_fusion else _tile_rows(len(x), 2 * x[0].size, target)
 
     def gather(first: Array) -> Array:
@@ -93,9 +100,11 @@ def _input_gradient(
             rows = lax.dynamic_slice_in_dim(latest, first, tile) - age
             j = tokens - starts.at[rows].get(mode="clip")
             is_held = ((rows >= 0) & (j < block))[:, None, None]
-            return jnp.where(is_held, _take(weight, j)[:, :, None] * _take(dy, rows), 0)
+            return jnp.where(
+                is_held, _take(weight, j, target)[:, :, None] * _take(dy, rows, target), 0
+            )
 
-        return _sum_in_order(holders, term, (tile, *x.shape[1:]))
+        return _sum_in_order(holders, term, (tile, *x.shape[1:]), target)
 
     if tile == len(x):
         return gather(jnp.int32(0)).astype(x.dtype)
@@ -109,15 +118,16 @@ def _weight_gradient(
 
     def add_tile(index: Array, total: Array) -> Array:
         rows = index * tile + jnp.arange(tile, dtype=jnp.int32)
-        tokens, cotangents = starts.at[rows].get(mode="clip"), _take(dy, rows)
+        tokens, cotangents = starts.at[rows].get(mode="clip"), _take(dy, rows, target)
 
         def of_offset(j: Array) -> Array:
-            products = (_take(x, tokens + j) * cotangents).sum(axis=2)
+            products = (_take(x, tokens + j, target) * cotangents).sum(axis=2)
             return jnp.where((rows < used)[:, None], products, 0).sum(axis=0)
 
         return total + lax.map(of_offset, jnp.arange(len(weight), dtype=jnp.int32))
 
-    return lax.fori_loop(0, -(-used // tile), add_tile, jnp.zeros(weight.shape, jnp.float32))
+    rows = used if target.platform == "cpu" else len(starts)
+    return lax.fori_loop(0, -(-rows // tile), add_tile, jnp.zeros(weight.shape, jnp.float32))
 
 
 def _tile_rows(rows: int, values_per_row: int, target: Target) -> int:
@@ -125,16 +135,23 @@ def _tile_rows(rows: int, values_per_row: int, target: Target) -> int:
     return min(max(values // values_per_row, 1), rows)
 
 
-def _take(x: Array, rows: Array) -> Array:
-    # The barrier keeps the conversion from being hoisted out of the loops, onto all of `x`.
-    x, rows = lax.optimization_barrier((x, rows))
+def _unroll(target: Target) -> int:
+    return _CPU_UNROLL if target.platform == "cpu" else _ACCELERATOR_UNROLL
+
+
+def _take(x: Array, rows: Array, target: Target) -> Array:
+    if target.platform == "cpu":
+        # The barrier keeps the conversion from being hoisted out of the loops, onto all of `x`.
+        x, rows = lax.optimization_barrier((x, rows))
     return jnp.take(x, rows, axis=0, mode="clip").astype(jnp.float32)
 
 
-def _sum_in_order(count: int, term: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
+def _sum_in_order(
+    count: int, term: Callable[[Array], Array], shape: tuple[int, ...], target: Target
+) -> Array:
     """The order is fixed, so a row is rounded alike in a call of any size."""
     zeros = jnp.zeros(shape, jnp.float32)
-    return lax.fori_loop(0, count, lambda i, total: total + term(i), zeros, unroll=_UNROLL)
+    return lax.fori_loop(0, count, lambda i, total: total + term(i), zeros, unroll=_unroll(target))
 
 
 def _fill(

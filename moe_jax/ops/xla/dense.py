@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe_jax.ops.core.target import Target
-from moe_jax.ops.xla.arithmetic import prepare, product
+from moe_jax.ops.xla.product import prepare, product
 from moe_jax.quant import AnyWeight, QArray, Weight
 
 
@@ -20,7 +20,7 @@ def matmul(
     out_dtype: DTypeLike,
     target: Target,
 ) -> Float[Array, "M O"]:
-    return product(prepare(x, w, activation_group), w, target).astype(out_dtype)
+    return product(prepare(x, w, activation_group, target), w, target).astype(out_dtype)
 
 
 def post_projection(

@@ -34,6 +34,11 @@ def take_rows(x: Rows, indices: Array) -> Rows:
     return jax.tree.map(lambda leaf: jnp.take(leaf, indices, axis=0, mode="clip"), x)
 
 
+def by_slot(rows: Array, positions: Int[Array, "T K"]) -> Array:
+    """Each slot's row, or zeros if its position is negative."""
+    return rows.at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
 def dispatch(
     x: Float[Array, "T H"] | QArray,
     experts: Int[Array, "T K"],

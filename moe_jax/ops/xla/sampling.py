@@ -26,7 +26,10 @@ def draw(
     def at_random() -> Array:
         # The Gumbel-max trick. Scaling the noise instead of the logits cannot overflow near 0.
         scores = logits + temperatures[:, None] * gumbel_noise(keys, positions, logits.shape[1])
-        floors = _top_k_floors(logits, jnp.where(is_drawn, top_ks, 0))[:, None]
+        ks = jnp.where(is_drawn, top_ks, 0)
+        if target.platform != "cpu":
+            return _draw_without_loops(logits, scores, temperatures, top_ps, ks)
+        floors = _top_k_floors(logits, ks)[:, None]
         kept = jnp.where(logits < floors, -jnp.inf, logits)
         scores = jnp.where(logits < floors, -jnp.inf, scores)
         return _draw_in_nucleus(kept, scores, temperatures, top_ps)
@@ -43,18 +46,14 @@ def _top_k_floors(logits: Float[Array, "B vocab"], ks: Int[Array, " B"]) -> Floa
     It is found a bit at a time, from the highest, among integers that are ordered like floats.
     """
 
-    def as_float(ordered: Array) -> Array:
-        bits = jnp.where(ordered >= _SIGN, ordered ^ _SIGN, ~ordered)
-        return lax.bitcast_convert_type(bits, jnp.float32)
-
     def try_bit(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         bit, floors, is_open = state
-        counts = jnp.sum(logits >= as_float(floors | bit)[:, None], axis=-1, dtype=jnp.int32)
+        counts = jnp.sum(logits >= _as_float(floors | bit)[:, None], axis=-1, dtype=jnp.int32)
         floors = jnp.where(is_open & (counts >= ks), floors | bit, floors)
         return bit >> 1, floors, is_open & (counts != ks) & (bit > 1)
 
     start = (jnp.asarray(_SIGN), jnp.zeros(len(ks), jnp.uint32), (ks > 0) & (ks < logits.shape[-1]))
-    return as_float(lax.while_loop(lambda state: jnp.any(state[2]), try_bit, start)[1])
+    return _as_float(lax.while_loop(lambda state: jnp.any(state[2]), try_bit, start)[1])
 
 
 def _draw_in_nucleus(
@@ -80,6 +79,47 @@ def _draw_in_nucleus(
 
     start = (_argmax(scores), (temperatures > 0) & (top_ps < 1))
     return lax.while_loop(lambda state: jnp.any(state[1]), check, start)[0]
+
+
+def _draw_without_loops(
+    logits: Float[Array, "B vocab"],
+    scores: Float[Array, "B vocab"],
+    temperatures: Float[Array, " B"],
+    top_ps: Float[Array, " B"],
+    ks: Int[Array, " B"],
+) -> Int32[Array, " B"]:
+    """Top-k and top-p each set a floor for the logits. A loop would stay out of a CUDA graph."""
+
+    def above_floor(logits: Array, is_cut: Array, weights: Array, least: Array) -> Array:
+        def cut() -> Array:
+            is_below = is_cut[:, None] & (logits < _floors(logits, weights, least))
+            return jnp.where(is_below, -jnp.inf, logits)
+
+        return lax.cond(is_cut.any(), cut, lambda: logits)
+
+    kept = above_floor(logits, (ks > 0) & (ks < logits.shape[-1]), jnp.ones((1, 1), jnp.int32), ks)
+    weights = jnp.exp((kept - kept.max(-1, keepdims=True)) / temperatures[:, None])
+    kept = above_floor(kept, (temperatures > 0) & (top_ps < 1), weights, top_ps * weights.sum(-1))
+    return _argmax(jnp.where(kept == -jnp.inf, -jnp.inf, scores))
+
+
+def _floors(
+    logits: Float[Array, "B vocab"], weights: Array, least: Float[Array, " B"]
+) -> Float[Array, "B 1"]:
+    """The highest value that logits of the `least` total weight reach, found four bits a pass."""
+    floors = jnp.zeros((len(logits), 1), jnp.uint32)
+    for shift in range(28, -1, -4):
+        tried = floors | np.arange(1, 16, dtype=np.uint32) << shift
+        is_above = logits[:, None] >= _as_float(tried)[..., None]
+        totals = jnp.where(is_above, weights[:, None], 0).sum(-1)
+        is_reached = (totals > 0) & (totals >= least[:, None])
+        floors = jnp.where(is_reached, tried, floors).max(-1, keepdims=True)
+    return _as_float(floors)
+
+
+def _as_float(ordered: UInt32[Array, "..."]) -> Float[Array, "..."]:
+    bits = jnp.where(ordered >= _SIGN, ordered ^ _SIGN, ~ordered)
+    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def _argmax(scores: Array) -> Array:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.xla.arithmetic import contract
+from moe_jax.ops.xla.bounded_loops import only_if
 from moe_jax.ops.xla.shipped_attention import shipped_attention
 from moe_jax.reference.sequence_attention import is_seen
 
@@ -131,8 +132,13 @@ class _Tiling:
             low, high = ids.min(-1), ids.max(-1)
             may_see &= ((low <= high[:, i, None]) & (high >= low[:, i, None])).any(axis=0)
 
-        # A conditional, since a loop whose length is data would make a GPU wait for the host.
-        def visit(j: Array, state: Any) -> Any:
-            return lax.cond(may_see[j], functools.partial(add_tile, j), lambda same: same, state)
+        count = len(tiles)
+        if self.causal and self.window is not None:
+            count = min(count, -(-(self.window - 1) // self.size) + 1)
+        first = jnp.maximum(i + 1 - count, 0)
 
-        return lax.fori_loop(0, len(tiles), visit, state)
+        def visit(step: Array, state: Any) -> Any:
+            j = first + step
+            return only_if(may_see[j], functools.partial(add_tile, j), state)
+
+        return lax.fori_loop(0, count, visit, state)

@@ -1,7 +1,8 @@
 """Cuts paged attention into tiles of queries and chunks of keys."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from moe_jax.ops.core.target import Target
+from moe_jax.ops.xla.bounded_loops import Step, largest, looped, unrolled
+from moe_jax.ops.xla.tile_sizes import Extent, Sizes
 
 
 def key_heads(cache: Any) -> int:
@@ -48,50 +51,8 @@ class Compression(NamedTuple):
         return keys * self.stride + self.block - 1
 
 
-@dataclasses.dataclass(frozen=True)
-class Sizes:
-    queries: int  # In a tile. They belong to one sequence.
-    tiles: int  # At most, in the whole call.
-    batch: int  # Tiles that are computed side by side.
-    span: int  # Keys that are fetched as one piece. It divides the page size.
-    spans: int  # In a chunk.
-
-    @classmethod
-    def choose(
-        cls,
-        q: Any,
-        page_size: int,
-        kv_heads: int,
-        block_table: Any,
-        max_q_len: int,
-        window: int | None,
-        target: Target,
-    ) -> "Sizes":
-        tokens, heads, _ = q.shape
-        sequences, pages = block_table.shape
-        is_cpu = target.platform == "cpu"
-        most_rows, most_keys = (256, 256) if is_cpu else (2048, 1024)
-        # No more than the mean, so that decoding sequences beside a prefill waste little.
-        mean = -(-tokens // sequences)
-        queries = max(1, min(max_q_len, mean, most_rows * kv_heads // heads, 256))
-        longest_span = most_keys
-        if window is not None and 4 * window <= most_keys:
-            # In a tile or a chunk much longer than the window, most logits would be masked.
-            longest_span = max(1 << (window - 1).bit_length(), 16)
-            queries, most_keys = min(queries, 2 * longest_span), 4 * longest_span
-        tiles = min(tokens, tokens // queries + sequences, sequences * -(-max_q_len // queries))
-        span = max(n for n in range(1, min(page_size, longest_span) + 1) if page_size % n == 0)
-        spans = min(most_keys // span, pages * page_size // span)
-        most_logits = 2**15 if is_cpu else 2**25
-        most_tiles = max(1, min(64, most_logits // (queries * heads * span * spans)))
-        if is_cpu and sequences <= 64:  # Side by side, short sequences would wait for long ones.
-            most_tiles = 1
-        batch = -(-tiles // -(-tiles // most_tiles))
-        return cls(queries, -(-tiles // batch) * batch, batch, span, spans)
-
-
 def _queries_of_tiles(
-    sizes: Sizes, num_tokens: int, q_lens: Array | None, max_q_len: int
+    sizes: Sizes, num_tokens: int, kv_lens: Array, q_lens: Array | None, max_q_len: int
 ) -> tuple[Int[Array, " X"], Int[Array, "X Q"], Int[Array, "X Q"]]:
     """Each tile's sequence and tokens, and how many queries follow each; negative past the last."""
     index = jnp.arange(sizes.tiles, dtype=jnp.int32)
@@ -100,6 +61,7 @@ def _queries_of_tiles(
     q_lens = q_lens.clip(0, num_tokens)
     # A sequence that breaks the bound must not use up the tiles of later ones.
     counts = (jnp.minimum(q_lens, max_q_len) + sizes.queries - 1) // sizes.queries
+    counts = jnp.where(kv_lens > 0, counts, 0)
     tile_ends, q_ends = jnp.cumsum(counts), jnp.cumsum(q_lens)
     sequences = _owners(tile_ends, index)
     own = sequences[:, None]
@@ -120,7 +82,7 @@ class Tiles(NamedTuple):
 class Chunk(NamedTuple):
     """`C` keys for each tile in a batch."""
 
-    number: Int[Array, ""]
+    offset: Int[Array, ""] | int  # How many keys the chunks before it have.
     spans: Int[Array, "X spans"]  # Indices into the cache cut into spans.
     heads: Int[Array, "X 1"] | None  # The one key head that each tile reads, if not all.
     is_seen: Bool[Array, "X Q C"]
@@ -142,7 +104,7 @@ class Schedule:
     def of(
         cls,
         q: Array,
-        cache: Array,
+        caches: Sequence[Any],
         block_table: Array,
         kv_lens: Array,
         q_lens: Array | None,
@@ -153,13 +115,26 @@ class Schedule:
         target: Target,
         compression: Compression = Compression(),  # noqa: B008
         own_heads: Array | None = None,
+        choose_sizes: Callable[[Extent], Sizes] | None = None,
     ) -> "Schedule":
         """With `own_heads`, each sequence reads only that key head of the cache."""
-        num_pages, page_size = cache.shape[:2]
-        kv_heads = key_heads(cache) if own_heads is None else 1
-        sizes = Sizes.choose(q, page_size, kv_heads, block_table, max_q_len, window, target)
-        kv_lens = kv_lens.clip(0, compression.most_tokens(block_table.shape[1] * page_size))
-        sequences, tokens, later = _queries_of_tiles(sizes, len(q), q_lens, max_q_len)
+        num_pages, page_size = caches[0].shape[:2]
+        kv_heads = key_heads(caches[0]) if own_heads is None else 1
+        extent = Extent(
+            tokens=len(q),
+            sequences=len(block_table),
+            max_q_len=max_q_len,
+            heads=q.shape[1],
+            kv_heads=kv_heads,
+            key_bytes=kv_heads * sum(cache.shape[-1] for cache in caches) * q.dtype.itemsize,
+            page_size=page_size,
+            capacity=block_table.shape[1] * page_size,
+            window=window,
+        )
+        usual = Sizes.for_cpu if target.platform == "cpu" else Sizes.for_accelerator
+        sizes = (choose_sizes or usual)(extent)
+        kv_lens = kv_lens.clip(0, compression.most_tokens(extent.capacity))
+        sequences, tokens, later = _queries_of_tiles(sizes, len(q), kv_lens, q_lens, max_q_len)
         own = sequences[:, None]
         is_query = (later >= 0) & (tokens < len(q))
         ends = jnp.where(is_query, compression.keys_in(kv_lens[own] - (later if causal else 0)), 0)
@@ -181,29 +156,43 @@ class Schedule:
         if len(batches.ends) == 1:
             return visit(self.tiles, state)
         numbers = jnp.arange(1, len(batches.ends) + 1)
-        count = jnp.where(batches.ends.any((1, 2)), numbers, 0).max()
-        return lax.fori_loop(
-            0, count, lambda i, state: visit(jax.tree.map(lambda x: x[i], batches), state), state
-        )
+
+        def step(index: Array, state: Any) -> Any:
+            return visit(jax.tree.map(lambda x: x[index], batches), state)
+
+        count = largest(jnp.where(batches.ends.any((1, 2)), numbers, 0))
+        return self._loop(count, len(numbers), step, state)
 
     def fold_chunks(self, tiles: Tiles, visit: Callable[[Chunk, Any], Any], state: Any) -> Any:
         """Visits the chunks from the first key that a tile sees to the last."""
-        span, spans = self.sizes.span, self.sizes.spans
+        sizes, span = self.sizes, self.sizes.span
         first = tiles.starts[:, :1] // span * span
-        count = ((tiles.ends - first).max() + span * spans - 1) // (span * spans)
+        needed = (largest(tiles.ends - first) + span - 1) // span
         heads = None if self.own_heads is None else self.own_heads[tiles.sequences, None]
 
-        def step(index: Array, state: Any) -> Any:
-            keys = first + index * span * spans + jnp.arange(span * spans)
+        def step(index: Array | int, state: Any, spans: int = sizes.spans) -> Any:
+            offset = index * span * spans
+            keys = first + offset + jnp.arange(span * spans)
             leaders = keys[:, ::span]
             pages = self.block_table.at[tiles.sequences[:, None], leaders // self.page_size]
             slots = pages.get(mode="clip").clip(0, self.num_pages - 1) * self.page_size
             keys = keys[:, None, :]
             is_seen = (keys >= tiles.starts[..., None]) & (keys < tiles.ends[..., None])
-            chunk = Chunk(index, (slots + leaders % self.page_size) // span, heads, is_seen)
+            chunk = Chunk(offset, (slots + leaders % self.page_size) // span, heads, is_seen)
             return visit(chunk, state)
 
-        return lax.fori_loop(0, count, step, state)
+        count = (needed + sizes.spans - 1) // sizes.spans
+        if sizes.loops != "none":
+            return self._loop(count, sizes.chunks, step, state)
+        short = sizes.short_chunks()
+        branches = [functools.partial(step, 0, spans=spans) for spans in short]
+        branches.append(functools.partial(unrolled, count, sizes.chunks, step))
+        return lax.switch((needed > jnp.array(short, int)).sum(), branches, state)
+
+    def _loop(self, count: Array, most: int, step: Step, state: Any) -> Any:
+        if self.sizes.loops == "dynamic":
+            return lax.fori_loop(0, count, step, state)
+        return looped(count, most, step, state)
 
     def in_spans(self, cache: Array) -> Array:
         return cache.reshape(-1, self.sizes.span, *cache.shape[2:])

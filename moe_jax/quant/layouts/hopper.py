@@ -1,9 +1,9 @@
-"""Integer weights as the panels that Hopper's grouped matmul streams.
+"""Quantized weights as the panels that Hopper's grouped matmul streams.
 
 8-bit tensor-core operands must be contiguous along the input axis. A panel is 64 output channels
 by 128 bytes of input, and the panels of those channels follow one another. In an int4 panel, byte j
 holds input j in its low nibble and input j + 128 in its high one. Stored codes have the shape
-[..., channel tiles, panels * 64, 128]. Scales are widened to float32.
+[..., channel tiles, panels * 64, 128].
 """
 
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ def encode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
     low, high = codes[..., 0, :, :, :], codes[..., -1, :, :, :]
     packed = (low & 0xF) | (high << 4) if per_byte == 2 else low
     packed = jnp.einsum("...pbtc->...tpcb", packed)
-    scales = round_up(scales.astype(jnp.float32), _CHANNELS)
+    scales = round_up(scales, _CHANNELS)
     return packed.reshape(*leading, tiles, -1, _BYTES), scales
 
 

@@ -6,6 +6,7 @@ odd one in the high nibble, both in two's complement.
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from moe_jax.quant.layouts import Format
@@ -26,6 +27,12 @@ def decode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
         return codes, scales
     pairs = jnp.stack([(codes << 4) >> 4, codes >> 4], axis=format.axis)
     return pairs.reshape(padded_shape(codes.shape, format)), scales
+
+
+def int4_as_floats(codes: Array, dtype: DTypeLike) -> Array:
+    """Stored weights as their codes. XLA fuses these steps into a GPU's product, but no shift."""
+    times_16 = (codes[..., None, :] * jnp.array([[16], [1]], jnp.int8)) & -16
+    return lax.collapse(times_16.astype(dtype) * (1 / 16), -3, -1)
 
 
 def columns(codes: Array, scales: Array, format: Format, indices: Array) -> tuple[Array, Array]:

@@ -1,10 +1,9 @@
-"""The plain layout, padded with zeros to whole TPU registers, and with float32 scales.
+"""The plain layout, padded with zeros to whole TPU registers.
 
 XLA stores an array whose last two sizes are awkward with its axes in another order. A kernel needs
 them in order, so without the padding every call would first transpose the whole weight.
 """
 
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from moe_jax.quant.layouts import Format, plain, round_up
@@ -19,5 +18,5 @@ padded_shape = plain.padded_shape
 
 def encode(codes: Array, scales: Array, format: Format) -> tuple[Array, Array]:
     scale_rows = SUBLANES if scales.shape[-2] > 1 else 1
-    scales = round_up(scales.astype(jnp.float32), scale_rows, LANES)
+    scales = round_up(scales, scale_rows, LANES)
     return plain.encode(round_up(codes, LANES, LANES), scales, format)

@@ -9,43 +9,65 @@ from jaxtyping import Array
 
 from moe_jax.ops.backends import Kernel, Tiles
 from moe_jax.ops.backends.hopper.tilings import Product
-from moe_jax.quant import QArray, Weight, effective_group, is_integer, to_layout
+from moe_jax.quant import (
+    QArray,
+    Weight,
+    dequantize,
+    effective_group,
+    is_integer,
+    quantize,
+    to_layout,
+)
 from moe_jax.quant.layouts import round_up
 from pallas_kernels.gpu import combine, dispatch, head_product
 from pallas_kernels.gpu.grouped_matmul import grouped_matmul
 from pallas_kernels.gpu.matmul_operands import (
     CHANNELS,
+    FLOAT_DEPTH,
     GROUP_SIZES,
     PANEL_BYTES,
     Activations,
+    FloatWeights,
+    Panels,
     StoredWeights,
+    TransposedPanels,
+    WidenedPanels,
 )
 from pallas_kernels.gpu.row_tiles import ROW_ALIGNMENT
 
 _DOWN = "down_"  # prefix of the down product's tile settings
 
 
-def _weights(w: Weight) -> StoredWeights:
+def stored_weights(w: Weight, product: Product) -> StoredWeights:
     if not isinstance(w, QArray):
-        return StoredWeights(round_up(w.reshape(-1, *w.shape[-2:]), 1, ROW_ALIGNMENT, CHANNELS))
+        multiples = (CHANNELS, FLOAT_DEPTH) if product.transposed else (ROW_ALIGNMENT, CHANNELS)
+        return FloatWeights(round_up(w.reshape(-1, *w.shape[-2:]), *multiples), product.transposed)
     w = to_layout(w, "hopper")
-    return StoredWeights(
-        w.stored_codes.reshape(-1, *w.stored_codes.shape[-2:]),
-        w.stored_scales.reshape(-1, *w.stored_scales.shape[-2:]),
-        bits=4 if w.kind == "int4" else 8,
-        group_size=effective_group(w.group_size, w.shape[-2]),
+    codes, scales = (
+        leaf.reshape(-1, *leaf.shape[-2:]) for leaf in (w.stored_codes, w.stored_scales)
     )
+    bits, group_size = 4 if w.kind == "int4" else 8, effective_group(w.group_size, w.shape[-2])
+    if product.transposed:
+        outputs = product.outputs + -product.outputs % CHANNELS
+        return TransposedPanels(codes, scales, bits, group_size, outputs)
+    return (WidenedPanels if product.widened else Panels)(codes, scales, bits, group_size)
+
+
+def float_rows(x: Array) -> Array:
+    return round_up(x, ROW_ALIGNMENT, FLOAT_DEPTH)
 
 
 def _activations(
-    x: Array | QArray, w: Weight, group_size: int | None, positions: Array | None = None
+    x: Array | QArray, product: Product, group_size: int | None, positions: Array | None = None
 ) -> Activations:
-    """`x` as the product with `w` takes it, each token at its `positions` if there are any."""
-    if not isinstance(w, QArray):
+    """`x` as the product takes it, each token at its `positions` if there are any."""
+    group_size = effective_group(group_size, x.shape[1])
+    if product.widened:
+        x = _in_bfloat16(x, product, group_size)
+    if product.widened or product.kind == "float":
         assert not isinstance(x, QArray)
         rows = x if positions is None else dispatch.scatter_rows(x, positions)
-        return Activations(round_up(rows, ROW_ALIGNMENT, PANEL_BYTES // 2))
-    group_size = effective_group(group_size, x.shape[1])
+        return Activations(float_rows(rows))
     if isinstance(x, QArray):
         codes, scales = x.codes, x.scales.T
     else:
@@ -58,6 +80,17 @@ def _activations(
     return Activations(codes, round_up(scales, 1, ROW_ALIGNMENT), group_size)
 
 
+def _is_short(activation_group: int | None) -> bool:
+    """Such activations are multiplied in bfloat16, and do not go by way of int8."""
+    return activation_group is not None and activation_group < PANEL_BYTES
+
+
+def _in_bfloat16(x: Array | QArray, product: Product, group_size: int | None) -> Array:
+    if not isinstance(x, QArray) and product.kind != "fp8" and not _is_short(group_size):
+        x = quantize(x, "int8", axis=-1, group_size=group_size)
+    return dequantize(x, jnp.bfloat16) if isinstance(x, QArray) else x.astype(jnp.bfloat16)
+
+
 def _product(
     x: Array | QArray,
     w: Weight,
@@ -67,14 +100,15 @@ def _product(
     out_dtype: DTypeLike,
     tiles: Tiles,
 ) -> Array:
+    product = Product.of(x.shape[0], w, activation_group)
     out = grouped_matmul(
-        _activations(x, w, activation_group),
-        [_weights(w)],
+        _activations(x, product, activation_group),
+        [stored_weights(w, product)],
         group_sizes,
         out_dtype=out_dtype,
-        tiling=Product.of(x.shape[0], w, activation_group).tiling(tiles),
+        tiling=product.tiling(tiles),
     )
-    return out[: x.shape[0], : w.shape[-1]]
+    return out[: product.rows, : product.outputs]
 
 
 def _moe_ffn(
@@ -90,11 +124,13 @@ def _moe_ffn(
 ) -> Array:
     positions, group_sizes = dispatch.plan(experts, gate.shape[0])
 
-    def multiply(rows: Activations, ws: Sequence[Weight], dtype: DTypeLike, tiles: Tiles) -> Array:
+    def multiply(
+        x: Array, places: Array | None, ws: Sequence[Weight], dtype: DTypeLike, tiles: Tiles
+    ) -> Array:
         product = Product.of(experts.size, ws[0], activation_group, gated=len(ws) == 2)
         out = grouped_matmul(
-            rows,
-            [_weights(w) for w in ws],
+            _activations(x, product, activation_group, places),
+            [stored_weights(w, product) for w in ws],
             group_sizes,
             out_dtype=dtype,
             tiling=product.tiling(tiles),
@@ -104,9 +140,11 @@ def _moe_ffn(
 
     gate_tiles = {name: n for name, n in tiles.items() if not name.startswith(_DOWN)}
     down_tiles = {name[len(_DOWN) :]: n for name, n in tiles.items() if name.startswith(_DOWN)}
-    rows = _activations(x, gate, activation_group, positions)
-    hidden = multiply(rows, [gate, up], jnp.float32 if is_integer(down) else x.dtype, gate_tiles)
-    y = multiply(_activations(hidden, down, activation_group), [down], jnp.float32, down_tiles)
+    hidden_dtype = jnp.float32 if is_integer(down) else x.dtype
+    if is_integer(down) and _is_short(effective_group(activation_group, down.shape[1])):
+        hidden_dtype = jnp.bfloat16
+    hidden = multiply(x, positions, [gate, up], hidden_dtype, gate_tiles)
+    y = multiply(hidden, None, [down], jnp.float32, down_tiles)
     return combine.combine(y, positions, weights, dtype=x.dtype)
 
 
@@ -132,8 +170,12 @@ def _product_refusal(
                 f"got {x.dtype} activations and {w.dtype} weights"
             )
         return None
-    if not is_integer(w):
-        return f"weights must be float, int8 or int4, got {w.kind}"
+    if w.kind == "fp8" and x.dtype != jnp.bfloat16:
+        return f"fp8 weights need bfloat16 activations, got {x.dtype}"
+    return group_refusal(w, activation_group)
+
+
+def group_refusal(w: Any, activation_group: int | None) -> str | None:
     for size in Product.of(1, w, activation_group).groups:
         if size not in GROUP_SIZES:
             return f"scale groups must have one of the sizes {GROUP_SIZES}, got {size}"

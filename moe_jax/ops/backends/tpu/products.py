@@ -12,10 +12,10 @@ from jaxtyping import Array
 from moe_jax.ops import xla
 from moe_jax.ops.backends import Kernel, Tiles, tile_grid
 from moe_jax.ops.backends.tpu import routing, support
-from moe_jax.ops.backends.tpu.support import activation_operand, configured, weight_operand
+from moe_jax.ops.backends.tpu.support import Arithmetic, configured
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.xla.permute import sort_slots
-from moe_jax.quant import QArray, Weight, effective_group, is_integer
+from moe_jax.quant import QArray, Weight, is_integer
 from pallas_kernels.tpu import combine, dispatch
 from pallas_kernels.tpu import grouped_matmul as grouped
 from pallas_kernels.tpu import post_projection as post
@@ -33,8 +33,12 @@ def _experts(w: Weight) -> int:
     return w.shape[0] if w.ndim == 3 else 1
 
 
-def _tiles(rows: int, w: Weight) -> grouped.Tiles:
-    return grouped.default_tiles(rows, _experts(w), w.shape[-1], support.cores())
+def tiles_for(
+    rows: int, w: Weight, tiles: Tiles, prefix: str = "", *, transposed: bool = False
+) -> grouped.Tiles:
+    columns = w.shape[-2 if transposed else -1]
+    default = grouped.default_tiles(rows, _experts(w), columns, support.cores())
+    return configured(default, tiles, prefix)
 
 
 def _regime(rows: int, w: Weight) -> str:
@@ -48,47 +52,41 @@ def _candidates(rows: int, w: Weight) -> Sequence[Tiles]:
 def _product_refusal(x: Any, weights: Sequence[Weight], group: int | None) -> str | None:
     if reason := support.hardware_refusal(x, *weights) or support.group_refusal(weights, group):
         return reason
-    lhs, rhs = support.operand_shapes(x, weights, group)
+    form = Arithmetic.of(x, weights, group, x.shape[0])
+    lhs = jax.eval_shape(form.activations, x)
+    rhs = [jax.eval_shape(form.weights, w) for w in weights]
     if grouped.fitted(lhs, rhs, grouped.TILES["prefill"]) is None:
         return f"128 columns of weights with {x.shape[-1]} inputs do not fit VMEM"
     return None
 
 
-def _dense_product(x: Operand, w: Weight, dtype: DTypeLike, tiles: Tiles) -> Array:
-    """A product with one matrix, as the only expert."""
-    rows = x.values.shape[0]
-    return grouped.grouped_matmul(
-        x,
-        [jax.tree.map(lambda leaf: leaf[None], weight_operand(w))],
-        jnp.full(1, rows, jnp.int32),
-        columns=w.shape[-1],
-        dtype=dtype,
-        tiles=configured(_tiles(rows, w), tiles),
-    )
+def product(
+    x: Operand,
+    w: Operand,
+    group_sizes: Array | None,
+    columns: int,
+    dtype: DTypeLike,
+    tiles: grouped.Tiles,
+) -> Array:
+    """Without `group_sizes`, `w` is one matrix, which runs as the only expert."""
+    if group_sizes is None:
+        w, group_sizes = jax.tree.map(lambda leaf: leaf[None], w), jnp.int32([len(x.values)])
+    return grouped.grouped_matmul(x, [w], group_sizes, columns=columns, dtype=dtype, tiles=tiles)
 
 
 def _matmul(
-    x: Weight, w: Weight, *, activation_group: int | None, out_dtype: DTypeLike, tiles: Tiles
-) -> Array:
-    return _dense_product(activation_operand(x, w, activation_group), w, out_dtype, tiles)
-
-
-def _grouped_matmul(
     x: Weight,
     w: Weight,
-    group_sizes: Array,
+    group_sizes: Array | None = None,
     *,
     activation_group: int | None,
     out_dtype: DTypeLike,
     tiles: Tiles,
 ) -> Array:
-    return grouped.grouped_matmul(
-        activation_operand(x, w, activation_group),
-        [weight_operand(w)],
-        group_sizes,
-        columns=w.shape[-1],
-        dtype=out_dtype,
-        tiles=configured(_tiles(x.shape[0], w), tiles),
+    config = tiles_for(x.shape[0], w, tiles)
+    form = Arithmetic.of(x, [w], activation_group, min(x.shape[0], config.window))
+    return product(
+        form.activations(x), form.weights(w), group_sizes, w.shape[-1], out_dtype, config
     )
 
 
@@ -112,44 +110,38 @@ def _moe_ffn(
     if unknown := [name for name in tiles if not name.startswith(("up_", "down_"))]:
         raise ValueError(f"tile settings of moe_ffn start with 'up_' or 'down_', got {unknown}")
     order, group_sizes, positions = sort_slots(experts, gate.shape[0])
-    rows = _gather(x, experts, order, group_sizes, gate, activation_group)
-
-    arguments = (rows, [weight_operand(gate), weight_operand(up)], group_sizes)
-    width, up_tiles = gate.shape[2], configured(_tiles(experts.size, gate), tiles, "up_")
-    if is_integer(down) and activation_group == LANES and width % LANES == 0:
-        hidden = grouped.grouped_matmul_to_int8(*arguments, columns=width, tiles=up_tiles)
-    else:
-        dtype = jnp.float32 if is_integer(down) else x.dtype
-        floats = grouped.grouped_matmul(*arguments, columns=width, dtype=dtype, tiles=up_tiles)
-        hidden = activation_operand(floats, down, activation_group)
-
-    y = grouped.grouped_matmul(
-        hidden,
-        [weight_operand(down)],
-        group_sizes,
-        columns=down.shape[2],
-        dtype=jnp.float32,
-        tiles=configured(_tiles(experts.size, down), tiles, "down_"),
+    up_tiles = tiles_for(experts.size, gate, tiles, "up_")
+    down_tiles = tiles_for(experts.size, down, tiles, "down_")
+    first, second = (
+        Arithmetic.of(x, ws, activation_group, min(experts.size, config.window))
+        for ws, config in (([gate, up], up_tiles), ([down], down_tiles))
     )
+    rows = _gather(x, order, group_sizes, experts.shape[1], first)
+
+    arguments = (rows, [first.weights(gate), first.weights(up)], group_sizes)
+    width, quantizer = gate.shape[2], second.quantizer
+    if quantizer and quantizer.group and quantizer.group <= LANES and width % LANES == 0:
+        hidden = grouped.quantized_grouped_matmul(
+            *arguments, columns=width, quantizer=quantizer, tiles=up_tiles
+        )
+    else:
+        dtype = jnp.float32 if quantizer else x.dtype
+        floats = grouped.grouped_matmul(*arguments, columns=width, dtype=dtype, tiles=up_tiles)
+        hidden = second.activations(floats)
+
+    y = product(hidden, second.weights(down), group_sizes, x.shape[1], jnp.float32, down_tiles)
     if combine.refusal(len(experts), experts.shape[1], x.dtype):
         return xla.combine(y, positions, weights, target=Target.of_kind("TPU")).astype(x.dtype)
     used = group_sizes.sum(dtype=jnp.int32)
     return combine.combine(y, order, used, weights, dtype=x.dtype, tiles=combine.Tiles())
 
 
-def _gather(
-    x: Array, experts: Array, order: Array, group_sizes: Array, w: Weight, group: int | None
-) -> Operand:
-    """The tokens in expert order, as a product with `w` takes them."""
-    top_k = experts.shape[1]
-    if not is_integer(w) or routing.dispatch_refusal(x, experts, quantize="int8", group_size=group):
-        return jax.tree.map(lambda leaf: leaf[order // top_k], activation_operand(x, w, group))
-    return dispatch.quantize_and_gather(
-        x,
-        routing.row_tokens(order, group_sizes, top_k),
-        group=effective_group(group, x.shape[1]),
-        tiles=dispatch.Tiles(),
-    )
+def _gather(x: Array, order: Array, group_sizes: Array, top_k: int, form: Arithmetic) -> Operand:
+    """The tokens in expert order, as the product takes them."""
+    if not form.quantizer or dispatch.refusal(len(x), x.shape[1], len(order), form.quantizer):
+        return jax.tree.map(lambda leaf: leaf[order // top_k], form.activations(x))
+    tokens = routing.row_tokens(order, group_sizes, top_k)
+    return dispatch.quantize_and_gather(x, tokens, quantizer=form.quantizer, tiles=dispatch.Tiles())
 
 
 def _moe_ffn_refusal(
@@ -187,18 +179,14 @@ def _post_projection(
     attention: Array, w_uv: Array, w_o: Weight, *, activation_group: int | None, tiles: Tiles
 ) -> Array:
     config = configured(post.Tiles(splits=support.cores()), tiles)
-    group = effective_group(activation_group, w_o.shape[0])
-    fused = is_integer(w_o) and (group or LANES) % LANES == 0
-    x = post.project_heads(
-        attention, w_uv, quantize=fused, group=group if fused else None, tiles=config
-    )
-    if not fused:
-        x = activation_operand(x.values, w_o, activation_group)
-    w = weight_operand(w_o)
+    form = Arithmetic.of(attention, [w_o], activation_group, len(attention))
+    x = post.project_heads(attention, w_uv, quantizer=form.quantizer, tiles=config)
+    w = form.weights(w_o)
     if post.slab_depth(x, w, config) is None:
         config = dataclasses.replace(config, splits=1)
     if post.slab_depth(x, w, config) is None:
-        return _dense_product(x, w_o, attention.dtype, {})
+        default = tiles_for(len(attention), w_o, {})
+        return product(x, w, None, w_o.shape[1], attention.dtype, default)
     return post.split_k_matmul(x, w, columns=w_o.shape[1], dtype=attention.dtype, tiles=config)
 
 
@@ -226,13 +214,13 @@ def _post_candidates(attention: Array, *_: Weight, **__: Any) -> list[Tiles]:
 
 
 _PRODUCT = Kernel(
-    _grouped_matmul,
+    _matmul,
     _refusal,
     lambda x, w, *_, **__: _regime(x.shape[0], w),
     lambda x, w, *_, **__: _candidates(x.shape[0], w),
 )
 KERNELS = {
-    "matmul": dataclasses.replace(_PRODUCT, run=_matmul),
+    "matmul": _PRODUCT,
     "grouped_matmul": _PRODUCT,
     "post_projection": Kernel(_post_projection, _post_refusal, _post_regime, _post_candidates),
     "moe_ffn": Kernel(

@@ -10,6 +10,7 @@ from moe_jax.ops.backends.tpu.support import configured, hardware_refusal
 from moe_jax.ops.xla.permute import sort_slots
 from moe_jax.quant import QArray, effective_group
 from pallas_kernels.tpu import combine, dispatch, route
+from pallas_kernels.tpu.quantizer import Quantizer
 
 
 def _route(logits: Array, bias: Array | None, *, tiles: Tiles, **rule: Any) -> tuple[Array, Array]:
@@ -48,20 +49,20 @@ def _dispatch(
     rows = dispatch.quantize_and_gather(
         x,
         row_tokens(order, group_sizes, experts.shape[1]),
-        group=effective_group(group_size, x.shape[1]),
+        quantizer=Quantizer(effective_group(group_size, x.shape[1])),
         tiles=configured(dispatch.Tiles(), tiles),
     )
     return QArray(rows.values, rows.scales, "int8", -1, group_size), group_sizes, positions
 
 
-def dispatch_refusal(
+def _dispatch_refusal(
     x: Array, experts: Array, *, quantize: str | None, group_size: int | None, **_: Any
 ) -> str | None:
     if quantize is None:
         return "without quantization a dispatch is only a gather, and a kernel would save no pass"
     tokens, hidden = x.shape
-    group = effective_group(group_size, hidden)
-    return hardware_refusal(x) or dispatch.refusal(tokens, hidden, experts.size, group)
+    quantizer = Quantizer(effective_group(group_size, hidden))
+    return hardware_refusal(x) or dispatch.refusal(tokens, hidden, experts.size, quantizer)
 
 
 def _combine(y: Array, positions: Array, weights: Array, *, tiles: Tiles) -> Array:
@@ -92,7 +93,7 @@ KERNELS = {
         _route, _route_refusal, _regime, lambda *_, **__: tile_grid(tokens=(128, 512, 1024))
     ),
     "dispatch": Kernel(
-        _dispatch, dispatch_refusal, _regime, lambda *_, **__: tile_grid(rows=(32, 64, 256))
+        _dispatch, _dispatch_refusal, _regime, lambda *_, **__: tile_grid(rows=(32, 64, 256))
     ),
     "combine": Kernel(
         _combine,

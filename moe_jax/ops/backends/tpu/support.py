@@ -1,18 +1,32 @@
 """What the bindings share: the chip, tile settings, and operands in the kernels' form."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from moe_jax.ops.backends import Tiles
-from moe_jax.quant import QArray, Weight, effective_group, is_integer, quantize, to_layout
-from pallas_kernels.tpu.common import LANES, MIB, VMEM_LIMIT
+from moe_jax.quant import (
+    QArray,
+    Weight,
+    dequantize,
+    effective_group,
+    is_integer,
+    quantize,
+    to_layout,
+)
+from pallas_kernels.tpu.common import LANES, MIB, SUBLANES, VMEM_LIMIT
 from pallas_kernels.tpu.product import Operand, fits_lanes
+from pallas_kernels.tpu.quantizer import Quantizer
 
 Config = TypeVar("Config")
+
+# Scaling the sums of groups of 32 takes about two vector instructions for each row and each tile of
+# 128 x 128 weights. Dequantizing the tile takes about 64.
+_MOST_EXACT_ROWS = 32
 
 
 def cores() -> int:
@@ -35,7 +49,7 @@ def hardware_refusal(*arrays: Any) -> str | None:
     return None
 
 
-def group_refusal(weights: Sequence[Weight], activation_group: int | None) -> str | None:
+def group_refusal(weights: Sequence[Weight], activation_group: int | None = None) -> str | None:
     for w in weights:
         groups = {"group_size": getattr(w, "group_size", None)}
         if is_integer(w):
@@ -59,30 +73,58 @@ def kind_of(w: Weight) -> str:
     return w.kind if isinstance(w, QArray) else jnp.dtype(w.dtype).name
 
 
-def weight_operand(w: Weight) -> Operand:
+def weight_operand(w: Weight, multiplied_as: DTypeLike | None = None) -> Operand:
     if not isinstance(w, QArray):
-        # XLA stores such a matrix with its columns outermost, so the swap moves nothing.
-        transposed = w.shape[-1] % LANES != 0 and w.shape[-2] % LANES == 0
-        return Operand(w.swapaxes(-1, -2) if transposed else w, transposed=transposed)
+        transposed = is_stored_transposed(w.shape)  # Then the swap moves nothing.
+        values = w.swapaxes(-1, -2) if transposed else w
+        return Operand(values, transposed=transposed, multiplied_as=multiplied_as)
     w = w if w.layout == "tpu" else to_layout(w, "plain")
-    group = effective_group(w.group_size, w.shape[-2])
-    scales = w.stored_scales.astype(jnp.float32)
-    return Operand(w.stored_codes, scales, group, nibbles=w.kind == "int4")
+    group, scales = effective_group(w.group_size, w.shape[-2]), w.stored_scales
+    if scales.shape[-2] % SUBLANES:  # Whole registers of bfloat16 scales are read where they lie.
+        scales = scales.astype(jnp.float32)
+    nibbles = w.kind == "int4"
+    return Operand(w.stored_codes, scales, group, nibbles, multiplied_as=multiplied_as)
 
 
-def activation_operand(x: Weight, w: Weight, activation_group: int | None) -> Operand:
-    """`x` as a product with `w` takes it."""
-    if not isinstance(x, QArray):
-        if not is_integer(w):
-            return Operand(x)
-        x = quantize(x, "int8", axis=-1, group_size=activation_group)
-    return Operand(x.codes, x.scales, effective_group(x.group_size, x.shape[-1]))
+def is_stored_transposed(shape: Sequence[int]) -> bool:
+    """Whether XLA stores such a matrix with its columns outermost."""
+    return shape[-1] % LANES != 0 and shape[-2] % LANES == 0
 
 
-def operand_shapes(x: Weight, weights: Sequence[Weight], group: int | None) -> Any:
-    """The shapes of `x` and `weights` as operands, with nothing computed."""
-    return jax.eval_shape(
-        lambda x, ws: (activation_operand(x, ws[0], group), [weight_operand(w) for w in ws]),
-        x,
-        weights,
-    )
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """The form in which a product takes its operands.
+
+    Attributes:
+        quantizer: that of the activations, if they are multiplied as int8.
+        is_rounded: both operands are bfloat16, for one plain product.
+    """
+
+    quantizer: Quantizer | None
+    is_rounded: bool
+
+    @classmethod
+    def of(
+        cls, x: Any, weights: Sequence[Weight], activation_group: int | None, rows: int
+    ) -> "Arithmetic":
+        """For activations like `x`, with this many rows in each pass through the weights."""
+        depth, is_quantized = weights[0].shape[-2], is_integer(weights[0])
+        group = effective_group(activation_group, depth) if is_quantized else None
+        groups = [group, *(effective_group(getattr(w, "group_size", None), depth) for w in weights)]
+        has_short_groups = any(size and size < LANES for size in groups)
+        may_round = group is not None if is_quantized else x.dtype == jnp.bfloat16
+        if has_short_groups and may_round and rows > _MOST_EXACT_ROWS:
+            return cls(None, is_rounded=True)
+        return cls(Quantizer(group) if is_quantized else None, is_rounded=False)
+
+    def weights(self, w: Weight) -> Operand:
+        return weight_operand(w, jnp.bfloat16 if self.is_rounded else None)
+
+    def activations(self, x: Weight) -> Operand:
+        if self.quantizer and not isinstance(x, QArray):
+            x = quantize(x, "int8", axis=-1, group_size=self.quantizer.group)
+        if not isinstance(x, QArray):
+            return Operand(x.astype(jnp.bfloat16) if self.is_rounded else x)
+        if self.is_rounded:
+            return Operand(dequantize(x, jnp.bfloat16))
+        return Operand(x.codes, x.scales, effective_group(x.group_size, x.shape[-1]))
