@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from moe_jax.checkpoints import init, load, load_adapters, save, save_adapters
     from moe_jax.serving.disaggregated import DisaggregatedEngine
     from moe_jax.serving.engine import Engine
-    from moe_jax.serving.request import Completion, Update
+    from moe_jax.serving.results import Completion, EngineStats, TokenLogprobs, Update
 
 __version__ = "0.2.0"
 
@@ -43,8 +43,10 @@ __all__ = [
     "DisaggregatedEngine",
     "Dispatch",
     "Engine",
+    "EngineStats",
     "QArray",
     "Routing",
+    "TokenLogprobs",
     "Update",
     "attention",
     "combine",
@@ -84,10 +86,12 @@ _IMPORTED_ON_USE = {
     "save": "checkpoints",
     "load_adapters": "checkpoints",
     "save_adapters": "checkpoints",
-    "Completion": "serving.request",
+    "Completion": "serving.results",
     "DisaggregatedEngine": "serving.disaggregated",
     "Engine": "serving.engine",
-    "Update": "serving.request",
+    "EngineStats": "serving.results",
+    "TokenLogprobs": "serving.results",
+    "Update": "serving.results",
 }
 
 

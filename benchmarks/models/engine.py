@@ -15,7 +15,7 @@ from moe_jax.measure.timing import peak_memory, seconds_of
 from moe_jax.models.memory import cache_bytes, weight_bytes
 from moe_jax.serving.inputs import Shape
 from moe_jax.serving.options import checked_options
-from moe_jax.serving.request import Request
+from moe_jax.serving.request import Request, RequestGroup
 from moe_jax.serving.sampling import sample, settings_of
 from moe_jax.serving.scheduler import Scheduler
 
@@ -74,7 +74,7 @@ def long_prompt(args: argparse.Namespace) -> None:
 def overheads(_: argparse.Namespace) -> None:
     """Sampling at Granite's vocabulary, and the host's scheduling and packing of a decode step."""
     key, rng = np.zeros(2, np.uint32), np.random.default_rng(0)
-    choices = {"greedy": checked_options({"max_tokens": 1000})}
+    choices = {"greedy": dict(checked_options({"max_tokens": 1000}))}
     choices["temperature"] = choices["greedy"] | {"temperature": 1}
     choices["top-p"] = choices["temperature"] | {"top_p": 0.9}
     choices["both"] = choices["top-p"] | {"top_k": 50}
@@ -92,17 +92,17 @@ def overheads(_: argparse.Namespace) -> None:
 
     for length in (64, 128_000):
         scheduler, shape = (
-            Scheduler(16 * 2048, PAGE_SIZE, 16, 16 * length),
+            Scheduler(16 * 2048, PAGE_SIZE, 16, mj.EngineStats()),
             Shape(16, 16, 16, True, 2048),
         )
         for number in range(16):
-            request = Request(number, [number] * length, choices["greedy"], key, (), None, [])
-            scheduler.add(request)
-        for chunk in scheduler.next_step():
+            group = RequestGroup(number, [number] * length, choices["greedy"], vocab_size=49155)
+            scheduler.add(Request(group, 0, key))
+        for chunk in scheduler.next_step(16 * length):
             scheduler.commit(chunk, [0])
 
         def step(scheduler: Scheduler = scheduler, shape: Shape = shape) -> None:
-            shape.pack(chunks := scheduler.next_step())
+            shape.pack(chunks := scheduler.next_step(16))
             for chunk in chunks:
                 scheduler.commit(chunk, [0])
 

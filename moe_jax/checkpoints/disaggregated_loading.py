@@ -14,8 +14,9 @@ from moe_jax.checkpoints.conversion import Recipe
 from moe_jax.checkpoints.sources import Source
 from moe_jax.checkpoints.weights import Role, StoredWeight, assign
 from moe_jax.models.distributed.disaggregated import DisaggregatedDecoder
-from moe_jax.nn.basic import Frozen
+from moe_jax.nn.basic import Frozen, activation_group
 from moe_jax.parallel import Placement
+from moe_jax.parallel.exchange import Experts
 from moe_jax.parallel.sides import Side, Sides
 from moe_jax.parallel.workers import FFNWorkers
 from moe_jax.quant import is_integer
@@ -48,15 +49,24 @@ def load_disaggregated(
             copies = sides.attention.replicate(_convert(weight, source, recipe, sides.attention))
             assign(weight, jax.block_until_ready(copies), None)
     for moe, placement in zip(layers, placements, strict=True):
-        exchange = FFNWorkers(placement, tuple(sides.attention.ranks), group)
+        exchange = FFNWorkers(placement, group)
         moe.exchange = nnx.data(Frozen(sides.attention.replicate(exchange)))
-    matrices = [(layer["gate"], layer["up"], layer["down"]) for layer in experts]
-    return DisaggregatedDecoder(model, matrices, sides, group)
+    functions = [
+        Experts(
+            **held, activation_group=group or activation_group(held["gate"]), implementation=None
+        )
+        for held in experts
+    ]
+    return DisaggregatedDecoder(model, functions, sides)
 
 
 def _on_workers(
     weight: StoredWeight, source: Source, recipe: Recipe, side: Side, placement: Placement
 ) -> Any:
+    if not side.ranks:  # This process still compiles the experts' part of each program.
+        whole, count = conversion.abstract(weight, recipe, None), placement.table.shape[1]
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((count, *a.shape[1:]), a.dtype), whole)
+
     def held_by(rank: int) -> Any:
         # Nothing is routed to a spare place, so it can repeat one of the device's experts.
         held = np.asarray(placement.table)[rank]

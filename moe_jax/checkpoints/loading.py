@@ -73,8 +73,9 @@ def load(
         dtype: of activations and the cache; by default the checkpoint's.
         param_dtype: of unquantized weights; by default `dtype`. To train them, use float32.
         mesh: splits the experts over its axis "expert", or over all its axes if none has that name.
-            If it has an axis "data", a call's batch is split over all devices. If not, heads, MLPs
-            and vocabulary are split like the experts. Every process must make the same call.
+            If it has an axis "data", a call's batch and an engine's requests are split over all
+            devices. If not, heads, MLPs and vocabulary are split like the experts. Every process
+            must make the same call.
         placements: for each layer with experts, which device holds which; by default, in order.
         remat: compute each layer again in the backward pass, to save memory.
         num_layers: keep only the first layers.

@@ -24,6 +24,8 @@ def shipped_configs() -> dict[str, Path]:
 
 def locate(name: str | os.PathLike[str], revision: str | None, *, shape_only: bool) -> Location:
     """Only config.json is downloaded, if need be. With `shape_only`, a bare config will do."""
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError(f"the model must be a hub id or a path, got a {type(name).__name__}")
     path = Path(name).expanduser()
     if path.is_dir() and name != "":
         location = Location(path.resolve() / "config.json", path.resolve())

@@ -177,12 +177,7 @@ class Decoder(nnx.Module):
         def empty() -> Cache:
             return tuple(block.init_cache(num_pages, page_size, quantize) for block in self.blocks)
 
-        if self.sharding is None:
-            return empty()
-        mesh, specs = self.sharding.mesh, self.sharding.cache_spec(jax.eval_shape(empty))
-        on_each_device = jax.shard_map(empty, mesh=mesh, in_specs=(), out_specs=specs)
-        shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
-        return jax.jit(on_each_device, out_shardings=shardings)()
+        return empty() if self.sharding is None else self.sharding.new_cache(empty)
 
     def step(
         self,
@@ -296,7 +291,8 @@ class Decoder(nnx.Module):
         if self.vocab_axes:
             rows = lax.psum(rows, self.vocab_axes)
         is_known = (tokens >= 0) & (tokens < self.config.vocab_size)
-        return jnp.where(is_known[..., None], rows, jnp.nan)
+        # It ends in a sum. LLVM would fuse a product with the first layer's sum, for some shapes.
+        return rows + jnp.where(is_known[..., None], 0, jnp.nan)
 
     @jax.named_scope("head")
     def logits(self, x: Float[Array, "... H"]) -> Float[Array, "... vocab"]:

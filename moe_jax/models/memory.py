@@ -1,16 +1,18 @@
 """What a model's weights and cache take on each device, and whether there is room for them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from moe_jax.models.decoder import Decoder
 from moe_jax.native import limits
 
 SMALLEST_CACHE_TOKENS = 2048  # What an engine starts with.
 _UNPADDED_PAGE = 1024
+_UNKNOWN = 2**31 - 1
 
 
 def weight_bytes(model: Any) -> int:
@@ -53,6 +55,14 @@ def free_bytes(devices: Sequence[Any]) -> int | None:
     return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
 
 
+def agreed_free_bytes(devices: Sequence[Any], least: Callable[[np.ndarray], Any]) -> int | None:
+    """The same in all processes, which must give the cache one size. `least` asks them all."""
+    free = free_bytes(devices) if devices else None
+    kibibytes = _UNKNOWN if free is None else min(free // 1024, _UNKNOWN - 1)
+    agreed = int(least(np.array(kibibytes, np.int32)))
+    return None if agreed == _UNKNOWN else agreed * 1024
+
+
 def require_room(model: Decoder, what: object, is_new: bool = False) -> None:
     """Refuses a model, given as shapes, whose weights and smallest cache cannot fit."""
     devices, tokens = devices_of(model), smallest_cache_tokens(model)
@@ -70,10 +80,9 @@ def require_room(model: Decoder, what: object, is_new: bool = False) -> None:
 
 
 def require_room_for_cache(
-    model: Decoder, num_pages: int, page_size: int, quantize: str | None = None
+    model: Decoder, num_pages: int, page_size: int, quantize: str | None, free: int | None
 ) -> None:
     devices, needed = devices_of(model), cache_bytes(model, num_pages * page_size, quantize)
-    free = free_bytes(devices)
     if free is not None and needed > free:
         raise ValueError(
             f"a cache of {num_pages:,} pages of {page_size} tokens does not fit in memory: "

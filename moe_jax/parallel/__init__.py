@@ -12,6 +12,7 @@ from moe_jax.parallel.round_trip import (
     run_experts,
     send,
 )
+from moe_jax.parallel.workers import call_workers
 
 __all__ = [
     "Batch",
@@ -22,6 +23,7 @@ __all__ = [
     "batch_async",
     "batch_polled",
     "batch_scheduled",
+    "call_workers",
     "combine_slots",
     "deliver",
     "expert_parallel_ffn",

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from moe_jax import ops
 from moe_jax.ops import Implementation, Routing
+from moe_jax.ops.core.target import NO_HINTS, Hints
+from moe_jax.ops.products import held_ffn
 from moe_jax.parallel.meshes import Axes
 from moe_jax.parallel.placement import Placement
 from moe_jax.quant import Weight
@@ -32,11 +33,11 @@ class Experts:
     activation_group: int | None = dataclasses.field(metadata=STATIC)
     implementation: Implementation = dataclasses.field(metadata=STATIC)
 
-    def __call__(self, x: Float[Array, "T H"], routing: Routing) -> Float[Array, "T H"]:
-        weights, group = (self.gate, self.up, self.down), self.activation_group
-        return ops.moe_ffn(
-            x, routing, *weights, activation_group=group, implementation=self.implementation
-        )
+    def __call__(
+        self, x: Float[Array, "T H"], routing: Routing, hints: Hints = NO_HINTS
+    ) -> Float[Array, "T H"]:
+        stacks, group = (self.gate, self.up, self.down), self.activation_group
+        return held_ffn(x, routing, stacks, group, self.implementation, hints)
 
 
 class Exchange(Protocol):
@@ -60,4 +61,4 @@ class AllReduce:
     def __call__(self, x: Array, routing: Routing, experts: Experts) -> Array:
         holders, ids = self.placement.locate(routing.experts, jnp.arange(len(x))[:, None])
         ids = jnp.where(holders == lax.axis_index(self.axes), ids, -1)
-        return experts(x, Routing(ids, routing.weights))
+        return experts(x, Routing(ids, routing.weights), Hints(1 / self.placement.num_workers))

@@ -13,6 +13,7 @@ from moe_jax import ops, quant
 from moe_jax.ops import Routing, checks
 from moe_jax.ops.core import tuning
 from moe_jax.ops.core.call import Implementation
+from moe_jax.ops.core.target import Hints
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.ops.products import ffn_operands
 from moe_jax.parallel.exchange import STATIC, Experts
@@ -52,7 +53,7 @@ def expert_parallel_ffn(
         placement: which device holds which expert; the weights are then `placement.arrange`d.
             Tokens take an expert's replicas in turn. By default the experts are split in order.
         quantize: "int8" sends tokens as int8, and has no gradient. With int8 or int4 weights it
-            costs no accuracy, since their products quantize the tokens in the same way.
+            costs a CPU no accuracy, since its products quantize the tokens in the same way.
         activation_group: as in `moe_ffn`; also the group of tokens sent as int8.
         implementation: of the ops on each device.
     """
@@ -173,7 +174,9 @@ def exchange_own_tokens(tokens: tuple[Array, ...], held: Experts, plan: AllToAll
     with jax.named_scope("plan"):
         # The routing is tiny beside the tokens. With all of it, a device knows every count.
         experts, mix = (lax.all_gather(a, axes, tiled=True) for a in (experts, mix))
-        holders, local_ids = placement.locate(experts, jnp.arange(total)[:, None])
+        # Each device starts at another replica, since all but its first rows may be padding.
+        turns = jnp.arange(devices)[:, None] + jnp.arange(own)
+        holders, local_ids = placement.locate(experts, turns.reshape(total, 1))
         visits = (holders[:, :, None] == jnp.arange(devices)).any(axis=1)
         counts = visits.reshape(devices, own, devices).sum(axis=1, dtype=jnp.int32)
         own_visits = lax.dynamic_slice_in_dim(visits, me * own, own)
@@ -201,18 +204,18 @@ def exchange_own_tokens(tokens: tuple[Array, ...], held: Experts, plan: AllToAll
         if isinstance(outgoing.rows, QArray):
             # From float32, an integer product gets the same codes again.
             dtype = jnp.float32 if quant.is_integer(held.gate) else sum_dtype
-            rows = quant.dequantize(_as_one_array(send, outgoing.rows), dtype)
+            rows = quant.dequantize(as_one_array(send, outgoing.rows), dtype)
         else:
             rows = send(outgoing.rows).astype(sum_dtype)
 
-    sums = held(rows, arrived)
+    sums = held(rows, arrived, Hints(occupancy=1 / devices))
     with jax.named_scope("return"):
         sums = all_to_all(sums.astype(sum_dtype), counts.T, axes, own, total, destinations.size)
         ones = jnp.ones(destinations.shape, jnp.float32)
         return ops.combine(sums, outgoing, ones, implementation=implementation).astype(x.dtype)
 
 
-def _as_one_array(send: Any, rows: QArray) -> QArray:
+def as_one_array(send: Any, rows: QArray) -> QArray:
     """Sends the scales behind their rows' codes, so that one collective carries both."""
     count, width = rows.shape
     scale_bytes = lax.bitcast_convert_type(rows.scales, jnp.int8).reshape(count, -1)

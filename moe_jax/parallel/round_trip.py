@@ -1,7 +1,7 @@
 """A token's way to its experts' workers and back, as pure functions around the batching.
 
 In order: `send`, `deliver`, a `batch_*` function, `run_experts`, `return_rows`, `combine_slots`.
-None of them moves data between devices; that is a collective's job.
+None of them moves data between devices; `workers.call_workers` does.
 """
 
 import dataclasses

@@ -1,21 +1,16 @@
-"""Two sets of devices that run different programs, and the collectives between them.
-
-Each side's programs span only its devices in this process, and never communicate. One more program
-spans every device and only communicates, so that no device waits for the other side's computation
-before it has started its own.
+"""Two sets of devices that hold different things, and arrays that span one set or both.
 
 A side's array is its local devices' blocks, end to end along axis 0. In a process without devices
-of that side it is None.
+of that side it is None, or a `ShapeDtypeStruct` of one block where its shape is needed. A program
+that spans both sides takes arrays that are widened with blank blocks, which it must not read.
 """
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, PyTree
 
 AXIS = "devices"
@@ -53,7 +48,21 @@ class Side:
         return jax.tree.map(lambda *leaves: _join(sharding, leaves), *placed)
 
     def replicate(self, tree: PyTree) -> PyTree:
-        return self.mesh and jax.device_put(tree, jax.NamedSharding(self.mesh, WHOLE))
+        if self.mesh is None:
+            return block_shapes(tree)
+        return jax.device_put(tree, jax.NamedSharding(self.mesh, WHOLE))
+
+    def narrow(self, tree: PyTree) -> PyTree:
+        """This side's part of an array of both sides, with no copy."""
+        if self.mesh is None:
+            return None
+        sharding = jax.NamedSharding(self.mesh, SPLIT)
+
+        def narrow(array: Array) -> Array:
+            held = _blocks(array)
+            return _join(sharding, [held[device] for device in self.local_devices])
+
+        return jax.tree.map(narrow, tree)
 
 
 class Sides:
@@ -71,53 +80,32 @@ class Sides:
             raise ValueError(
                 f"process {jax.process_index()} has none of attention_devices or ffn_devices"
             )
-        self._sharding = jax.NamedSharding(_mesh(devices), SPLIT)
+        self.mesh = _mesh(devices)
+        self._sharding = jax.NamedSharding(self.mesh, SPLIT)
         self._local_devices = self.attention.local_devices + self.ffn.local_devices
         self._blanks: dict[Any, Array] = {}
 
-    def exchange(
-        self, messages: PyTree, replies: PyTree, message: PyTree, reply: PyTree
-    ) -> tuple[PyTree, PyTree]:
-        """Carries each attention device's message to every FFN device, while replies come back.
+    def widen(self, *parts: PyTree) -> PyTree:
+        """An array of both sides, with no copy, from one side's or from each side's.
 
-        Args:
-            messages: an array of the attention side, or None to send zeros.
-            replies: an array of the FFN side whose blocks have a reply to each attention device,
-                stacked; or None likewise.
-            message: the shapes of one message.
-            reply: the shapes of one reply.
-
-        Returns:
-            On each FFN device all messages, stacked; on each attention device its replies' sum.
+        Blanks fill the rest. Those of one shape are one buffer, so they must not be donated.
         """
-        stacked = jax.tree.map(
-            lambda one: jax.ShapeDtypeStruct((len(self.attention), *one.shape), one.dtype), reply
-        )
-        received, summed = _exchange(self._sharding.mesh, len(self.attention))(
-            self._widen(messages, message), self._widen(replies, stacked)
-        )
-        if self._local_devices[0].platform == "cpu":
-            # The CPU runtime deadlocks with dozens of programs queued behind a collective. Both
-            # sides' work for this tick is queued already, so it still overlaps.
-            jax.block_until_ready((received, summed))
-        return _narrow(received, self.ffn), _narrow(summed, self.attention)
+
+        def widen(*leaves: Any) -> Array:
+            arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array))
+            held = {device: block for array in arrays for device, block in _blocks(array).items()}
+            shape = block_shapes(leaves[0])
+            blocks = [held[d] if d in held else self._blank(d, shape) for d in self._local_devices]
+            return _join(self._sharding, blocks)
+
+        return jax.tree.map(widen, *(part for part in parts if part is not None))
 
     def gather(self, array: Array | None, block: jax.ShapeDtypeStruct) -> np.ndarray:
         """The blocks of an array of the attention side, stacked on the host of every process."""
-        whole = _replicate(self._sharding.mesh)(self._widen(array, block))
+        whole = _replicate(self.mesh)(self.widen(block, array))
         return np.asarray(whole.addressable_data(0)).reshape(-1, *block.shape)[
             : len(self.attention)
         ]
-
-    def _widen(self, tree: PyTree, blocks: PyTree) -> PyTree:
-        """A side's array as one of all devices, with no copy. The other side's blocks are zeros."""
-
-        def widen(block: Any, array: Array | None = None) -> Array:
-            held = {} if array is None else _blocks(array)
-            parts = [held[d] if d in held else self._blank(d, block) for d in self._local_devices]
-            return _join(self._sharding, parts)
-
-        return jax.tree.map(widen, blocks, *([] if tree is None else [tree]))
 
     def _blank(self, device: Device, block: jax.ShapeDtypeStruct) -> Array:
         key = (device, block.shape, block.dtype)
@@ -126,89 +114,20 @@ class Sides:
         return self._blanks[key]
 
 
-def own_rank(ranks: Sequence[int]) -> Array:
-    """In a program of a side whose local devices have these ranks, that of the device."""
-    return jnp.array(ranks, jnp.int32)[lax.axis_index(AXIS)]
+def block_shapes(tree: PyTree) -> PyTree:
+    """The shapes of what one device holds."""
 
+    def of(leaf: Any) -> jax.ShapeDtypeStruct:
+        is_placed = isinstance(leaf, jax.Array)
+        shape = leaf.sharding.shard_shape(leaf.shape) if is_placed else leaf.shape
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
 
-def interleave(
-    micro_batches: Sequence[Generator[Any, Any, None]],
-    layers: Sequence[Callable[[Any], Any]],
-    exchange: Callable[[Any, Any], tuple[Any, Any]],
-) -> list[Any]:
-    """Takes two or more micro-batches through all layers, with both sides at work in each tick.
-
-    In a tick the attention side prepares one micro-batch while the FFN side answers the one before.
-    Neither needs the other's result: both need only earlier exchanges, and the tick's own follows.
-    Calls only queue work on devices, so one host thread keeps both sides busy.
-
-    Args:
-        micro_batches: the attention side. Each yields a message for each layer and is sent the
-            reply. Last, it yields its result.
-        layers: the FFN side. Each turns messages into replies.
-        exchange: from (messages, replies) to the same, each on the other side.
-    """
-    count = len(micro_batches)
-    trips = count * len(layers)
-    replies: list[Any] = [None] * count
-    received, results = None, []
-    for tick in range(trips + count):
-        message = micro_batches[tick % count].send(replies[tick % count])
-        if tick >= trips:
-            results.append(message)
-            message = None
-        if tick == 0 and layers:
-            received, _ = exchange(message, None)
-        elif 0 < tick <= trips:
-            answers = layers[(tick - 1) // count](received)
-            received, replies[(tick - 1) % count] = exchange(message, answers)
-    return results
-
-
-@functools.cache
-def _exchange(mesh: jax.sharding.Mesh, sessions: int) -> Any:
-    workers = mesh.size - sessions
-    rounds = max(sessions, workers)
-
-    # In round r, session a and worker (a + r) mod rounds swap, so each pair meets once. An
-    # all-to-all would also carry blanks between the devices of one side.
-    def exchange(message: PyTree, replies: PyTree) -> tuple[PyTree, PyTree]:
-        worker = lax.axis_index(AXIS) - sessions
-        heard, answers = [], []
-        for turn in range(rounds):
-            partners = ((a, (a + turn) % rounds) for a in range(sessions))
-            pairs = [(a, sessions + w) for a, w in partners if w < workers]
-            heard.append(lax.ppermute(message, AXIS, pairs))
-            reply = _take(replies, (worker - turn) % rounds)
-            answers.append(lax.ppermute(reply, AXIS, [pair[::-1] for pair in pairs]))
-        by_round = jax.tree.map(lambda *leaves: jnp.stack(leaves), *heard)
-        # A device that sits a round out receives zeros in it.
-        total = jax.tree.map(lambda *leaves: functools.reduce(jnp.add, leaves), *answers)
-        return _take(by_round, (worker - jnp.arange(sessions)) % rounds), total
-
-    return jax.jit(jax.shard_map(exchange, mesh=mesh, in_specs=SPLIT, out_specs=SPLIT))
+    return jax.tree.map(of, tree)
 
 
 @functools.cache
 def _replicate(mesh: jax.sharding.Mesh) -> Any:
     return jax.jit(lambda array: array, out_shardings=jax.NamedSharding(mesh, WHOLE))
-
-
-def _take(tree: PyTree, index: Array) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0, mode="clip"), tree)
-
-
-def _narrow(tree: PyTree, side: Side) -> PyTree:
-    """One side's part of an array of all devices, with no copy."""
-    if side.mesh is None:
-        return None
-    sharding = jax.NamedSharding(side.mesh, SPLIT)
-
-    def narrow(array: Array) -> Array:
-        held = _blocks(array)
-        return _join(sharding, [held[device] for device in side.local_devices])
-
-    return jax.tree.map(narrow, tree)
 
 
 def _mesh(devices: Sequence[Device]) -> jax.sharding.Mesh:

@@ -3,22 +3,32 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from moe_jax.checkpoints.generation import lacking_settings, sampling_defaults
-from moe_jax.serving.options import DEFAULT_MAX_TOKENS
+from moe_jax.checkpoints.generation import sampling_defaults
+from moe_jax.serving.lengths import default_length, require_room
+from moe_jax.serving.options import CONSTRAINTS
 from moe_jax.text.encoder import TextEncoder
 
 
 class CheckpointDefaults:
-    def __init__(self, encoder: TextEncoder):
-        self._encoder = encoder
-        self._options = {"max_tokens": DEFAULT_MAX_TOKENS} | sampling_defaults(encoder.config.files)
-        self.not_followed = lacking_settings(encoder.config.files)
+    """`do_sample` applies if the file does not have that key."""
 
-    def fill(self, chosen: Mapping[str, Any], prompt: Sequence[int]) -> dict[str, Any]:
-        """The user's choices over the checkpoint's. A default length is cut to fit the context."""
-        longest = min(self._options["max_tokens"], self._encoder.room_after(prompt))
-        options = {**self._options, "max_tokens": longest, **chosen}
-        self._encoder.require_room("the prompt", prompt, options["max_tokens"] or 1)
-        if "stop" in options:
-            self._encoder.require_tokenizer()
+    def __init__(self, encoder: TextEncoder, *, do_sample: bool = False):
+        self._encoder = encoder
+        self._options = sampling_defaults(encoder.config.files, do_sample=do_sample)
+
+    def fill(
+        self, chosen: Mapping[str, Any], prompt: Sequence[int], max_tokens: int | None = None
+    ) -> dict[str, Any]:
+        """The user's choices, over the checkpoint's, over `max_tokens`. Defaults are cut to fit."""
+        options, room = dict(self._options), self._encoder.room_after(prompt)
+        if "min_tokens" in options:
+            longest = chosen.get("max_tokens") or min(options.get("max_tokens", room), room)
+            options["min_tokens"] = min(options["min_tokens"], longest)
+        options |= chosen
+        if "max_tokens" not in chosen and (usual := options.get("max_tokens", max_tokens)):
+            options["max_tokens"] = default_length(usual, room, options)
+        require_room(self._encoder, "the prompt", prompt, options)
+        for name in ("stop", *CONSTRAINTS):
+            if options.get(name) and self._encoder.tokenizer is None:
+                raise ValueError(f"{name} needs a tokenizer, and the model has none")
         return options

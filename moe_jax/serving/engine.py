@@ -9,18 +9,20 @@ import numpy as np
 
 from moe_jax.models import Decoder
 from moe_jax.nn.basic import check_sizes
+from moe_jax.serving.intake import Intake
 from moe_jax.serving.loop import Loop
-from moe_jax.serving.options import Options, checked_options, for_each_prompt, lists_options
-from moe_jax.serving.request import Completion, Request, Update
+from moe_jax.serving.options import Options, Prompt, checked_options, for_each_prompt, lists_options
+from moe_jax.serving.request import Request
+from moe_jax.serving.results import Completion, EngineStats, Update
 from moe_jax.serving.runner import Runner, WholeModelRunner
-from moe_jax.text import check_messages
+from moe_jax.serving.speculation import DRAFTERS
+from moe_jax.text import ReplyFormat, check_messages
 from moe_jax.text.encoder import TextEncoder
 
 DEFAULT_PAGE_SIZE = 64
 _MAX_PAGE_SIZE = 4096
 _MAX_CHAT_TOKENS = 2**20  # Well past the context, since callers encode a chat to learn its length.
 
-Prompt = str | Sequence[int]
 Prompts = Sequence[Prompt]
 OnToken = Callable[[int, int, str | None], object]
 
@@ -41,6 +43,9 @@ class Engine:
     Any thread may call it, and requests from different threads run in one batch. After Ctrl-C in
     any call, it can go on.
 
+    On a mesh with the axis "data", each device has requests and pages of its own, and `max_batch`
+    and `num_pages` count those of one device.
+
     Args:
         max_batch: the most sequences that run together.
         page_size: tokens in a page, from 1 to 4,096. Requests share prefixes by whole pages.
@@ -48,6 +53,8 @@ class Engine:
             later resumes. By default the cache doubles when the tokens in use fill it, and each new
             size is compiled anew.
         quantize_cache: "int8" keeps a latent cache in about half the bytes.
+        speculate: "ngram" guesses a request's next tokens from its earlier ones, and verifies
+            several in a step. The answers are the same, and come sooner where they copy text.
     """
 
     def __init__(
@@ -58,22 +65,26 @@ class Engine:
         page_size: int = DEFAULT_PAGE_SIZE,
         num_pages: int | None = None,
         quantize_cache: Literal["int8"] | None = None,
+        speculate: Literal["ngram"] | None = None,
     ):
         if not isinstance(model, Decoder):
             raise ValueError(f"model must come from moe_jax.load, got a {type(model).__name__}")
-        check_settings(max_batch, page_size, num_pages, quantize_cache)
-        self._start(WholeModelRunner(model, int(page_size), quantize_cache), max_batch, num_pages)
+        check_settings(max_batch, page_size, num_pages, quantize_cache, speculate)
+        runner = WholeModelRunner(model, int(page_size), quantize_cache)
+        self._start(runner, max_batch, num_pages, speculate)
 
-    def _start(self, runner: Runner, max_batch: int, num_pages: int | None) -> None:
+    def _start(
+        self, runner: Runner, max_batch: int, num_pages: int | None, speculate: str | None
+    ) -> None:
         self._model = runner.model
-        self._loop = Loop(runner, int(max_batch), None if num_pages is None else int(num_pages))
-        self._issued = 0
+        num_pages = None if num_pages is None else int(num_pages)
+        self._loop = Loop(runner, int(max_batch), num_pages, speculate)
         # The requests from `add` whose last update `step` has yet to return, and their updates.
-        self._open: dict[int, Request] = {}
+        self._open: dict[int, list[Request]] = {}
         self._mailbox: list[Update] = []
         source = str(self._model.folder or "a model with random weights")
         self._encoder = TextEncoder(self._model.config, source)
-        self._tokenizer = self._encoder.tokenizer
+        self._intake = Intake(self._encoder, self._loop)
 
     @property
     def compile_seconds(self) -> float:
@@ -88,6 +99,10 @@ class Engine:
     def unfinished(self) -> int:
         """How many requests from `add` have had neither their last update nor `cancel`."""
         return len(self._open)
+
+    def stats(self) -> EngineStats:
+        """Counts for monitoring. It never waits for a step, so they may be from within one."""
+        return self._loop.stats()
 
     def encode(self, text: str) -> list[int]:
         """The token ids that `generate` makes of a string."""
@@ -126,6 +141,13 @@ class Engine:
         ids = self._encoder.checked_ids("tokens", tokens)
         return self._encoder.require_tokenizer().decode(ids)
 
+    def reply_format(
+        self, prompt: Sequence[int], *, tools: Sequence[Mapping[str, Any]] | None = None
+    ) -> ReplyFormat:
+        """Reads or forces the reasoning and tool calls of a reply to `encode_chat`'s prompt."""
+        ids = self._encoder.checked_ids("prompt", prompt)
+        return ReplyFormat(self._encoder.require_tokenizer(), ids, tools)
+
     def warm_up(self) -> None:
         """Compiles the step for every shape now, so that no request has to wait for that.
 
@@ -140,37 +162,44 @@ class Engine:
     def add(self, prompt: Prompt, **options: Unpack[Options]) -> int:
         """Queues a prompt, a string or a list of token ids, and returns the request's number.
 
+        With `n`, the one request has that many completions. `Update.index` tells them apart, and
+        each has a last update. Without `max_tokens`, an answer has at most 4,096 tokens, or what
+        the context and `num_pages` have room for.
+
         Raises:
             ValueError: if an option is bad, or the prompt is empty, has an id outside the
                 vocabulary, does not fit in memory, or with `max_tokens` exceeds the model's
                 context or `num_pages`.
         """
-        options = checked_options(options)
-        key = self._keys(options["seed"])[0]
-        request = self._request("the prompt", prompt, options, key, self._mailbox)
+        checked = checked_options(options)
+        key = self._keys(checked["seed"])[0]
+        requests = self._intake.requests("the prompt", prompt, checked, key, self._mailbox)
+        number = requests[0].number
         try:
             with self._loop.lock:
-                self._open[request.number] = request
-                self._loop.add([request])
-            return request.number
+                self._open[number] = requests
+                self._loop.add(requests)
+            return number
         except BaseException:  # The caller will never know its number.
-            self.cancel(request.number)
+            self.cancel(number)
             raise
 
     def step(self) -> list[Update]:
         """Runs the model once, and returns the new tokens of the requests from `add`.
 
         The list is empty while only the middle of a long prompt is computed. It begins with any
-        updates from during a `generate` or from an interrupted step.
+        updates from during a `generate` or from an interrupted step. With `speculate`, a request
+        may have several.
         """
         self._loop.step()
         updates: list[Update] = []
-        ended: dict[int, Request] = {}
+        ended: dict[int, list[Request]] = {}
         try:
             with self._loop.lock:
                 self._loop.recover()
                 updates = [update for update in self._mailbox if update.request in self._open]
-                ended = {u.request: self._open[u.request] for u in updates if u.completion}
+                ending = {u.request: self._open[u.request] for u in updates if u.completion}
+                ended = {n: own for n, own in ending.items() if all(r.completion for r in own)}
                 self._mailbox.clear()
                 for number in ended:
                     del self._open[number]
@@ -181,22 +210,25 @@ class Engine:
                 self._open |= ended
             raise
 
-    def cancel(self, request: int) -> Completion | None:
+    def cancel(self, request: int) -> Completion | list[Completion] | None:
         """Ends a request, frees its pages and returns all that it made. No update follows.
 
+        With `n` above 1, that is a list of all its completions.
         It returns None if `step` has returned its last update, or it was cancelled before.
 
         Raises:
             ValueError: if no request ever had this number.
         """
-        if not isinstance(request, int | np.integer) or not 0 <= request < self._issued:
+        if not isinstance(request, int | np.integer) or not 0 <= request < self._intake.issued:
             raise ValueError(f"there is no request {request!r}")
         with self._loop.lock:
             if (found := self._open.pop(request, None)) is None:
                 return None
-            self._loop.remove([found])
-            found.cancel()
-            return found.completion
+            self._loop.remove(found)
+            for each in found:
+                each.cancel()
+            completions = [each.completion for each in found if each.completion]
+            return completions if len(found) > 1 else completions[0]
 
     @overload  # From this one, editors offer the options.
     def generate(
@@ -215,13 +247,14 @@ class Engine:
         """Continues each prompt, a string or a list of token ids. No chat template is applied.
 
         The options are those of `add`. Each is one value for all prompts, or a list with one for
-        each; for `stop`, a list of lists. A request that fails has the `finish_reason` "error",
-        and a RuntimeWarning says why; the others go on.
+        each; for `stop` and `stop_token_ids`, a list of lists. The result has the first prompt's
+        `n` completions, then the second's, and so on. A request that fails has the `finish_reason`
+        "error", and a RuntimeWarning says why; the others go on.
 
         Args:
             seed: one seed gives each prompt draws of its own, the first's being those of `add`.
-            on_token: called as each token is made, with the prompt's index, the token and the text
-                that it adds (None if the model has no tokenizer).
+            on_token: called as each token is made, with its completion's index in the result, the
+                token and the text that it adds (None if the model has no tokenizer).
 
         Raises:
             ValueError: before any work, for what `add` refuses.
@@ -237,24 +270,25 @@ class Engine:
         else:
             keys = [self._keys(own["seed"])[0] for own in each]
         mailbox: list[Update] = []
-        requests = [
-            self._request(f"prompt {index}", prompt, each[index], keys[index], mailbox)
+        groups = [
+            self._intake.requests(f"prompt {index}", prompt, each[index], keys[index], mailbox)
             for index, prompt in enumerate(prompts)
         ]
+        requests = [request for group in groups for request in group]
         try:
             completions = self._complete(requests, mailbox, on_token) if requests else []
         except BaseException:
             self._loop.remove(requests)
             raise
-        for index, completion in enumerate(completions):
-            if completion.error:
-                warnings.warn(f"prompt {index} failed: {completion.error}", RuntimeWarning, 2)
+        for index, group in enumerate(groups):
+            for error in {r.completion.error for r in group if r.completion} - {None}:
+                warnings.warn(f"prompt {index} failed: {error}", RuntimeWarning, 2)
         return completions
 
     def _complete(
         self, requests: list[Request], mailbox: list[Update], on_token: OnToken | None
     ) -> list[Completion]:
-        indices = {request.number: index for index, request in enumerate(requests)}
+        indices = {(request.number, request.index): i for i, request in enumerate(requests)}
         completions: dict[int, Completion] = {}
         self._loop.add(requests)
         while len(completions) < len(requests):
@@ -265,31 +299,12 @@ class Engine:
                 updates = mailbox.copy()
                 mailbox.clear()
             for update in updates:
+                index = indices[update.request, update.index]
                 if update.completion:
-                    completions[update.request] = update.completion
+                    completions[index] = update.completion
                 if on_token and update.token is not None:
-                    on_token(indices[update.request], update.token, update.text)
-        return [completions[request.number] for request in requests]
-
-    def _request(
-        self, name: str, prompt: Prompt, options: Options, key: np.ndarray, mailbox: list[Update]
-    ) -> Request:
-        encoder, max_tokens = self._encoder, options["max_tokens"]
-        ids = encoder.prompt(prompt) if isinstance(prompt, str) else prompt
-        if not (tokens := encoder.checked_ids(name, ids, "a string or a list of token ids")):
-            raise ValueError(f"{name} is empty")
-        encoder.require_room(name, tokens, max_tokens)
-        with self._loop.lock:
-            number, self._issued = self._issued, self._issued + 1
-        eos_tokens = encoder.config.eos_tokens
-        request = Request(number, tokens, options, key, eos_tokens, self._tokenizer, mailbox)
-        page_size, num_pages = self._loop.runner.page_size, self._loop.size.fixed
-        if num_pages is not None and (needed := request.pages_needed(page_size)) > num_pages:
-            raise ValueError(
-                f"{name} ({len(tokens):,} tokens) with max_tokens={max_tokens} needs {needed} "
-                f"pages of {page_size}, but num_pages={num_pages}"
-            )
-        return request
+                    on_token(index, update.token, update.text)
+        return [completions[index] for index in range(len(requests))]
 
     def _keys(self, seed: int | None, count: int = 1) -> np.ndarray:
         if seed is None:
@@ -305,7 +320,11 @@ class Engine:
 
 
 def check_settings(
-    max_batch: int, page_size: int, num_pages: int | None, quantize_cache: Literal["int8"] | None
+    max_batch: int,
+    page_size: int,
+    num_pages: int | None,
+    quantize_cache: Literal["int8"] | None,
+    speculate: str | None,
 ) -> None:
     check_sizes(max_batch=max_batch, page_size=page_size)
     if page_size > _MAX_PAGE_SIZE:
@@ -314,3 +333,5 @@ def check_settings(
         check_sizes(num_pages=num_pages)
     if quantize_cache not in (None, "int8"):
         raise ValueError(f'quantize_cache must be None or "int8", got {quantize_cache!r}')
+    if speculate not in (None, *DRAFTERS):
+        raise ValueError(f"speculate must be None or one of {[*DRAFTERS]}, got {speculate!r}")

@@ -10,9 +10,11 @@ import numpy as np
 from moe_jax.serving.sampling import NUM_SETTINGS, sample
 from moe_jax.serving.scheduler import Chunk
 
-_FEWEST_TOKENS = 4  # So few take as long as two: the time goes to reading the weights.
+FEWEST_TOKENS = 4  # So few take as long as two: the time goes to reading the weights.
+_SCORING_TOKENS = 128  # In a step that has logits for every token.
+_GREEDY = [0] * NUM_SETTINGS
 # Arrays of the standard library fill faster than those of NumPy.
-_ZERO, _NO_DRAW = array("i", [0]), array("i", [-1, 0] + [0] * NUM_SETTINGS)
+_ZERO, _NO_DRAW = array("i", [0]), array("i", [-1, 0, *_GREEDY])
 
 
 class StepInputs(NamedTuple):
@@ -29,10 +31,7 @@ def draw_tokens(logits: Any, inputs: StepInputs) -> Any:
 
 
 class Shape(NamedTuple):
-    """There is one for each power of two of tokens, with an output for each row or each token.
-
-    Steps in which every sequence has one token and one output have simpler shapes of their own.
-    """
+    """The sizes of a step's arrays. If it `is_decoding`, each row has one token and one output."""
 
     rows: int
     tokens: int
@@ -40,29 +39,20 @@ class Shape(NamedTuple):
     is_decoding: bool
     table_width: int
 
-    @classmethod
-    def holding(
-        cls, tokens: int, outputs: int, is_decoding: bool, max_batch: int, table_width: int
-    ) -> "Shape":
-        tokens = next_power_of_two(tokens)
-        tokens = min(tokens, max_batch) if is_decoding else max(tokens, _FEWEST_TOKENS)
-        rows = min(tokens, max_batch)
-        return cls(rows, tokens, rows if outputs <= rows else tokens, is_decoding, table_width)
-
-    @classmethod
-    def of(cls, lanes: Sequence[Sequence[Chunk]], max_batch: int, table_width: int) -> "Shape":
-        """The smallest that holds each lane's chunks."""
-        tokens = [sum([len(chunk.tokens) for chunk in lane]) for lane in lanes]
-        outputs = [sum([len(chunk.outputs) for chunk in lane]) for lane in lanes]
-        is_decoding = tokens == outputs == [*map(len, lanes)]
-        return cls.holding(max(tokens), max(outputs), is_decoding, max_batch, table_width)
+    @property
+    def most_draws(self) -> int:
+        """Any other outputs score prompts."""
+        return min(self.outputs, most_speculated(self.rows))
 
     def pack(self, chunks: Sequence[Chunk]) -> np.ndarray:
         tokens, draws, lens = array("i"), array("i"), array("i")
         table = _ZERO * (self.rows * self.table_width)
         for row, (request, start, new_tokens, outputs) in enumerate(chunks):
             for position in outputs:
-                draws.fromlist([len(tokens) + position - start, position + 1, *request.settings])
+                # The cheapest draw, where all that counts is whether the logits are finite.
+                is_unused = request.editor or position + 1 < request.prompt_length
+                settings = _GREEDY if is_unused else request.settings
+                draws.fromlist([len(tokens) + position - start, position + 1, *settings])
             tokens.fromlist(new_tokens)
             lens.fromlist([start + len(new_tokens), len(new_tokens)])
             first = row * self.table_width
@@ -82,14 +72,54 @@ class Shape(NamedTuple):
         return StepInputs(tokens, table, lens[::2], q_lens, draws, logits_at)
 
 
-def every_shape(max_batch: int, step_tokens: int, table_width: int) -> list[Shape]:
-    """Those of steps with at most one output for each request."""
-    shapes = (
-        Shape.holding(tokens, 1, is_decoding, max_batch, table_width)
-        for is_decoding, most in ((True, max_batch), (False, step_tokens))
-        for tokens in range(1, most + 1)
-    )
-    return list(dict.fromkeys(shapes))
+class Shapes(NamedTuple):
+    """All that an engine compiles: one for each power of two of tokens, and one to score prompts.
+
+    Steps in which every sequence has one token and one output have simpler shapes of their own.
+    """
+
+    max_batch: int
+    step_tokens: int
+    is_speculating: bool
+    table_width: int
+
+    @property
+    def most_outputs(self) -> int:
+        """Of a step that scores no prompt."""
+        most = most_speculated(self.max_batch) if self.is_speculating else self.max_batch
+        return min(most, self.step_tokens)
+
+    @property
+    def scoring_tokens(self) -> int:
+        """The most in a step that does."""
+        return max(min(_SCORING_TOKENS, self.step_tokens), self.most_outputs)
+
+    def holding(self, tokens: int, outputs: int, is_decoding: bool) -> Shape:
+        is_scoring = outputs > self.most_outputs
+        tokens = next_power_of_two(max(tokens, self.scoring_tokens) if is_scoring else tokens)
+        tokens = min(tokens, self.max_batch) if is_decoding else max(tokens, FEWEST_TOKENS)
+        outputs = tokens if is_scoring else min(tokens, self.most_outputs)
+        return Shape(min(tokens, self.max_batch), tokens, outputs, is_decoding, self.table_width)
+
+    def of(self, lanes: Sequence[Sequence[Chunk]]) -> Shape:
+        """The smallest that holds each lane's chunks."""
+        tokens = [sum([len(chunk.tokens) for chunk in lane]) for lane in lanes]
+        outputs = [sum([len(chunk.outputs) for chunk in lane]) for lane in lanes]
+        return self.holding(max(tokens), max(outputs), tokens == outputs == [*map(len, lanes)])
+
+    def every(self) -> list[Shape]:
+        shapes = [
+            self.holding(tokens, 1, is_decoding)
+            for is_decoding, most in ((True, self.max_batch), (False, self.step_tokens))
+            for tokens in range(1, most + 1)
+        ]
+        scoring = self.holding(self.scoring_tokens, self.scoring_tokens, False)
+        return list(dict.fromkeys([*shapes, scoring]))
+
+
+def most_speculated(requests: int) -> int:
+    """How many outputs a step may have for these requests and their drafts."""
+    return max(16, 2 * requests)
 
 
 def next_power_of_two(n: int) -> int:

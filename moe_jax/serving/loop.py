@@ -1,6 +1,7 @@
 """Takes the unfinished requests through steps, and recovers from an interruption anywhere."""
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -8,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from moe_jax.serving.inputs import Shape, every_shape
+from moe_jax.serving.dealing import Dealer
+from moe_jax.serving.inputs import Shape, Shapes
 from moe_jax.serving.request import Request
+from moe_jax.serving.results import EngineStats
 from moe_jax.serving.runner import Runner
 from moe_jax.serving.scheduler import Chunk, Scheduler
 from moe_jax.serving.sizing import CacheSize
+from moe_jax.serving.speculation import Speculator
 
 
 class Loop:
@@ -27,19 +31,39 @@ class Loop:
     for a step together, the first to wake hands out its tokens, and others may add or remove.
     """
 
-    def __init__(self, runner: Runner, max_batch: int, num_pages: int | None):
+    def __init__(
+        self, runner: Runner, max_batch: int, num_pages: int | None, speculate: str | None
+    ):
         self.runner = runner
         self.size = CacheSize(runner, max_batch, num_pages)
-        self.lanes: list[Scheduler] = []
         self.compile_seconds = 0.0
         self.lock = threading.RLock()
         self._max_batch = max_batch
         self._step_tokens = max(runner.step_tokens, max_batch)
-        self._requests: dict[int, Request] = {}  # In order of arrival.
-        self._lane_of: dict[int, Scheduler] = {}
-        self._launched: tuple[list[list[Chunk]], Any] | None = None
+        self._speculate = speculate
+        self._speculator: Speculator | None = None
+        self._requests: dict[Request, None] = {}  # In order of arrival.
+        self._totals = EngineStats()
+        self._dealer = Dealer()
+        self._launched: tuple[Shape, list[list[Chunk]], Any] | None = None
         self._has_arrivals = False
         self._is_torn = False
+
+    @property
+    def lanes(self) -> Sequence[Scheduler]:
+        return self._dealer.lanes
+
+    def stats(self) -> EngineStats:
+        """Takes no lock, which is held while a step compiles."""
+        lanes = self.lanes
+        running = sum(len(lane.running) for lane in lanes)
+        return dataclasses.replace(
+            self._totals,
+            running=running,
+            waiting=max(len(self._requests) - running, 0),
+            pages_in_use=sum(lane.pool.num_pages - lane.pool.num_free for lane in lanes),
+            pages=sum(lane.pool.num_pages for lane in lanes),
+        )
 
     def add(self, requests: Sequence[Request]) -> None:
         with self.lock:
@@ -47,8 +71,8 @@ class Loop:
             with self._changing():
                 self._has_arrivals = True
                 for request in requests:
-                    self._requests[request.number] = request
-                    self._deal(request)
+                    self._requests[request] = None
+                    self._dealer.add(request)
 
     def remove(self, requests: Sequence[Request]) -> None:
         """Those that have already left are passed over."""
@@ -65,9 +89,9 @@ class Loop:
                     self._launch()
             if (launched := self._launched) is None:
                 return
-        work, result = launched
+        shape, work, result = launched
         try:
-            drawn = np.asarray(result).reshape(len(work), -1).tolist()
+            results = np.asarray(result).reshape(len(work), shape.outputs, -1)
         except Exception:  # The step failed on the device, and so did its cache.
             with self.lock:
                 if self._launched is launched:
@@ -76,8 +100,8 @@ class Loop:
         with self.lock, self._changing():
             if self._launched is launched:  # Or another thread was first.
                 self._launched = None
-                for chunks, tokens in zip(work, drawn, strict=True):
-                    self._hand_out(chunks, tokens)
+                for chunks, rows in zip(work, results, strict=True):
+                    self._hand_out(chunks, rows)
 
     def warm_up(self) -> None:
         with self.lock:
@@ -85,8 +109,8 @@ class Loop:
         with self.lock, self._changing():
             self._has_arrivals = True
             self._prepare()
-            for shape in every_shape(self._max_batch, self._step_tokens, self._table_width()):
-                self._compile(shape)
+            for shape in self._shapes().every():
+                self._compile(shape, with_second_pass=True)
 
     def compile_first_step(self, prompt_length: int) -> None:
         """For a prompt that will run alone."""
@@ -94,23 +118,32 @@ class Loop:
             self.size.require(prompt_length)
         with self.lock, self._changing():
             self._prepare()
-            tokens, width = min(prompt_length, self._step_tokens), self._table_width()
-            self._compile(Shape.holding(tokens, 1, prompt_length == 1, self._max_batch, width))
+            tokens = min(prompt_length, self._step_tokens)
+            self._compile(self._shapes().holding(tokens, 1, prompt_length == 1))
 
     def _launch(self) -> None:
         self._prepare()
-        work = [lane.next_step() for lane in self.lanes]
-        if any(work):
-            shape = Shape.of(work, self._max_batch, self._table_width())
-            self._compile(shape)
-            self._launched = work, self.runner.launch(shape, work)
+        shapes, lanes = self._shapes(), self.lanes
+        if self._speculator:
+            self._speculator.set_drafts(lanes, shapes.most_outputs, self.size.is_warm)
+        is_scoring = any(request.is_scoring for lane in lanes for request in lane.requests)
+        budget = shapes.scoring_tokens if is_scoring else shapes.step_tokens
+        if not any(work := [lane.next_step(budget) for lane in lanes]):
+            return
+        shape = shapes.of(work)
+        goes_on = any(c.request.needs_second_pass for each in work for c in each if c.outputs)
+        self._compile(shape, with_second_pass=goes_on)
+        result = self.runner.launch(shape, work)
+        self._launched = shape, work, self.runner.second_pass(shape, work) if goes_on else result
 
-    def _hand_out(self, chunks: list[Chunk], drawn: list[int]) -> None:
-        end = 0
+    def _hand_out(self, chunks: list[Chunk], rows: np.ndarray) -> None:
+        """Each row has an output's token, and its scores if there was a second pass."""
+        drawn, has_scores, end = rows[:, 0].tolist(), rows.shape[1] > 1, 0
         for chunk in chunks:
             request, start, end = chunk.request, end, end + len(chunk.outputs)
             if request.pages:  # Or it was cancelled during the step.
-                self._lane_of[request.number].commit(chunk, drawn[start:end])
+                scores = rows[start:end, 1:] if has_scores else None
+                self._dealer.lane_of[request].commit(chunk, drawn[start:end], scores)
                 if request.completion:
                     self._remove(request)
 
@@ -120,11 +153,14 @@ class Loop:
         self._has_arrivals = False
         if is_fresh := is_stale or not self.lanes:
             self._launched = None
-            sizes = (self.size.num_pages, self.runner.page_size, self._max_batch, self._step_tokens)
-            self.lanes = [Scheduler(*sizes) for _ in range(self.runner.lanes)]
-            for request in self._requests.values():
+            sizes = (self.size.num_pages, self.runner.page_size, self._max_batch)
+            for request in self._requests:
                 request.leave_cache()
-                self._deal(request)
+            lanes = [Scheduler(*sizes, self._totals) for _ in range(self.runner.lanes)]
+            if self._speculate:
+                self._speculator = Speculator(self._speculate, self.runner.model.config)
+            self._dealer = Dealer(lanes, self._requests)
+        self._dealer.deal()
         self._make_room()
         if is_fresh:
             self.runner.allocate(self.size.num_pages)
@@ -135,35 +171,32 @@ class Loop:
         """A request that has outgrown the memory fails alone."""
         slots = self.size.num_pages * self.runner.page_size
         for lane in self.lanes:
-            for request in [each for each in lane.upcoming() if len(each.tokens) > slots]:
+            for request in [each for each in lane.requests if len(each.tokens) > slots]:
                 try:
                     self.size.require(len(request.tokens))
                 except ValueError as error:
                     request.fail(f"it has grown to {len(request.tokens):,} tokens, and {error}")
                     self._remove(request)
-            if self.size.follows_load:
-                self.size.want(lane.pages_wanted())
+        if self.size.follows_load:
+            self.size.want(max(map(Scheduler.pages_wanted, self.lanes)))
         for lane in self.lanes:
             if lane.pool.num_pages < self.size.num_pages:
                 lane.grow(self.size.num_pages)
 
-    def _deal(self, request: Request) -> None:
-        if self.lanes:
-            lane = self._lane_of[request.number] = min(self.lanes, key=len)
-            lane.add(request)
-
     def _remove(self, request: Request) -> None:
-        self._requests.pop(request.number, None)
-        if (lane := self._lane_of.pop(request.number, None)) is not None:
-            lane.remove(request)
+        self._requests.pop(request, None)
+        self._dealer.remove(request)
 
-    def _table_width(self) -> int:
+    def _shapes(self) -> Shapes:
         num_pages, longest = self.runner.num_pages, self.runner.model.config.max_length
-        return min(num_pages, -(-longest // self.runner.page_size)) if longest else num_pages
+        width = min(num_pages, -(-longest // self.runner.page_size)) if longest else num_pages
+        return Shapes(self._max_batch, self._step_tokens, self._speculate is not None, width)
 
-    def _compile(self, shape: Shape) -> None:
+    def _compile(self, shape: Shape, *, with_second_pass: bool = False) -> None:
         started = time.perf_counter()
-        if self.runner.compile(shape):
+        if self.runner.compile(shape) | (
+            with_second_pass and self.runner.compile_second_pass(shape)
+        ):
             self.compile_seconds += time.perf_counter() - started
 
     @contextlib.contextmanager
@@ -177,8 +210,8 @@ class Loop:
         """Rebuilds what an interrupted change left. The caller holds the lock."""
         if not self._is_torn:
             return
-        self.lanes, self._lane_of, self._launched = [], {}, None
-        for request in self._requests.values():
+        self._dealer, self._launched = Dealer(), None
+        for request in self._requests:
             request.recover()
-        self._requests = {n: r for n, r in self._requests.items() if not r.completion}
+        self._requests = {request: None for request in self._requests if not request.completion}
         self._is_torn = False

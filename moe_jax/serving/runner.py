@@ -11,10 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from moe_jax.models import Decoder
+from moe_jax.models import memory
+from moe_jax.models.decoder import Cache, Decoder
+from moe_jax.models.distributed.sharding import Sharding
 from moe_jax.ops.core import tuning
+from moe_jax.parallel.ragged import compiler_options
 from moe_jax.serving.inputs import Shape, draw_tokens
 from moe_jax.serving.scheduler import Chunk
+from moe_jax.serving.second_pass import Edits, SecondPassInputs, second_pass_program
 
 
 class Runner(abc.ABC):
@@ -36,6 +40,9 @@ class Runner(abc.ABC):
         self.num_pages = 0
         self.cache: Any = None
         self._programs: dict[Shape, Any] = {}
+        self._second_passes: set[tuple[int, int]] = set()  # Their outputs and draws.
+        self._zero_counts: dict[int, Any] = {}  # On the devices, by their number of rows.
+        self._drawn: Any = None  # The last step's logits and tokens, on the devices.
 
     def allocate(self, num_pages: int) -> None:
         """Makes sure of a cache of this size. An interrupted step may have consumed the last."""
@@ -71,6 +78,38 @@ class Runner(abc.ABC):
         self._programs[shape] = self._compile(shape)
         return True
 
+    def compile_second_pass(self, shape: Shape) -> bool:
+        """Likewise, once the step itself is compiled. It runs both on nothing but padding."""
+        if (sizes := (shape.outputs, shape.most_draws)) in self._second_passes:
+            return False
+        self.launch(shape, [[]] * self.lanes)
+        jax.block_until_ready(self.second_pass(shape, [[]] * self.lanes))
+        self._second_passes.add(sizes)
+        return True
+
+    def second_pass(self, shape: Shape, lanes: Sequence[Sequence[Chunk]]) -> Array | np.ndarray:
+        """Follows `launch`, whose result it replaces with a row for each output of each lane."""
+        rows, size = shape.most_draws, self.model.config.vocab_size
+        # Also for other processes' lanes, so that all of them see a constraint fail.
+        each = [SecondPassInputs.of(shape, chunks, size) for chunks in lanes]
+        edits, counts, scored = zip(*each, strict=True)
+        zeros = functools.partial(np.zeros, (rows, size), np.int32)
+        if any(own is not None for own in counts):
+            on_devices = self._put([zeros() if own is None else own for own in counts])
+        else:  # They are by far the largest input.
+            if rows not in self._zero_counts:
+                self._zero_counts[rows] = self._put([zeros()] * self.lanes)
+            on_devices = self._zero_counts[rows]
+        all_edits = Edits(*map(self._put, zip(*edits, strict=True)))
+        return self._second_pass(shape, all_edits, on_devices, self._put(scored))
+
+    def free_bytes(self) -> int | None:
+        """On the fullest device with a cache; None if unknown. All processes must call."""
+        devices, sharding = memory.devices_of(self.model), self.model.sharding
+        if sharding is None or not sharding.mesh.is_multi_process:
+            return memory.free_bytes(devices)
+        return memory.agreed_free_bytes(devices, sharding.agreed)
+
     def refresh(self, thoroughly: bool) -> bool:
         """Takes up the model as it is now. Returns whether that makes the cached tokens stale.
 
@@ -83,6 +122,13 @@ class Runner(abc.ABC):
         """Starts a step. The result holds a token for each output of each lane."""
 
     @abc.abstractmethod
+    def _put(self, parts: Sequence[np.ndarray]) -> Any:
+        """Sends each lane its part of an input of the second pass."""
+
+    @abc.abstractmethod
+    def _second_pass(self, shape: Shape, edits: Edits, counts: Any, scored: Any) -> Any: ...
+
+    @abc.abstractmethod
     def _new_cache(self) -> Any: ...
 
     @abc.abstractmethod
@@ -90,10 +136,13 @@ class Runner(abc.ABC):
 
 
 class WholeModelRunner(Runner):
-    """One program for a whole step, on one device or on a mesh."""
+    """One program for a whole step. On a mesh with the axis "data", each device is a lane."""
 
     def __init__(self, model: Decoder, page_size: int, quantize_cache: Literal["int8"] | None):
         super().__init__(model, page_size, quantize_cache)
+        self._split = _split_of(model)
+        if self._split:
+            self.lanes = self._split.mesh.size
         self._weights: list[Array] = []
         self._on_devices: list[Array] = []
         self._signature: tuple[Any, ...] = ()
@@ -115,18 +164,55 @@ class WholeModelRunner(Runner):
         return True
 
     def launch(self, shape: Shape, lanes: Sequence[Sequence[Chunk]]) -> Array:
-        tokens, self.cache = self._programs[shape](self._weights, self.cache, shape.pack(*lanes))
+        packed = self._pack(shape, lanes)
+        tokens, logits, self.cache = self._programs[shape](self._weights, self.cache, packed)
+        self._drawn = logits, tokens
         return tokens
 
+    def _put(self, parts: Sequence[np.ndarray]) -> Array:
+        if self._split:
+            return self._split.from_each_device(parts.__getitem__)
+        (whole,), sharding = parts, self.model.sharding
+        if sharding is None:
+            return jax.device_put(whole, _abstract(self._drawn[0]).sharding)
+        everywhere = jax.NamedSharding(sharding.mesh, jax.P())
+        return jax.make_array_from_callback(whole.shape, everywhere, whole.__getitem__)
+
+    def _second_pass(self, shape: Shape, edits: Edits, counts: Any, scored: Any) -> Array:
+        mesh = self.model.sharding.mesh if self.model.sharding else None
+        spec = jax.P(self._split.mesh.axis_names) if self._split else jax.P()
+        is_cpu = next(iter(scored.devices())).platform == "cpu"
+        run = second_pass_program(mesh, spec, is_cpu=is_cpu, gathers=self._split is not None)
+        return run(*self._drawn, edits, counts, scored)
+
+    def _pack(self, shape: Shape, lanes: Sequence[Sequence[Chunk]]) -> Array | np.ndarray:
+        if self._split is None:
+            return shape.pack(*lanes)
+        return self._split.from_each_device(lambda lane: shape.pack(lanes[lane]))
+
     def _new_cache(self) -> list[Array]:
-        cache = self.model.init_cache(self.num_pages, self.page_size, quantize=self.quantize_cache)
+        model, sizes, quantize = self.model, (self.num_pages, self.page_size), self.quantize_cache
+        if self._split is None:
+            cache = model.init_cache(*sizes, quantize=quantize)
+        else:
+            cache = self._split.new_cache(
+                lambda: tuple(block.init_cache(*sizes, quantize) for block in model.blocks),
+                is_split=True,
+            )
         pages, self._cache_tree = jax.tree.flatten(cache)
         return pages
 
     def _compile(self, shape: Shape) -> Any:
         tree, table, weights = self._signature
         step = _jitted_step(tree, self._cache_tree, table)
-        return step.lower(weights, [*map(_abstract, self.cache)], shape.pack([]), shape).compile()
+        padding = self._pack(shape, [[]] * self.lanes)
+        lowered = step.lower(weights, [*map(_abstract, self.cache)], padding, shape)
+        return lowered.compile(compiler_options(self._split.mesh) if self._split else None)
+
+
+def _split_of(model: Decoder) -> Sharding | None:
+    """Its sharding, if that gives each device sequences of its own."""
+    return model.sharding if model.sharding and model.sharding.splits_batch else None
 
 
 def _abstract(array: Array) -> jax.ShapeDtypeStruct:
@@ -154,13 +240,21 @@ def _jitted_step(model_tree: Any, cache_tree: Any, table: tuning.Snapshot) -> An
 
     def step(
         weights: list[Array], pages: list[Array], packed: Array, shape: Shape
-    ) -> tuple[Array, list[Array]]:
-        model: Decoder = model_tree.unflatten(weights)
-        cache, inputs = cache_tree.unflatten(pages), shape.unpack(packed)
-        tokens, block_table, kv_lens, q_lens, _, logits_at = inputs
-        logits, cache = model.step(
-            tokens, cache, block_table, kv_lens, q_lens=q_lens, logits_at=logits_at
-        )
-        return draw_tokens(logits, inputs), jax.tree.leaves(cache)
+    ) -> tuple[Array, Array, list[Array]]:
+        model, run = model_tree.unflatten(weights), functools.partial(_step_lane, shape)
+        if split := _split_of(model):
+            run = functools.partial(split.run_split_step, run)
+        tokens, (logits, cache) = run(model, cache_tree.unflatten(pages), packed)
+        return tokens, logits, jax.tree.leaves(cache)
 
     return jax.jit(step, static_argnames="shape", donate_argnames="pages")
+
+
+def _step_lane(shape: Shape, model: Decoder, cache: Cache, packed: Array) -> tuple[Array, Any]:
+    """The tokens, and what stays on the device."""
+    inputs = shape.unpack(packed)
+    tokens, block_table, kv_lens, q_lens, _, logits_at = inputs
+    logits, cache = model.step(
+        tokens, cache, block_table, kv_lens, q_lens=q_lens, logits_at=logits_at
+    )
+    return draw_tokens(logits, inputs), (logits, cache)

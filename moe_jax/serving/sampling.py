@@ -8,13 +8,15 @@ from jaxtyping import Array, Float, Int, Int32, UInt32
 
 from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.sampling import draw
-from moe_jax.serving.options import Options
+from moe_jax.serving.options import CheckedOptions
 
 NUM_SETTINGS = 5
 _HOTTEST = 1e30  # Times any noise, it is still a float32.
 
 
-def settings_of(options: Options, key: UInt32[np.ndarray, "2"]) -> Int32[np.ndarray, " settings"]:
+def settings_of(
+    options: CheckedOptions, key: UInt32[np.ndarray, "2"]
+) -> Int32[np.ndarray, " settings"]:
     """The bits of temperature, top-p, top-k (0 for none) and the key. All zeros is greedy."""
     floats = np.array([min(options["temperature"], _HOTTEST), options["top_p"]], np.float32)
     top_k = np.array([min(int(options["top_k"] or 0), 2**31 - 1)], np.int32)

@@ -1,4 +1,4 @@
-"""How many pages the cache should have."""
+"""How many pages the cache of each lane should have."""
 
 import functools
 
@@ -8,6 +8,7 @@ from moe_jax.serving.inputs import next_power_of_two
 from moe_jax.serving.runner import Runner
 
 _WARM_TOKENS_PER_ROW = 1024
+_STEP_BYTES = 2**31  # Left for the temporaries of a step on an accelerator.
 
 
 class CacheSize:
@@ -21,12 +22,12 @@ class CacheSize:
         self.fixed = fixed
         self._runner = runner
         self._max_batch = max_batch
-        self._is_warm = False
+        self.is_warm = False
 
     @property
     def follows_load(self) -> bool:
         """Whether it grows so that requests can run together, and not only so that each fits."""
-        return not (self.fixed or self._is_warm)
+        return not (self.fixed or self.is_warm)
 
     def require(self, tokens: int) -> None:
         """Makes room for a sequence this long. Raises a ValueError if memory has none."""
@@ -38,7 +39,7 @@ class CacheSize:
         if needed > self.num_pages:
             more = (needed - runner.num_pages) * runner.lanes_on_a_device
             memory.require_room_for_cache(
-                runner.model, more, runner.page_size, runner.quantize_cache
+                runner.model, more, runner.page_size, runner.quantize_cache, runner.free_bytes()
             )
             # Half of what memory has left, or it would grow and compile for every page.
             self.num_pages = self.fixed or max((needed + self._most(2 * needed)) // 2, needed)
@@ -54,13 +55,14 @@ class CacheSize:
         if not self.fixed:
             context = self._runner.model.config.max_length or _WARM_TOKENS_PER_ROW
             self.want(self._max_batch * self._pages(min(context, _WARM_TOKENS_PER_ROW)))
-        self._is_warm = True
+        self.is_warm = True
 
     def _most(self, num_pages: int) -> int:
         """As many of these pages as memory allows."""
-        free = memory.free_bytes(memory.devices_of(self._runner.model))
-        if free is None:
+        if (free := self._runner.free_bytes()) is None:
             return num_pages
+        if memory.devices_of(self._runner.model)[0].platform != "cpu":
+            free -= min(_STEP_BYTES, free // 2)
         return min(num_pages, self._runner.num_pages + free // self._page_bytes)
 
     @functools.cached_property

@@ -17,6 +17,7 @@ from typing import Any
 
 from moe_jax.text.markers import find_false_roles, find_markers, find_turn_markers
 from moe_jax.text.messages import Message, map_strings
+from moe_jax.text.replay import Replay
 from moe_jax.text.template import Template
 from moe_jax.text.vocabulary import Vocabulary, any_of
 
@@ -29,8 +30,10 @@ _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 class Chat:
     def __init__(self, template: Template, vocabulary: Vocabulary, named_tokens: Collection[str]):
-        self._template, self._vocabulary = template, vocabulary
-        markers = find_markers(vocabulary.added.values(), template)
+        self._vocabulary = vocabulary
+        markers = find_markers(vocabulary.added.values(), template.literal_text)
+        self._replay = Replay(template, markers)
+        self.call_format = self._replay.form
         self._markers = {i: t.content for i, t in vocabulary.added.items() if t.content in markers}
         self._any_marker = re.compile(any_of(markers))
         secret = secrets.token_hex(8)  # No template sees it, so no template can give it away.
@@ -45,9 +48,10 @@ class Chat:
     def encode(
         self, inputs: Mapping[str, Any], encode: Callable[[Vocabulary, str], list[int]]
     ) -> list[int]:
-        text = self._template.render(inputs)
+        inputs = self._replay.prepared(inputs)
+        text = self._replay.render(inputs)
         tokens = encode(self._vocabulary, text)  # First, as it refuses a text that is too long.
-        masked = self._template.render(self._masked(inputs))
+        masked = self._replay.render(self._masked(inputs))
         written = self._any_marker.findall(masked)
         # A normalizer can make a marker out of text that spells none.
         encoded = collections.Counter(self._markers[t] for t in tokens if t in self._markers)
@@ -63,6 +67,8 @@ class Chat:
     def _masked_message(self, message: Message) -> Message:
         role = message["role"]
         masked = map_strings(self._mask_assistant if role == "assistant" else self._mask, message)
+        if "tool_calls" in message:  # Their markers come from the template, not from arguments.
+            masked["tool_calls"] = map_strings(self._mask, message["tool_calls"])
         return masked | {"role": _mask_all(role)} if role in self._false_roles else masked
 
     @functools.cached_property

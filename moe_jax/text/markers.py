@@ -11,9 +11,10 @@ _ROLES = ("system", "developer", "user", "assistant", "observation")
 _ROLE = re.compile("|".join(_ROLES), re.IGNORECASE)
 # Templates write these around turns too, but they belong to what the model says.
 _WITHIN_A_TURN = re.compile("think|tool.?call", re.IGNORECASE)
+THINK = ("<think>", "</think>")
 
 
-def find_markers(added: Collection[AddedToken], template: Template) -> set[str]:
+def find_markers(added: Collection[AddedToken], template_text: str) -> set[str]:
     """The special tokens, and those that DeepSeek and others use as such without the flag.
 
     The other added tokens are ordinary vocabulary: words, symbols and runs of spaces.
@@ -21,8 +22,8 @@ def find_markers(added: Collection[AddedToken], template: Template) -> set[str]:
 
     def is_marker(text: str) -> bool:
         is_tag = re.search(r"\w", text) and re.search(r"[^\w\s]|_", text)
-        in_use = text in template.literal_text or _ROLE.search(text) or _BETWEEN_BARS.match(text)
-        return bool(is_tag and in_use)
+        in_use = text in template_text or _ROLE.search(text) or _BETWEEN_BARS.match(text)
+        return bool(is_tag and (in_use or text in THINK))
 
     return {token.content for token in added if token.special or is_marker(token.content)}
 

@@ -15,6 +15,7 @@ class TextStream:
         self, tokenizer: Tokenizer, stop_strings: Sequence[str], prompt: Sequence[int] = ()
     ):
         self.stopped = False
+        self.may_stop = True  # While it is false, stop strings are text like any other.
         self._stop_strings = stop_strings
         self._detokenizer = tokenizer.detokenizer(prompt)
         self._held = ""
@@ -33,7 +34,9 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._held + piece
-        if starts := [text.find(stop) for stop in self._stop_strings if stop in text]:
+        # One that lies within the held text came while it could not stop.
+        found = (text.find(s, max(len(self._held) - len(s) + 1, 0)) for s in self._stop_strings)
+        if self.may_stop and (starts := [start for start in found if start >= 0]):
             self.stopped, self._held = True, ""
             return text[: min(starts)]
         end = 0

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from moe_jax.text import json_vocabulary, tiktoken_vocabulary
+from moe_jax.text.call_formats import CallFormat
 from moe_jax.text.chat import Chat
 from moe_jax.text.detokenizer import Detokenizer
+from moe_jax.text.markers import find_markers
 from moe_jax.text.messages import Message, check_text, template_inputs
 from moe_jax.text.settings import SETTINGS_FILES, DamagedFile, Settings, read_settings
 from moe_jax.text.template import NoChatTemplate, Template, read_templates
@@ -90,6 +92,30 @@ class Tokenizer:
         """The id of the token spelled `text`, if `decode` hides it."""
         token = self._ids.get(text)
         return token if token is not None and self._vocabulary.added[token].special else None
+
+    @functools.cached_property
+    def markers(self) -> dict[str, int]:
+        """The ids of the tokens that give a chat its structure, and are no part of its text."""
+        spelled = "\n".join(self._templates.values())
+        return {t: self._ids[t] for t in find_markers(self._vocabulary.added.values(), spelled)}
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        """How the model writes tool calls, if that is known."""
+        names = [name for name in ("tool_use", "default") if name in self._templates]
+        return self._chat(names[0]).call_format if names else None
+
+    def token_bytes(self, count: int) -> list[bytes]:
+        """What each of the first `count` ids adds to a text; nothing if there is no such token."""
+        vocabulary = self._vocabulary
+        previous = vocabulary.encode("a")[-1:]  # After it, a token keeps its first space.
+        start = len(vocabulary.decode(previous))
+
+        def bytes_of(token: int) -> bytes:
+            text = vocabulary.decode([*previous, token])[start:]
+            return ("\ufffd" in text and vocabulary.token_bytes(token)) or text.encode()
+
+        return [bytes_of(token) if token in vocabulary else b"" for token in range(count)]
 
     def _named_ids(self, *names: str) -> tuple[int, ...]:
         texts = dict.fromkeys(self._named.get(name, "") for name in names)

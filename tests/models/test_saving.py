@@ -151,7 +151,7 @@ def test_int4_is_stored_as_the_format_says(tmp_path):
     assert np.frombuffer(tensors[f"{name}.weight_shape"]["data"], "<i8").tolist() == [24, 12]
 
 
-@pytest.mark.parametrize("layout", ["hopper", "tpu", "plain"])
+@pytest.mark.parametrize("layout", ["hopper", "tpu", "xla_gpu", "plain"])
 def test_the_bytes_do_not_depend_on_the_layout(layout, tmp_path):
     model = loaded("granitemoe", quantize="int4")
     repacked = jax.jit(lambda m: map_quantized(lambda q: to_layout(q, layout), m))(model)

@@ -9,6 +9,8 @@ import json
 import re
 import resource
 import sys
+from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,11 +18,20 @@ from jax._src.lib import _jax
 
 import moe_jax as mj
 from moe_jax.checkpoints.checkpoint import Checkpoint
-from moe_jax.parallel.sides import Sides, interleave
+from moe_jax.checkpoints.locate import shipped_configs
+from moe_jax.models import memory
 
 DEVICES_EACH = 2
 PROMPTS = [[5], [7], [11], [20]]  # Of one token, so that only decoding is compiled.
 GREEDY = {"max_tokens": 6, "stop_at_eos": False}
+# One device is idle throughout, and the second process has no request for the last steps.
+UNEVEN = {"prompts": [[5, 3, 9, 2], [7], [11, 4]], "max_tokens": [7, 4, 2], "stop_at_eos": False}
+SCORED = {"logprobs": 1, "frequency_penalty": 1.0, "logit_bias": {9: 3.0}, **GREEDY}
+
+
+def scored(engine):
+    made = engine.generate(PROMPTS, **SCORED)
+    return [[(each.token, each.logprob) for each in c.logprobs] for c in made]
 
 
 def join(rank, port, heartbeat):
@@ -63,21 +74,14 @@ def run_layer(mesh):
         yield np.asarray(layer(*tokens, *(put(split, w) for w in matrices))).tolist()
 
 
-def run_deep_schedule(devices):
-    """Counts through as many layers as DeepSeek-V3 has, which is more than a device can queue."""
-    sides, block = Sides(devices[:1], devices[2:]), jax.ShapeDtypeStruct((1,), np.float32)
-    attend, ffn = jax.jit(lambda x: x / 2 + 1), jax.jit(lambda x: x + 0)
-
-    def micro_batch():
-        x = sides.attention.put([np.zeros(1, np.float32) for _ in sides.attention.ranks])
-        for _ in range(61):
-            x = yield None if x is None else attend(x)
-        yield x
-
-    layers = [lambda x: None if x is None else ffn(x)] * 61
-    exchange = functools.partial(sides.exchange, message=block, reply=block)
-    results = interleave([micro_batch(), micro_batch()], layers, exchange)
-    return [sides.gather(result, block).item() for result in results]
+def run_deep_model(devices):
+    """With as many layers as DeepSeek-V3 has, which is more than a device can queue."""
+    config = json.loads(shipped_configs()["tiny"].read_text()) | {"num_hidden_layers": 61}
+    (path := Path(f"deep-{jax.process_index()}.json")).write_text(json.dumps(config))
+    engine = mj.DisaggregatedEngine(path, devices[:1], devices[2:], random_weights=True)
+    with mock.patch.object(memory, "free_bytes", lambda _: 2**30 >> 10 * jax.process_index()):
+        assert engine._loop.runner.free_bytes() == 2**30  # Only the first has a cache.
+    return engine.generate(PROMPTS[:1], max_tokens=2, stop_at_eos=False)[0].tokens
 
 
 def run_model(make_engine):
@@ -92,7 +96,24 @@ def run_model(make_engine):
         ),
         "read_attention": any("self_attn" in name for name in names),
         "greedy": [c.tokens for c in engine.generate(PROMPTS, **GREEDY)],
+        "scored": scored(engine),
         "sampled": [c.tokens for c in engine.generate(PROMPTS, temperature=100.0, **GREEDY)],
+    }
+
+
+def run_split(folder, rank):
+    """Each device has its own requests. The second process has memory for fewer pages."""
+    model = mj.load(folder, mesh=jax.make_mesh((jax.device_count(),), ("data",)))
+    engine, room, free_bytes = mj.Engine(model), memory.cache_bytes(model, 2048), memory.free_bytes
+    memory.free_bytes = lambda _: room // 2 if rank else room
+    tokens = [completion.tokens for completion in engine.generate(**UNEVEN)]
+    memory.free_bytes, runner = free_bytes, engine._loop.runner
+    held = [len(shard.data) for shard in runner.cache[0].addressable_shards]
+    return {
+        "tokens": tokens,
+        "scored": scored(engine),
+        "pages": held,
+        "all_pages": len(runner.cache[0]),
     }
 
 
@@ -102,7 +123,8 @@ def main(rank, port, heartbeat, *folders):
     devices = jax.devices()
     mesh = jax.make_mesh((len(devices),), ("expert",))
     results = {"layer": list(run_layer(mesh)), "sharded": [], "disaggregated": []}
-    results["deep"] = run_deep_schedule(devices)
+    results["deep"] = run_deep_model(devices)
+    results["split"] = [run_split(folder, int(rank)) for folder in folders]
     schemes = {
         "sharded": lambda folder: mj.Engine(mj.load(folder, mesh=mesh)),
         "disaggregated": lambda folder: mj.DisaggregatedEngine(folder, devices[:1], devices[2:]),

@@ -5,12 +5,19 @@ import functools
 import json
 import math
 import re
+import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import moe_jax as mj
 from moe_jax.checkpoints.loading import abstract_model
+from moe_jax.models.memory import weight_bytes
+from moe_jax.serving.inputs import Shape
+from moe_jax.serving.runner import WholeModelRunner, _jitted_step
+from tests.models.helpers import deepseek_v3_in_two_layers
 
 BATCH, PAGES_EACH, PAGE_SIZE, HIDDEN = 32, 64, 64, 7168
 
@@ -32,31 +39,52 @@ def values_in(moved):
 
 
 def compile_decode_step(mesh):
-    """All 61 layers in int8, for 32 sequences of 4,096 tokens. Prints the memory per device."""
-    kind = mesh.devices.flat[0].device_kind
-    model = abstract_model("deepseek-v3", quantize="int8", device_kind=kind, mesh=mesh)
-    assert len(model.blocks) == 61
+    """In int8, for 32 sequences of 4,096 tokens. Prints the memory per device.
+
+    It compiles a dense layer and a layer of experts, and counts the bytes of all 61.
+    """
+    options = {"quantize": "int8", "device_kind": mesh.devices.flat[0].device_kind, "mesh": mesh}
+    whole = abstract_model("deepseek-v3", **options)
+    with tempfile.TemporaryDirectory() as folder:
+        model = deepseek_v3_in_two_layers(Path(folder), **options)
+    assert (len(whole.blocks), len(model.blocks), len(model.moe_layers)) == (61, 2, 1)
+    lower = _engines_step if model.sharding.splits_batch else _models_step
+    lowered, cache = lower(model, mesh)
+    compiled = lowered.compile()
+
+    memory, cache_bytes = compiled.memory_analysis(), weight_bytes(cache)
+    assert memory.alias_size_in_bytes == cache_bytes
+    parts = {
+        "weights": weight_bytes(whole),
+        "cache": cache_bytes // 2 * 61,
+        "the rest": memory.temp_size_in_bytes + memory.output_size_in_bytes - cache_bytes,
+    }
+    print(dict(mesh.shape), {name: f"{size / 1e9:.2f} GB" for name, size in parts.items()})
+    return compiled, parts
+
+
+def _models_step(model, mesh):
     cache = jax.eval_shape(lambda: model.init_cache(BATCH * PAGES_EACH, PAGE_SIZE))
     ids, table = (jax.ShapeDtypeStruct(s, jnp.int32) for s in [(BATCH,), (BATCH, PAGES_EACH)])
     step = jax.jit(lambda model, *args: model.step(*args), donate_argnums=2)
-    compiled = step.lower(model, *on(mesh, jax.P(), (ids, cache, table, ids))).compile()
+    arguments = on(mesh, jax.P(), (ids, cache, table, ids))
+    return step.lower(model, *arguments), arguments[1]
 
-    memory = compiled.memory_analysis()
-    cache_bytes = sum(2 * leaf.size for leaf in jax.tree.leaves(cache))
-    assert memory.alias_size_in_bytes == cache_bytes
-    parts = {
-        "weights": memory.argument_size_in_bytes - cache_bytes,
-        "cache": cache_bytes,
-        "the rest": memory.temp_size_in_bytes
-        + memory.generated_code_size_in_bytes
-        + (memory.output_size_in_bytes - cache_bytes),
-    }
-    print(f"{mesh.size} x {kind}:", {name: f"{size / 1e9:.2f} GB" for name, size in parts.items()})
 
+def _engines_step(model, mesh):
+    rows, runner = BATCH // mesh.size, WholeModelRunner(model, PAGE_SIZE, None)
+    runner.num_pages, shape = rows * PAGES_EACH, Shape(rows, rows, rows, True, PAGES_EACH)
+    arguments = jax.eval_shape(runner._new_cache), np.tile(shape.pack([]), runner.lanes)
+    cache, packed = on(mesh, jax.P(mesh.axis_names), arguments)
+    weights, tree = jax.tree.flatten(model)
+    step = _jitted_step(tree, runner._cache_tree, mj.tuning.snapshot())
+    return step.lower(weights, cache, packed, shape), cache
+
+
+def assert_only_sums_and_logits_move(compiled):
     moved = collectives(compiled)
-    assert moved.pop(("all-reduce", f"f32[{BATCH},{HIDDEN}]")) == 1 + 2 * 61, moved
+    assert moved.pop(("all-reduce", f"f32[{BATCH},{HIDDEN}]")) == 1 + 2 * 2, moved
     assert values_in(moved) < 2 * BATCH * 129280, moved  # The logits, which a TPU pads.
-    return compiled, sum(parts.values())
 
 
 def ragged_exchanges(mesh):

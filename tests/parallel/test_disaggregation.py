@@ -1,7 +1,6 @@
 """Attention on some CPU devices and experts on the others, against one device."""
 
-import functools
-import re
+import json
 import runpy
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from moe_jax.parallel import Placement, sides
+from moe_jax.parallel import Placement
 from moe_jax.serving.inputs import StepInputs
 from tests.models.helpers import (
     CHECKPOINTS,
@@ -98,7 +97,8 @@ def test_each_side_holds_only_its_own():
     decoder = engine._decoder
     dense = jax.tree.leaves(decoder.model)
     assert all(
-        leaf.devices() == attention for leaf in dense + jax.tree.leaves(decoder.init_cache(1, 64))
+        leaf.devices() == attention
+        for leaf in dense + jax.tree.leaves(decoder.init_cache(1, 64).layers)
     )
     assert not any(leaf.shape in [(8, 128, 64), (8, 64, 128)] for leaf in dense)
     for matrix in jax.tree.leaves(decoder.experts):
@@ -106,53 +106,38 @@ def test_each_side_holds_only_its_own():
         assert {len(shard.data) for shard in matrix.addressable_shards} == {2}  # Of 8.
 
 
-@pytest.mark.parametrize("micro_batches", [2, 3])
-def test_neither_side_needs_what_the_other_computes_in_the_same_tick(micro_batches):
-    """Stand-in values carry the time at which they are ready, if every stage takes one unit."""
-    layers, free_at, busy = 4, {"attention": 0, "ffn": 0}, {"attention": [], "ffn": []}
-
-    def compute(side, needed):
-        start = max(free_at[side], needed[0])
-        busy[side].append(start)
-        free_at[side] = start + 1
-        return start + 1, needed[1]
-
-    def attention(number):
-        value = (0, [number])
-        for _ in range(layers + 1):
-            value = yield compute("attention", value)
-
-    def ffn(layer, received):
-        return compute("ffn", (received[0], [*received[1], layer]))
-
-    def exchange(*values):
-        now = max(free_at.values())  # A collective waits for every device.
-        free_at.update(attention=now, ffn=now)
-        return [value and (now, value[1]) for value in values]
-
-    stages = [functools.partial(ffn, layer) for layer in range(layers)]
-    results = sides.interleave([*map(attention, range(micro_batches))], stages, exchange)
-    assert [path for _, path in results] == [[m, *range(layers)] for m in range(micro_batches)]
-    assert busy["attention"] == list(range((layers + 1) * micro_batches))
-    assert busy["ffn"] == list(range(1, layers * micro_batches + 1))
-
-
-def test_the_exchange_links_each_pair_once_each_way_and_nothing_else():
-    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), (sides.AXIS,))
-    shapes = np.zeros((8, 1), np.int8), np.zeros((8 * 3, 1), np.float32)
-    program = sides._exchange(mesh, 3).lower(*shapes).compile().as_text()
-    collectives = re.findall(r" (all-\S+|reduce-scatter|collective-\S+)\((.*)", program)
-    assert {name for name, _ in collectives} == {"collective-permute"}
-    links = [
-        (int(a), int(b)) for _, line in collectives for a, b in re.findall(r"{(\d),(\d)}", line)
-    ]
-    pairs = [(a, w) for a in range(3) for w in range(3, 8)]
-    assert sorted(links) == sorted(pairs + [pair[::-1] for pair in pairs])
-
-
 def test_one_worker_gets_every_token_and_the_other_none(tmp_path):
     folder = skewed_copy(tmp_path, favoured=range(4))
     assert_logits_equal(engine_of(folder, 6), mj.load(folder))
+
+
+def assert_tokens_equal(engine, model):
+    prompts = [[5], [7], [11]]  # Fewer than there are lanes, and only decoding is compiled.
+    options = {"max_tokens": [12, 4, 2], "stop_at_eos": False}
+    wanted = mj.Engine(model, max_batch=1).generate(prompts, **options)
+    assert engine.generate(prompts, **options) == wanted
+
+
+@pytest.mark.slow
+def test_tokens_equal_one_devices_with_skew_replicas_and_an_idle_worker(tmp_path):
+    folder = skewed_copy(tmp_path, favoured=range(4))
+    table = [[0, 1, 2], [3, 0, -1], [1, 0, 3], [4, 5, 6], [7, -1, -1]]
+    engine = engine_of(folder, 3, placements=[Placement.from_table(table, 8)])
+    assert_tokens_equal(engine, mj.load(folder))
+
+
+@pytest.mark.slow
+def test_the_last_turn_leaves_a_cache_with_compressed_entries_as_it_was():
+    assert_tokens_equal(engine_of(CHECKPOINTS / "version_2_nsa", 6), loaded("version_2_nsa"))
+
+
+@pytest.mark.slow
+def test_dense_layers_between_and_after_experts_with_two_kinds_of_attention(tmp_path):
+    config = json.loads((CHECKPOINTS / "qwen2_moe/config.json").read_text())
+    config |= {"num_hidden_layers": 4, "mlp_only_layers": [1, 3], "sliding_window": 2}
+    config["layer_types"] = ["sliding_attention", *["full_attention"] * 3]
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    assert_logits_equal(engine_of(path, 6, random_weights=True), mj.load(path, random_weights=True))
 
 
 def test_prompts_wait_their_turn_and_sample_as_on_one_device():

@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 import moe_jax as mj
 from moe_jax.parallel import Placement, expert_parallel_ffn, ragged
 from moe_jax.parallel.expert_parallel import AllToAll
+from tests.parallel import stand_in
 
 T, H, F, E, K = 40, 64, 32, 16, 3
 
@@ -181,19 +182,12 @@ def test_the_collective_follows_the_platform(platform, taken, absent):
 
 
 def test_the_ragged_collective_gets_the_right_offsets(monkeypatch):
-    """It does not run on a CPU, so a stand-in follows its documentation."""
-
-    def ragged_all_to_all(rows, out, starts, sizes, landings, arrivals, *, axis_name):
-        everyones = lax.all_gather((rows, starts, sizes, landings), axis_name)
-        me, index = lax.axis_index(axis_name), jnp.arange(len(out))
-        for source, (rows, starts, sizes, landings) in enumerate(zip(*everyones, strict=True)):
-            offset = index - landings[me]
-            lands = (offset >= 0) & (offset < sizes[me]) & (sizes[me] == arrivals[source])
-            out = jnp.where(lands[:, None], rows[starts[me] + offset], out)
-        return out
-
-    monkeypatch.setattr(lax, "ragged_all_to_all", ragged_all_to_all)
-    monkeypatch.setattr(ragged, "_padded", lambda *a, most, **k: ragged._ragged(*a, **k))
+    monkeypatch.setattr(lax, "ragged_all_to_all", stand_in.ragged_all_to_all)
+    monkeypatch.setattr(
+        ragged,
+        "_padded",
+        lambda *a, axes, received, **_: ragged._ragged(*a, axes=axes, received=received),
+    )
     mesh = mesh_of((4,), ("ragged",))  # A mesh of its own, so that nothing traced is reused.
     weights = sharded(WEIGHTS, mesh, "ragged")
     for experts in ROUTINGS.values():

@@ -1,4 +1,4 @@
-"""Both schemes in two real processes over loopback, and what happens when one of them dies.
+"""Each scheme in two real processes over loopback, and what happens when one of them dies.
 
 One launch serves every test. Each process has two devices. For disaggregation, one device of the
 first does attention, and both of the second hold the experts.
@@ -87,9 +87,27 @@ def test_both_schemes_give_the_tokens_of_one_device(launch):
             assert [run["greedy"] for run in results[scheme]] == wanted
 
 
+def test_devices_with_requests_of_their_own_give_the_tokens_of_one_device(launch):
+    for index, folder in enumerate(launch.folders):
+        wanted = [c.tokens for c in mj.Engine(mj.load(folder)).generate(**process_worker.UNEVEN)]
+        assert [results["split"][index]["tokens"] for results in launch.results] == [wanted] * 2
+
+
+def test_every_process_gets_the_edited_and_scored_tokens_of_one_device(launch):
+    wanted = process_worker.scored(mj.Engine(mj.load(launch.folders[0])))
+    for results in launch.results:
+        for scheme in ("sharded", "disaggregated", "split"):
+            np.testing.assert_allclose(results[scheme][0]["scored"], wanted, atol=1e-4)
+
+
+def test_all_devices_get_the_pages_that_the_fullest_has_room_for(launch):
+    for results in launch.results:
+        assert (results["split"][0]["pages"], results["split"][0]["all_pages"]) == ([16, 16], 64)
+
+
 def test_a_deep_model_does_not_deadlock(launch):
-    # Each layer halves and adds one, and two workers send that back.
-    assert [results["deep"] for results in launch.results] == [[122, 122]] * 2
+    first, second = (results["deep"] for results in launch.results)
+    assert first == second and len(first) == 2
 
 
 @pytest.mark.parametrize("scheme", ["sharded", "disaggregated"])

@@ -5,14 +5,17 @@ import sys
 import zlib
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import moe_jax as mj
 from moe_jax import serving
 from moe_jax.serving.runner import Runner
+from moe_jax.serving.second_pass import second_pass_program
 from tests.models.helpers import forward, loaded
 
 VOCAB_SIZE = 67
+_LOGITS = 2 * np.random.default_rng(0).standard_normal((101, VOCAB_SIZE), np.float32)
 SOURCE = str(Path(serving.__file__).parent)
 
 
@@ -68,8 +71,31 @@ def watching(strike=None):
         sys.settrace(earlier)
 
 
+@contextlib.contextmanager
+def compiling_nothing():
+    events = []
+
+    def listen(event, *_, **__):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert events == []
+
+
 def toy_token(tokens):
     return zlib.crc32(np.asarray(tokens, np.int32).tobytes()) % VOCAB_SIZE
+
+
+def toy_logits(tokens):
+    """`toy_token` is the likeliest."""
+    checksum = zlib.crc32(np.asarray(tokens, np.int32).tobytes())
+    logits = _LOGITS[checksum % len(_LOGITS)].copy()
+    logits[toy_token(tokens)] = logits.max() + 0.5
+    return logits
 
 
 def toy_completion(prompt, count):
@@ -81,15 +107,20 @@ def toy_completion(prompt, count):
 
 class ToyRunner(Runner):
     """Its cache holds token ids, and the next token is a checksum of all that a sequence's pages
-    hold. So any wrong page shows, and there is nothing to compile."""
+    hold. So any wrong page shows, and there is nothing to compile but the second pass, which is
+    the real one. Only that draws at random."""
 
-    def __init__(self, model, page_size, step_tokens, lanes):
+    is_cpu = True
+
+    def __init__(self, model, page_size, step_tokens, lanes, logits_of=toy_logits):
         super().__init__(model, page_size, None)
         self.step_tokens, self.lanes = step_tokens, lanes
+        self._logits_of = logits_of
         self.computed = self.drawn = self.compilations = 0
 
     def launch(self, shape, batches):
         sampled = np.zeros((self.lanes, shape.outputs), np.int32)
+        logits = np.zeros((*sampled.shape, VOCAB_SIZE), np.float32)
         for lane, batch in enumerate(batches):
             inputs, cache = shape.unpack(shape.pack(batch)), self.cache.tokens[lane]
             q_lens = np.minimum(inputs.kv_lens, 1) if shape.is_decoding else inputs.q_lens
@@ -108,9 +139,18 @@ class ToyRunner(Runner):
             for output, (index, position) in enumerate(inputs.draws[:, :2]):
                 if index >= 0:
                     assert position == len(seen[index])
-                    sampled[lane, output] = toy_token(cache[seen[index]])
+                    logits[lane, output] = row = self._logits_of(cache[seen[index]])
+                    sampled[lane, output] = -1 if np.isnan(row).any() else row.argmax()
                     self.drawn += 1
+        self._drawn = logits, sampled
         return sampled
+
+    def _put(self, parts):
+        return parts
+
+    def _second_pass(self, shape, edits, *inputs):
+        run = second_pass_program(None, jax.P(), is_cpu=self.is_cpu)
+        return np.stack([*map(run, *self._drawn, map(type(edits), *edits), *inputs)])
 
     def _new_cache(self):
         return ToyCache(np.full((self.lanes, self.num_pages * self.page_size), -1))
@@ -131,8 +171,18 @@ class ToyCache:
         return False
 
 
-def toy_engine(model=None, *, max_batch=4, page_size=4, num_pages=None, step_tokens=8, lanes=1):
+def toy_engine(
+    model=None,
+    *,
+    max_batch=4,
+    page_size=4,
+    num_pages=None,
+    step_tokens=8,
+    lanes=1,
+    speculate=None,
+    logits_of=toy_logits,
+):
     engine = mj.Engine.__new__(mj.Engine)
-    runner = ToyRunner(model or loaded("deepseek_v3"), page_size, step_tokens, lanes)
-    engine._start(runner, max_batch, num_pages)
+    runner = ToyRunner(model or loaded("deepseek_v3"), page_size, step_tokens, lanes, logits_of)
+    engine._start(runner, max_batch, num_pages, speculate)
     return engine

@@ -140,7 +140,8 @@ def test_a_step_of_a_long_prompt_needs_little_memory():
     shape, step = Shape(8, 512, 8, False, 512), _jitted_step(tree, cache_tree, mj.tuning.snapshot())
     memory = step.lower(weights, pages, shape.pack([]), shape).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 200e6
-    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1e3  # The cache stays put.
+    logits = 4 * shape.outputs * model.config.vocab_size
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < logits + 1e3  # No cache.
 
 
 def test_text_streams_and_stops_at_the_end_token(tmp_path):

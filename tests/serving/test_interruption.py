@@ -63,6 +63,30 @@ def test_no_token_is_lost_wherever_a_step_is_interrupted(model, make, file):
             assert run(strike)[0] == wanted, lines[strike]
 
 
+@pytest.mark.slow
+def test_nor_with_drafts_scores_penalties_and_a_grammar(model):
+    options = {"max_tokens": 6, "n": 2, "logprobs": 1, "prompt_logprobs": 1, "min_tokens": 2}
+    options |= {"regex": "(ab)+c?", "frequency_penalty": 0.1, "logit_bias": {2: 9}, "stop": "zz"}
+
+    def run(strike):
+        engine, updates = toy_engine(model, max_batch=2, speculate="ngram"), []
+        engine._loop.size.is_warm = True
+        engine.add("abababababab", **options)
+        with watching(strike) as lines:
+            while engine._open:
+                with contextlib.suppress(KeyboardInterrupt):
+                    updates += engine.step()
+        assert_every_page_is_back(engine)
+        assert strike is not None or engine.stats().accepted_tokens > 0
+        return sorted(updates, key=lambda update: update.index), lines
+
+    run(None)
+    wanted, lines = run(None)
+    for (code, _), strike in {line: index for index, line in enumerate(lines)}.items():
+        if code.co_filename.endswith(("request.py", "editor.py", "ngram.py")):
+            assert run(strike)[0] == wanted, lines[strike]
+
+
 def test_an_interrupted_generate_spares_the_other_requests(model):
     def run(strike):
         engine, completions = toy_engine(model, max_batch=2, num_pages=3), None

@@ -12,7 +12,7 @@ import moe_jax as mj
 from tests.serving.helpers import toy_engine
 
 DEFAULTS = {"temperature": 0, "top_k": None, "top_p": 1, "seed": None, "stop": ()}
-DEFAULTS |= {"stop_at_eos": True, "max_tokens": inspect.Parameter.empty}
+DEFAULTS |= {"stop_at_eos": True, "max_tokens": None, "n": 1, "repetition_penalty": 1}
 
 
 @pytest.mark.parametrize("method", [mj.Engine.add, mj.Engine.generate])
@@ -22,13 +22,11 @@ def test_help_shows_each_option_with_its_default(method):
     assert "temperature: 0 takes the likeliest token" in text
 
 
-def test_a_wrong_or_missing_keyword_is_a_type_error():
+def test_a_wrong_keyword_is_a_type_error():
     engine = toy_engine()
     for call, prompt in ((engine.add, [1]), (engine.generate, [[1]])):
         with pytest.raises(TypeError, match="'temprature'; the options are max_tokens, temp"):
             call(prompt, max_tokens=1, temprature=[1])
-        with pytest.raises(TypeError, match="'max_tokens' is required"):
-            call(prompt)
 
 
 def test_the_commands_help_has_the_flags_and_does_not_wait_for_flax():

@@ -14,6 +14,7 @@ from tests.models.helpers import loaded
 from tests.serving.helpers import (
     assert_every_page_is_back,
     assert_greedy,
+    compiling_nothing,
     finish,
     small_engine,
     toy_completion,
@@ -113,22 +114,14 @@ def test_a_preempted_request_resumes_with_the_same_tokens(preempted):
 
 @pytest.mark.lengthy
 def test_a_soak_has_flat_memory_and_compiles_nothing(preempted):
-    engine, compiled, blocks, arrays = busy_engine(), [], [], []
+    engine, blocks, arrays = busy_engine(), [], []
     engine.warm_up()
-
-    def listen(event, *_, **__):
-        compiled.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with compiling_nothing():
         for done, _ in enumerate(traffic(engine, 0, 2000, capacity=12), 1):
             if done % 500 == 0:
                 gc.collect()
                 blocks.append(sys.getallocatedblocks())
                 arrays.append(len(jax.live_arrays()))
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert compiled == []
     assert preempted[0] > 0
     assert blocks[-1] - blocks[0] < 750  # One object kept for each request would be 1,500.
     assert arrays[-1] <= arrays[0]
@@ -232,9 +225,12 @@ def test_after_a_warm_up_the_cache_grows_only_for_a_request_that_cannot_fit(monk
     engine = toy_engine(max_batch=3, step_tokens=40)
     runner = engine._loop.runner
     engine.warm_up()
-    assert (runner.num_pages, runner.compilations) == (4, 8)  # 1, 2 and 3 rows; 4 to 64 tokens.
+    assert (runner.num_pages, runner.compilations) == (
+        4,
+        9,
+    )  # 1 to 3 rows; 4 to 64 tokens; scoring.
     engine.generate([[token] * 8 for token in range(5)], max_tokens=9, **FREE)
-    assert (runner.num_pages, runner.compilations) == (4, 8)
+    assert (runner.num_pages, runner.compilations) == (4, 9)
     engine.generate([[1] * 17], max_tokens=1)
     assert runner.num_pages == 8
 

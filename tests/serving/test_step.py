@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from moe_jax.serving.inputs import Shape, every_shape
-from moe_jax.serving.scheduler import Chunk
-from tests.models.helpers import forward, loaded
+from moe_jax.serving.inputs import Shapes
 from tests.serving.helpers import (
     VOCAB_SIZE,
     assert_every_page_is_back,
@@ -31,7 +29,7 @@ def run_with_drafts(engine, prompts, options, wanted, seed):
     rng, gains = np.random.default_rng(seed), set()
     made = {engine.add(prompt, **options): [] for prompt in prompts}
     while engine.unfinished:
-        for number, request in engine._open.items():
+        for number, (request,) in engine._open.items():
             right = wanted[number][len(made[number]) :][: rng.integers(4)]
             request.draft = right + rng.integers(VOCAB_SIZE, size=rng.integers(4)).tolist()
         updates = engine.step()
@@ -71,7 +69,7 @@ def test_a_rejected_draft_leaves_nothing_in_shared_pages(seed):
 
 def test_a_request_ends_at_a_stop_token_inside_its_draft():
     engine, wanted = toy_engine(), toy_completion(STEM, 3)
-    request = engine._open[engine.add(STEM, max_tokens=9)]
+    (request,) = engine._open[engine.add(STEM, max_tokens=9)]
     request.draft, request._stop_tokens = wanted, (wanted[1],)
     assert [update.token for update in engine.step()] == wanted[:2]
     assert_every_page_is_back(engine)
@@ -81,19 +79,8 @@ def test_a_draft_costs_a_younger_request_neither_its_turn_nor_its_page():
     engine = toy_engine(num_pages=4)
     older, younger = (engine.add([token] * 4, max_tokens=8, **FREE) for token in (1, 2))
     engine.step()
-    engine._open[older].draft = [0] * 20
+    engine._open[older][0].draft = [0] * 20
     assert [update.request for update in engine.step()] == [older, younger]
-
-
-def test_a_step_draws_after_any_tokens_of_a_prompt():
-    engine, prompt = roomy_engine(), [*range(3, 11)]
-    request, runner = engine._open[engine.add(prompt, max_tokens=1)], engine._loop.runner
-    engine._loop._prepare()
-    engine._loop.lanes[0].next_step()
-    lanes = [[Chunk(request, 0, prompt, range(1, 7))]]
-    runner.compile(shape := Shape.of(lanes, 4, 12))
-    logits = forward(loaded("deepseek_v3"), np.resize(prompt, (2, 21)).astype(np.int32))
-    np.testing.assert_array_equal(runner.launch(shape, lanes)[:6], np.argmax(logits[0, 1:7], -1))
 
 
 @pytest.mark.parametrize("step_tokens", [1, 8])
@@ -137,7 +124,7 @@ def test_shared_pages_outlive_a_request_that_is_cancelled_while_it_writes_them()
     def launch(*step):
         del runner.launch
         result = runner.launch(*step)
-        engine._loop._remove(engine._open.pop(first))
+        engine._loop._remove(engine._open.pop(first)[0])
         return result
 
     runner.launch = launch
@@ -151,4 +138,4 @@ def test_a_short_step_is_padded_little_and_shapes_are_few():
     engine = toy_engine(max_batch=8, step_tokens=512)
     engine.generate([[1, 2, 3, 4]], max_tokens=1)
     assert [shape.tokens for shape in engine._loop.runner._programs] == [4]
-    assert len(every_shape(8, 512, 1)) == 12
+    assert [len(Shapes(8, 512, drafts, 1).every()) for drafts in (False, True)] == [13, 13]

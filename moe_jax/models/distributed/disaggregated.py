@@ -1,24 +1,60 @@
-"""A decoder whose routed experts are on one set of devices, and all the rest on another."""
+"""A decoder whose routed experts are on one set of devices, and all the rest on another.
+
+Micro-batches take turns. In a turn, one goes through a layer's attention while the tokens of the
+one before go to their experts and back. A GPU runs its programs one after another, so a turn is one
+program over both sides, in which each device skips the other side's part.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, Literal
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+import numpy as np
+from jaxtyping import Array, PyTree
 
 from moe_jax.models.block import Block
 from moe_jax.models.decoder import Decoder
 from moe_jax.nn.paging import StepPlan, plan_step
-from moe_jax.ops import Routing
 from moe_jax.ops.core import tuning
-from moe_jax.ops.float16 import activation_dtype
-from moe_jax.parallel import workers
-from moe_jax.parallel.placement import Placement
-from moe_jax.parallel.sides import SPLIT, WHOLE, Side, Sides, interleave, own_rank
-from moe_jax.quant import Weight
+from moe_jax.parallel.exchange import Experts
+from moe_jax.parallel.ragged import compiler_options
+from moe_jax.parallel.round_trip import Message
+from moe_jax.parallel.sides import AXIS, SPLIT, WHOLE, Sides, block_shapes
+from moe_jax.parallel.workers import answer_with, call_workers
+
+# By default, XLA runs nothing beside a ragged collective.
+_GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
+
+
+class TwoSidedCache(NamedTuple):
+    """One micro-batch's. A turn updates a layer's in place, so the FFN side needs a blank one."""
+
+    layers: list[PyTree]
+    blanks: list[PyTree]  # One for each kind of attention.
+
+
+@dataclasses.dataclass
+class _MicroBatch:
+    """`x` and `wide_plan` span both sides. `inputs` and `plan` are the attention side's."""
+
+    inputs: Any
+    cache: TwoSidedCache
+    x: Array
+    plan: StepPlan
+    wide_plan: StepPlan
+    next_layer: int = 0
+
+
+class _Waiting(NamedTuple):
+    """A micro-batch that has been routed, and needs its experts."""
+
+    x: Array
+    request: tuple[Message, Array]
+    shared: Array | None
 
 
 class DisaggregatedDecoder:
@@ -27,39 +63,43 @@ class DisaggregatedDecoder:
     Args:
         model: copied on this process's attention devices. Its MoE layers have an `FFNWorkers`
             exchange in place of routed experts.
-        experts: (gate, up, down) of each MoE layer, as arrays of the FFN side.
-        activation_group: that of the exchanges.
+        experts: of each MoE layer, as arrays of the FFN side.
     """
 
-    def __init__(
-        self,
-        model: Decoder,
-        experts: Sequence[tuple[Weight, ...]],
-        sides: Sides,
-        activation_group: int | None,
-    ):
+    def __init__(self, model: Decoder, experts: Sequence[Experts], sides: Sides):
         self.model, self.experts, self.sides = model, experts, sides
-        self._group = activation_group
-        self._ends = _Flat.of(_without(model, "blocks"))
-        # Apart from its FFN, a dense layer is like the others, and shares their attention program.
-        self._attentions = [_Flat.of(_without(block, "ffn")) for block in model.blocks]
-        self._ffns = [_Flat.of(_without(block, "attention")) for block in model.blocks]
-        self._shapes = functools.cache(self._wire_shapes)
+        ends = jax.tree.map(lambda leaf: leaf, model)
+        ends.blocks = None
+        self._ends, self._blocks = _Flat.of(ends), [*map(_Flat.of, model.blocks)]
+        specs = model.config.layers
+        layers = [layer for layer, spec in enumerate(specs) if spec.moe]
+        self._wide_blocks = {layer: sides.widen(self._blocks[layer]) for layer in layers}
+        self._wide_experts = dict(zip(layers, map(sides.widen, experts), strict=True))
+        self._kinds = list(dict.fromkeys(specs[layer].attention for layer in layers))
 
     def init_cache(
         self, num_pages: int, page_size: int, *, quantize: Literal["int8"] | None = None
-    ) -> list[PyTree]:
+    ) -> TwoSidedCache:
         """An empty cache for one micro-batch, with `num_pages` on each attention device."""
-        sizes = {"num_pages": num_pages, "page_size": page_size, "quantize": quantize}
-        return list(map(self._attention(Block.init_cache, **sizes), self._attentions))
+        sizes: dict[str, Any] = {"num_pages": num_pages, "page_size": page_size}
+        init = functools.partial(Block.init_cache, quantize=quantize, **sizes)
+        attentions, ffn = [spec.attention for spec in self.model.config.layers], self.sides.ffn
+
+        def blank(kind: Any) -> PyTree:
+            shapes = jax.eval_shape(init, self.model.blocks[attentions.index(kind)])
+            zeros = functools.partial(jax.tree.map, lambda a: np.zeros(a.shape, a.dtype))
+            return ffn.put(zeros(shapes) for _ in ffn.ranks)
+
+        layers = map(self._attention(Block.init_cache, quantize=quantize, **sizes), self._blocks)
+        return TwoSidedCache(list(layers), [*map(blank, self._kinds)])
 
     def step(
         self,
         inputs: Sequence[Sequence[Any]],
-        caches: Sequence[list[PyTree]],
+        caches: Sequence[TwoSidedCache],
         finish: Callable[[Array, Any], Array],
     ) -> list[Array | None]:
-        """`Decoder.step` for each micro-batch on each attention device.
+        """`Decoder.step` for each of two or more micro-batches on each attention device.
 
         Args:
             inputs: [micro-batch][attention device], all of one shape: named tuples that have
@@ -71,52 +111,65 @@ class DisaggregatedDecoder:
             Each micro-batch's results, as an array of the attention side.
         """
         side = self.sides.attention
-        micro_batches = [
-            self._attention_side(side.put([each[rank] for rank in side.ranks]), cache, finish)
-            for each, cache in zip(inputs, caches, strict=True)
-        ]
-        ffn = self.sides.ffn
-        answer = _program(ffn, _answer, ranks=tuple(ffn.ranks), activation_group=self._group)
-        layers = [functools.partial(answer, (), weights) for weights in self.experts]
-        message, reply = self._shapes(len(inputs[0][0].tokens)) if layers else (None, None)
-        exchange = functools.partial(self.sides.exchange, message=message, reply=reply)
-        return interleave(micro_batches, layers, exchange)
+        if not side.ranks and not self.experts:
+            return [None] * len(inputs)
+        batches = [self._embed(*pair) for pair in zip(inputs, caches, strict=True)]
+        if self.experts:
+            self._take_turns(batches)
+        for batch in batches:
+            self._run_dense_layers(batch, len(self._blocks))
+        head = self._attention(_head, finish=finish)
+        return [head(self._ends, side.narrow(b.x), b.plan, b.inputs) for b in batches]
 
-    def _attention_side(
-        self, inputs: Any, cache: list[PyTree], finish: Callable[[Array, Any], Array]
-    ) -> Generator[Any, Any, None]:
-        """One micro-batch's way through the model, which pauses wherever it needs the experts."""
-        if inputs is None:  # This process has only FFN devices, but it joins every exchange.
-            for _ in range(len(self.experts) + 1):
-                yield None
-            return
-        x, plan, is_token = self._attention(_embed)(self._ends, inputs, cache[0])
-        for layer, spec in enumerate(self.model.config.layers):
-            attend, ffn = self._attention(Block.attend_cached, donate=1), self._ffns[layer]
-            x, cache[layer] = attend(self._attentions[layer], cache[layer], x, plan)
-            if spec.moe is None:
-                x, _ = self._attention(Block.feed_forward)(ffn, x, None)
-                continue
-            # Shared experts run here: their weights are small, and their tokens need not travel.
-            request, shared = self._attention(Block.start_feed_forward)(ffn, x, is_token)
-            routed = yield request
-            x = self._attention(Block.finish_feed_forward)(ffn, x, routed, shared)
-        yield self._attention(_head, finish=finish)(self._ends, x, plan, inputs)
+    def _embed(self, lanes: Sequence[Any], cache: TwoSidedCache) -> _MicroBatch:
+        side = self.sides.attention
+        inputs = side.put(lanes[rank] for rank in side.ranks)
+        if side.ranks:
+            x, plan = self._attention(_embed)(self._ends, inputs, cache.layers[0])
+        else:
+            x, plan = _embed_shapes(self._ends, lanes[0], block_shapes(cache.blanks[0]))
+        return _MicroBatch(inputs, cache, self.sides.widen(x), plan, self.sides.widen(plan))
+
+    def _run_dense_layers(self, batch: _MicroBatch, until: int) -> None:
+        side, caches = self.sides.attention, batch.cache.layers
+        for layer in range(batch.next_layer, until) if side.ranks else ():
+            run, block = self._attention(_dense_layer, donate=1), self._blocks[layer]
+            x, caches[layer] = run(block, caches[layer], side.narrow(batch.x), batch.plan)
+            batch.x = self.sides.widen(x)
+        batch.next_layer = until + 1
+
+    def _take_turns(self, batches: Sequence[_MicroBatch]) -> None:
+        """In the first turn no tokens travel.
+
+        The last only brings sums back. Beside that it repeats the attention before it, which writes
+        the same cache again, and so needs no program of its own.
+        """
+        sides, turns = self.sides, list(itertools.product(self._wide_blocks, batches))
+        turn = turn_program(sides.mesh, len(sides.attention))
+        layer, batch = turns[0]
+        waiting = program(sides.mesh, nobody_waiting)(self._wide_blocks[layer], batch.x)
+        for before, now in itertools.pairwise([None, *turns, None]):
+            experts = self._wide_experts[layer]
+            if now:
+                layer, batch = now
+                self._run_dense_layers(batch, layer)
+            kind = self._kinds.index(self.model.config.layers[layer].attention)
+            (caches, blanks), earlier = batch.cache, waiting
+            block, cache = self._wide_blocks[layer], sides.widen(caches[layer], blanks[kind])
+            cache, waiting, answered = turn(
+                block, cache, batch.x, batch.wide_plan, experts, earlier
+            )
+            caches[layer], blanks[kind] = sides.attention.narrow(cache), sides.ffn.narrow(cache)
+            if before:
+                before[1].x = answered
+            # The CPU's runtime deadlocks with dozens of programs queued behind a collective.
+            if _platform(sides.mesh) == "cpu":
+                earlier.x.block_until_ready()
 
     def _attention(self, stage: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        return _program(self.sides.attention, stage, **options)
-
-    def _wire_shapes(self, num_tokens: int) -> tuple[PyTree, jax.ShapeDtypeStruct]:
-        """What an attention device sends, and what each FFN device answers."""
-        config = self.model.config
-        rows, slots = (num_tokens, config.hidden), (num_tokens, config.moes[0].top_k)
-
-        def example() -> PyTree:
-            x = jnp.zeros(rows, activation_dtype(self.model.dtype))
-            routing = Routing(jnp.zeros(slots, jnp.int32), jnp.zeros(slots, jnp.float32))
-            return workers.request(x, routing, Placement.even(1, 1), 0, self._group)
-
-        return jax.eval_shape(example), jax.ShapeDtypeStruct(rows, jnp.float32)
+        if (mesh := self.sides.attention.mesh) is None:
+            return lambda *_: None
+        return program(mesh, stage, module_spec=WHOLE, **options)
 
 
 @jax.tree_util.register_dataclass
@@ -131,18 +184,14 @@ class _Flat:
     def of(cls, module: Any) -> "_Flat":
         return cls(*jax.tree.flatten(module))
 
-
-def _without(module: Any, attribute: str) -> Any:
-    copy = jax.tree.map(lambda leaf: leaf, module)
-    setattr(copy, attribute, None)
-    return copy
+    @property
+    def module(self) -> Any:
+        return self.tree.unflatten(self.leaves)
 
 
-def _program(side: Side, stage: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Runs `stage` on each local device of a side. Its first argument is copied, the rest split."""
-    if side.mesh is None:
-        return lambda *_: None
-    return _jitted(side.mesh, stage, tuning.snapshot(), **options)
+def program(mesh: jax.sharding.Mesh, stage: Callable[..., Any], **options: Any) -> Any:
+    """Runs `stage` on each device's blocks. Its first argument is a module, passed as a `_Flat`."""
+    return _jitted(mesh, stage, tuning.snapshot(), **options)
 
 
 @functools.lru_cache(maxsize=64)
@@ -150,31 +199,89 @@ def _jitted(
     mesh: jax.sharding.Mesh,
     stage: Callable[..., Any],
     table: tuning.Snapshot,
+    module_spec: jax.P = SPLIT,
     donate: int | tuple[()] = (),
     **options: Any,
-) -> Callable[..., Any]:
-    def on_device(copied: PyTree, split: tuple[Any, ...]) -> Any:
-        return stage(copied and copied.tree.unflatten(copied.leaves), *split, **options)
+) -> Any:
+    def on_device(flat: _Flat, arrays: tuple[Any, ...]) -> Any:
+        return stage(flat.module, *arrays, **options)
 
-    def program(copied: PyTree, *split: PyTree) -> Any:
+    def run(flat: _Flat, *arrays: PyTree) -> Any:
         return jax.shard_map(
-            on_device, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=SPLIT, check_vma=False
-        )(copied, split)
+            on_device, mesh=mesh, in_specs=(module_spec, SPLIT), out_specs=SPLIT, check_vma=False
+        )(flat, arrays)
 
-    program.__name__ = stage.__name__.lstrip("_")  # As profiles show it.
-    return jax.jit(program, donate_argnums=donate, out_shardings=jax.NamedSharding(mesh, SPLIT))
+    run.__name__ = stage.__name__.lstrip("_")  # As profiles show it.
+    is_gpu = _platform(mesh) == "gpu"
+    return jax.jit(
+        run,
+        donate_argnums=donate,
+        out_shardings=jax.NamedSharding(mesh, SPLIT),
+        compiler_options=compiler_options(mesh) | (_GPU_OPTIONS if is_gpu else {}),
+    )
 
 
-def _embed(model: Decoder, inputs: Any, cache: PyTree) -> tuple[Array, StepPlan, Array]:
+def _platform(mesh: jax.sharding.Mesh) -> str:
+    return mesh.devices.flat[0].platform
+
+
+def turn_program(mesh: jax.sharding.Mesh, sessions: int) -> Any:
+    return program(mesh, _turn, donate=1, sessions=sessions, is_cpu=_platform(mesh) == "cpu")
+
+
+def _turn(
+    block: Block,
+    cache: PyTree,
+    x: Array,
+    plan: StepPlan,
+    experts: Experts,
+    earlier: _Waiting,
+    *,
+    sessions: int,
+    is_cpu: bool,
+) -> tuple[PyTree, _Waiting, Array]:
+    """Returns the cache, x as it now waits, and the earlier micro-batch with its experts' sum."""
+
+    def attend(state: tuple[_Waiting, PyTree]) -> tuple[_Waiting, PyTree]:
+        x, cache = block.attend_cached(state[1], state[0].x, plan)
+        return state[0]._replace(x=x), cache
+
+    def route(state: tuple[_Waiting, PyTree]) -> tuple[_Waiting, PyTree]:
+        # Shared experts run here: their weights are small, and their tokens need not travel.
+        x, cache = state[0].x, state[1]
+        return _Waiting(x, *block.start_feed_forward(x, plan.is_token)), cache
+
+    routed, (waiting, cache) = call_workers(
+        *earlier.request,
+        functools.partial(answer_with, experts, is_cpu=is_cpu),
+        axis=AXIS,
+        num_sessions=sessions,
+        state=(nobody_waiting(block, x), cache),
+        during_send=attend,
+        during_return=route,
+    )
+    # This stage has no weights, so it does not matter that the layer may be the next one.
+    return cache, waiting, block.finish_feed_forward(earlier.x, routed, earlier.shared)
+
+
+def nobody_waiting(block: Block, x: Array) -> _Waiting:
+    """Every slot is for worker -1."""
+    shapes = jax.eval_shape(lambda x: block.start_feed_forward(x, None), x)
+    return _Waiting(x, *jax.tree.map(lambda a: jnp.full(a.shape, -1, a.dtype), shapes))
+
+
+def _embed(model: Decoder, inputs: Any, cache: PyTree) -> tuple[Array, StepPlan]:
     sequences = (inputs.block_table, inputs.kv_lens, inputs.q_lens)
     plan = plan_step(len(inputs.tokens), cache.pages, *sequences, None, inputs.logits_at)
-    return model.embed(inputs.tokens, plan.is_token), plan, plan.is_token
+    return model.embed(inputs.tokens, plan.is_token), plan
 
 
-def _answer(
-    _: tuple[()], experts: Any, requests: Any, *, ranks: tuple[int, ...], **options: Any
-) -> Float[Array, "A T H"]:
-    return workers.answer(experts, requests, own_rank(ranks), **options)
+_embed_shapes = jax.jit(lambda flat, *arrays: _embed(flat.module, *arrays)).eval_shape
+
+
+def _dense_layer(block: Block, cache: PyTree, x: Array, plan: StepPlan) -> tuple[Array, PyTree]:
+    x, cache = block.attend_cached(cache, x, plan)
+    return block.feed_forward(x, None)[0], cache
 
 
 def _head(

@@ -15,7 +15,7 @@ from moe_jax.parallel.expert_parallel import AllToAll, exchange_own_tokens
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AllToAllIfSplit(AllToAll):
-    """Inside the decoder's `shard_map`. Tokens that every device already has need not travel."""
+    """Inside the decoder's `shard_map`. In `Decoder.step` no token travels: all have them all."""
 
     def __call__(self, x: Array, routing: Routing, experts: Experts) -> Array:
         is_split = not jax.typeof(x).manual_axis_type.varying.isdisjoint(self.axes)

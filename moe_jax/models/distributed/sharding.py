@@ -1,7 +1,8 @@
 """How a decoder is split over a mesh. Each device has some of the routed experts.
 
-With an axis "data", each has all the other weights and its own rows of a batch, whose tokens travel
-to their experts and back.
+With an axis "data", each has all the other weights and its own sequences, whose tokens travel to
+their experts and back. In an engine it has their pages too. `Decoder.step` lets any sequence name
+any page, so there each device has all pages and all tokens.
 
 Without one, each runs a narrow decoder: some of the heads, MLP columns and vocabulary, with all of
 the tokens. One sum over the devices ends each attention and each FFN.
@@ -68,34 +69,53 @@ class Sharding:
             return AllToAllIfSplit(placement, self.mesh, self.axes)
         return AllReduce(placement, self.axes)
 
-    def cache_spec(self, cache: Sequence[LayerCache]) -> tuple[Any, ...]:
-        if self.splits_batch:
-            return tuple(jax.P() for _ in cache)
-        return tuple(layer.partition_spec(self.axes) for layer in cache)
-
     def spec(self, partition: Partition) -> jax.P:
         return jax.P() if partition is Partition.WHOLE else jax.P(self.axes)
 
     def agreed(self, values: np.ndarray) -> np.ndarray:
-        """The first device's values, on every process."""
+        """The least of each value among the processes, all of which must call."""
         if not self.mesh.is_multi_process:
             return values
-        names = self.mesh.axis_names
+        least = jax.jit(_least_of_rows, out_shardings=jax.NamedSharding(self.mesh, jax.P()))
+        return np.asarray(least(self.from_each_device(lambda _: values[None])))
 
-        def first(values: Array) -> Array:
-            return lax.psum(jnp.where(lax.axis_index(names) == 0, values, 0), names)
+    def from_each_device(self, part_of: Callable[[int], np.ndarray]) -> Array:
+        """The devices' parts, end to end. A process is asked only for its own devices'."""
+        split = jax.NamedSharding(self.mesh, self._by_device)
+        own = {i: d for i, d in enumerate(self.mesh.devices.flat) if d in split.addressable_devices}
+        parts = jax.device_put([*map(part_of, own)], [*own.values()])
+        shape = (self.mesh.size * len(parts[0]), *parts[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, split, parts)
 
-        everywhere = jax.shard_map(first, mesh=self.mesh, in_specs=jax.P(), out_specs=jax.P())
-        return np.asarray(jax.jit(everywhere)(values))
+    def new_cache(self, empty: Callable[[], Any], *, is_split: bool = False) -> Any:
+        """From what `empty` makes on each device. If `is_split`, it is for `run_split_step`."""
+        specs = self._by_device if is_split else self._cache_spec(jax.eval_shape(empty))
+        on_each_device = jax.shard_map(empty, mesh=self.mesh, in_specs=(), out_specs=specs)
+        shardings = jax.tree.map(functools.partial(jax.NamedSharding, self.mesh), specs)
+        return jax.jit(on_each_device, out_shardings=shardings)()
 
     def run_step(
         self, method: Callable[..., Any], model: nnx.Module, cache: Any, *args: Any
     ) -> tuple[Any, Any]:
         """`method(model, cache, *args) -> (result, cache)`. Every device gets all of `args`."""
-        pages = self.cache_spec(cache)
+        pages = self._cache_spec(cache)
         specs = (pages, *(jax.P() for _ in args))
         step = self._on_each_device(method, model, specs, (jax.P(), pages))
         return step(cache, *split_rows(args, self.mesh, ()))
+
+    def run_split_step(
+        self, method: Callable[..., Any], model: nnx.Module, cache: Any, inputs: Any
+    ) -> tuple[Any, Any]:
+        """Like `run_step`, but each device has its own pages and inputs. Results are gathered."""
+        names, split = self.mesh.axis_names, self._by_device
+
+        def on_device(model: Any, cache: Any, inputs: Any) -> tuple[Any, Any]:
+            model.sharding = None  # Its exchanges aside, this copy is a model on one device.
+            result, cache = method(model, cache, inputs)
+            return lax.all_gather(result, names, tiled=True, to="invarying"), cache
+
+        step = self._on_each_device(on_device, model, (split, split), (jax.P(), split))
+        return step(cache, inputs)
 
     def run_batch(self, method: Callable[..., Any], model: nnx.Module, *batch: Any) -> Any:
         """`method(model, *batch)`, where arrays and results have one row for each sequence."""
@@ -115,6 +135,15 @@ class Sharding:
         if not (axes and mesh.explicit_axes):
             return results
         return jax.reshard(results, jax.NamedSharding(mesh, given))
+
+    @property
+    def _by_device(self) -> jax.P:
+        return jax.P(tuple(self.mesh.axis_names))
+
+    def _cache_spec(self, cache: Sequence[LayerCache]) -> tuple[Any, ...]:
+        if self.splits_batch:
+            return tuple(jax.P() for _ in cache)
+        return tuple(layer.partition_spec(self.axes) for layer in cache)
 
     def _on_each_device(
         self, method: Callable[..., Any], model: nnx.Module, specs: tuple[Any, ...], out_specs: Any
@@ -139,6 +168,10 @@ class Sharding:
         in_specs = ([*map(self.spec, partitions)], *specs)
         mapped = jax.shard_map(on_device, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs)
         return functools.partial(mapped, variables)
+
+
+def _least_of_rows(rows: Array) -> Array:
+    return rows.min(axis=0)
 
 
 def _variables(tree: Any) -> tuple[list[nnx.Variable], Any]:
