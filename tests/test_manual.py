@@ -11,12 +11,15 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.server.rig import write_tiny_model
 from moe_jax.checkpoints import loading
 from tests.models.helpers import add_tokenizer, copy_of
+from tests.server.helpers import serving, small_engine
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+URL = "http://127.0.0.1:8000"
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 
 
@@ -33,9 +36,20 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
+@pytest.fixture
+def url(page, tmp_path):
+    """That of a running server, if the page's code calls one."""
+    if not any(URL in code for _, code in blocks(page)):
+        yield URL
+        return
+    model = loading.load(write_tiny_model(tmp_path / "served"))
+    with serving(small_engine(model), model.config, GRANITE) as server:
+        yield str(server.http.base_url)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(blocks, PAGES[1:])], ids=name_of)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, url, tmp_path, monkeypatch):
     small = add_tokenizer(copy_of("granitemoe", tmp_path / "models"))
     locate = loading.locate
 
@@ -52,7 +66,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     namespace = {}
     for kind, code in blocks(page):
         if kind == "python":
-            exec(code, namespace)
+            exec(code.replace(URL, url), namespace)
             continue
         script = f'moe-jax() {{ python -m moe_jax.cli "$@"; }}\n{code.replace(GRANITE, str(small))}'
         subprocess.run(["bash", "-eo", "pipefail", "-c", script], check=True, input="", text=True)

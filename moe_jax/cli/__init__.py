@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import moe_jax
-from moe_jax.cli import bench, chat, check, generate, info, perplexity, quantize, tune
+from moe_jax.cli import bench, chat, check, generate, hints, info, perplexity, quantize, serve, tune
 from moe_jax.native import limits
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`; its docstring is its help.
-COMMANDS = [generate, chat, info, quantize, perplexity, check, tune, bench]
+COMMANDS = [generate, chat, serve, info, quantize, perplexity, check, tune, bench]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     # XLA starts this many threads, and would otherwise ignore a container's quota.
     os.environ.setdefault("NPROC", str(limits.cpu_count()))
+    hints.name_the_missing_plugin()
     try:
         return args.run(args)
     except KeyboardInterrupt:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from moe_jax.cli.conversation import (
+    RECORD_OPTIONS,
     Prompter,
     add_generation_arguments,
     chosen_options,
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from moe_jax.serving.engine import Engine
 
 
-add_arguments = add_generation_arguments
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_generation_arguments(parser, without=RECORD_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -95,5 +97,5 @@ def _answer(
         return "".join(shown) or None, None
     print(flush=True)
     if completion.finish_reason == "length":
-        print(f"(stopped after {options['max_tokens']} tokens)", file=sys.stderr)
+        print(f"(stopped after {len(completion.tokens)} tokens)", file=sys.stderr)
     return "".join(shown), completion.error

@@ -14,15 +14,18 @@ if TYPE_CHECKING:
     from moe_jax.serving.engine import Engine
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+RECORD_OPTIONS = ("n", "logprobs", "prompt_logprobs")  # Plain text cannot show their results.
 
 
-def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
+def add_generation_arguments(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:
     group = parser.add_argument_group(
         "sampling",
         "The defaults are those of the checkpoint's generation_config.json. If it does not say, "
         f"an answer has at most {DEFAULT_MAX_TOKENS} tokens.",
     )
     for name, option in COMMAND_OPTIONS.items():
+        if name in without:
+            continue
         note = "" if option.none_as is None else f"; {option.none_as} turns it off"
         group.add_argument(
             f"--{name.replace('_', '-')}",
@@ -32,6 +35,18 @@ def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
             help=option.help + ("; may repeat" if option.rule.is_list else note),
         )
     parser.add_argument("--system", metavar="TEXT", help="the system message")
+    add_engine_arguments(parser)
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `start_engine` reads."""
+    parser.add_argument(
+        "--speculate",
+        choices=["ngram", "none"],
+        default="ngram",
+        help="ngram verifies guesses from the earlier text, so that an answer which copies it "
+        "comes sooner (default: %(default)s)",
+    )
     parser.add_argument(
         "--quantize-cache", choices=["int8"], help="halve the latent cache of an MLA model"
     )
@@ -46,8 +61,21 @@ def chosen_options(args: argparse.Namespace, overrides: Mapping[str, Any] = {}) 
         for name, option in COMMAND_OPTIONS.items()
         if source.get(name) is not None
     }
-    checked_options({"max_tokens": 1} | options)
+    checked_options(options)
     return options
+
+
+def engine_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `Engine` that `add_engine_arguments` offers."""
+    speculate = None if args.speculate == "none" else args.speculate
+    return {"quantize_cache": args.quantize_cache, "speculate": speculate}
+
+
+def report_lacking_settings(files: Mapping[str, bytes]) -> None:
+    from moe_jax.checkpoints.generation import lacking_settings
+
+    if lacking := lacking_settings(files):
+        print(f"not followed in generation_config.json: {', '.join(lacking)}", file=sys.stderr)
 
 
 class Prompter:
@@ -63,8 +91,7 @@ class Prompter:
         self.defaults = CheckpointDefaults(self.encoder)
         self._system = [{"role": "system", "content": args.system}] if args.system else []
         self._is_raw = getattr(args, "raw", False)
-        if lacking := self.defaults.not_followed:
-            print(f"not followed in generation_config.json: {', '.join(lacking)}", file=sys.stderr)
+        report_lacking_settings(self.encoder.config.files)
 
     def prompt(self, text: str) -> list[int]:
         """As a user's message, or as text to continue if the model has no chat template."""
@@ -93,8 +120,7 @@ def start_engine(args: argparse.Namespace, *, max_batch: int, prompt_length: int
     keep_compiled_programs()
     # The commands report a failed request themselves.
     warnings.filterwarnings("ignore", r"prompt \d+ failed", RuntimeWarning)
-    plan = plan_model(args)
-    return start(plan, prompt_length, max_batch=max_batch, quantize_cache=args.quantize_cache)
+    return start(plan_model(args), prompt_length, max_batch=max_batch, **engine_settings(args))
 
 
 def show(token: int, text: str | None) -> str:

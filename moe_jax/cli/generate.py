@@ -1,7 +1,8 @@
 """Answer a prompt, or a file of prompts.
 
 Text piped in is added to the prompt. One answer streams to standard output; a file's answers go
-there as JSON Lines, in its order. Progress and speeds go to standard error.
+there as JSON Lines, in its order, as do those with --n or log-probabilities. Progress and speeds go
+to standard error.
 """
 
 import argparse
@@ -9,13 +10,14 @@ import sys
 import time
 
 from moe_jax.cli.conversation import (
+    RECORD_OPTIONS,
     Prompter,
     add_generation_arguments,
     chosen_options,
     show,
     start_engine,
 )
-from moe_jax.cli.text_files import read_prompt
+from moe_jax.cli.text_files import name_of, read_prompt, read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,21 +34,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=16,
         metavar="N",
-        help="prompts of a file that run together (default: %(default)s)",
+        help="answers that run together (default: %(default)s)",
     )
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     add_generation_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from moe_jax.cli.prompt_batch import answer_file
+    from moe_jax.cli.prompt_batch import answer_lines
+    from moe_jax.text.prompt_lines import PromptLine, parse_prompts
 
     chosen = chosen_options(args)
     if args.raw and args.system:
         raise ValueError("--system needs the chat template, which --raw leaves out")
     if args.input is not None:
-        return answer_file(args)
+        return answer_lines(args, parse_prompts(read_text(args.input), name_of(args.input)))
     text = read_prompt(args.prompt)
+    if chosen.keys() & RECORD_OPTIONS:
+        return answer_lines(args, [PromptLine("the prompt", {"prompt": text})])
 
     started = time.perf_counter()
     prompter = Prompter(args)
@@ -78,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     if len(times) > 2:
         report.append(_speed("decode", len(times) - 2, times[-1] - times[1]))
     if completion.finish_reason == "length":
-        report.append(f"stopped by --max-tokens {options['max_tokens']}")
+        report.append(f"stopped by --max-tokens {len(completion.tokens)}")
     print("; ".join(report), file=sys.stderr)
     return 0
 

@@ -3,6 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from moe_jax.cli import hints
+
 if TYPE_CHECKING:
     from moe_jax.checkpoints.loading import LoadPlan
     from moe_jax.text.encoder import TextEncoder
@@ -74,6 +76,7 @@ def plan_model(args: argparse.Namespace) -> "LoadPlan":
     from moe_jax.checkpoints.adapters.planning import AdaptedPlan
     from moe_jax.checkpoints.loading import LoadPlan
 
+    hints.suggest_tuning()
     options: dict[str, Any] = load_options(args) | {"check_memory": True}
     if args.adapters is None:
         return LoadPlan(args.model, **options)

@@ -8,6 +8,7 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.cli import main, text_files
+from moe_jax.serving.intake import Intake
 from tests.models.helpers import add_tokenizer, copy_of, edit_tensors
 from tests.serving.helpers import ToyRunner
 
@@ -20,13 +21,14 @@ def folder(tmp_path):
 @pytest.fixture
 def asked(monkeypatch):
     """The prompts and options that reach the engine, which runs a toy in the model's place."""
-    calls, request = [], mj.Engine._request
+    calls, requests = [], Intake.requests
 
-    def record(engine, name, prompt, options, *rest):
-        calls.append((prompt, options))
-        return request(engine, name, prompt, options, *rest)
+    def record(*arguments):
+        made = requests(*arguments)
+        calls.append((made[0].group.prompt, made[0].group.options))
+        return made
 
-    monkeypatch.setattr(mj.Engine, "_request", record)
+    monkeypatch.setattr(Intake, "requests", record)
     monkeypatch.setattr(
         "moe_jax.serving.engine.WholeModelRunner", lambda model, *_: ToyRunner(model, 64, 512, 1)
     )
@@ -81,12 +83,12 @@ SAMPLED = {"do_sample": True, "temperature": 0.6, "top_p": 0.95}
     ],
 )
 def test_flags_go_over_the_checkpoints_own_settings(settings, flags, wanted, folder, asked, capsys):
-    settings = settings | {"repetition_penalty": 1.1, "num_beams": 1}
+    settings = settings | {"typical_p": 0.9, "num_beams": 1}
     (folder / "generation_config.json").write_text(json.dumps(settings))
     assert run(folder, "generate", "hi", "--raw", *flags) == 0
     ((_, options),) = asked
     assert tuple(map(options.get, ["temperature", "top_k", "top_p", "max_tokens"])) == wanted
-    assert "generation_config.json: repetition_penalty\n" in capsys.readouterr().err
+    assert "generation_config.json: typical_p\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -96,3 +96,24 @@ def test_training_with_adapters(chip, quantize):
         )
         for tokens in (4, 512, 4096):
             assert not locked(chip, forward, model, integers(1, tokens))
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("chip", CHIPS)
+def test_gradients(chip, quantize):
+    """Of all weights, or of adapters on quantized ones."""
+
+    def gradients(model, tokens):
+        if quantize:
+            mj.nn.add_adapters(model, rank=16, rngs=nnx.Rngs(0))
+        return nnx.grad(lambda model: model(tokens).sum())(model)
+
+    with mj.tuning.override(*tuned(chip)):
+        model = abstract_model(
+            "deepseek-v2-lite", quantize=quantize, num_layers=2, device_kind=chip
+        )
+        assert not locked(chip, gradients, model, integers(1, 4096))
+        choices = mj.explain(gradients, model, integers(1, 4096), device_kind=chip)
+    in_kernels = {choice.op for choice in choices if choice.implementation == "pallas"}
+    assert in_kernels >= {"transposed_matmul", "moe_ffn_keeping", "moe_ffn_backward"}
+    assert quantize or "weight_gradient" in in_kernels
