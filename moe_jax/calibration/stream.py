@@ -17,10 +17,12 @@ class ResidualStream:
         self._segments = samples.segments[:, None]
         self._masks = self._segments != PADDING
         self._windows = list(model.embed(jnp.asarray(samples.tokens[:, None]), None))
+        self._indices: list[Array | None] = [None] * len(self._windows)
 
     def attend(self, block: Block) -> None:
         for index, segments in enumerate(self._segments):
-            self._windows[index] = block.attend(self._windows[index], None, segments)
+            attended = block.attend(self._windows[index], None, segments, self._indices[index])
+            self._windows[index], self._indices[index] = attended.out, attended.indices
 
     def expert_inputs(self, block: Block) -> ExpertInputs:
         """What `feed_forward` would give the block's experts. It does not need their weights."""

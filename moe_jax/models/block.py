@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,13 @@ from flax import nnx
 from jax import lax
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from moe_jax.models.config import Config
 from moe_jax.models.distributed.sharding import Sharding
 from moe_jax.models.specs import LayerSpec
 from moe_jax.nn.basic import RMSNorm
-from moe_jax.nn.paging import LayerCache, StepPlan
+from moe_jax.nn.paging import Attended, LayerCache, StepPlan
 from moe_jax.ops import Routing
 from moe_jax.ops.core import tuning
 from moe_jax.ops.float16 import activation_dtype
@@ -35,6 +35,14 @@ def traced_once(method: Callable[..., Any]) -> Callable[..., Any]:
         return block(tuning.snapshot(), tuple(keywords.items()), *args)
 
     return call
+
+
+class Context(NamedTuple):
+    """What a call with no cache knows about its tokens."""
+
+    positions: Int[Array, "B T"] | None
+    segment_ids: Int[Array, "B T"] | None
+    mask: Bool[Array, "B T"] | None
 
 
 class Block(nnx.Module):
@@ -70,26 +78,40 @@ class Block(nnx.Module):
 
     @traced_once
     def __call__(
-        self, x: Array, positions: Array | None, segment_ids: Array | None, mask: Any, remat: bool
-    ) -> tuple[Array, Routing | None]:
+        self, x: Array, context: Context, indices: Array | None, *, remat: bool, **how: bool
+    ) -> tuple[Attended, Routing | None]:
         """Both stages. With `remat`, the backward pass keeps only x and computes the rest again."""
 
-        def stages(block: Block, x: Array) -> tuple[Array, Routing | None]:
-            return block.feed_forward(block.attend(x, positions, segment_ids), mask)
+        def stages(block: Block, x: Array) -> tuple[Attended, Routing | None]:
+            attended = block.attend(x, context.positions, context.segment_ids, indices, **how)
+            x, routing = block.feed_forward(attended.out, context.mask)
+            return attended._replace(out=x), routing
 
         return (jax.checkpoint(stages) if remat else stages)(self, x)
 
     @traced_once
     @jax.named_scope("attention")
-    def attend(self, x: Array, positions: Array | None, segment_ids: Array | None) -> Array:
-        y = self.attention(self.attention_norm(x), positions=positions, segment_ids=segment_ids)
-        return self._add(x, y)
+    def attend(
+        self,
+        x: Array,
+        positions: Array | None,
+        segment_ids: Array | None,
+        indices: Array | None,
+        **how: bool,
+    ) -> Attended:
+        """`indices` are those of the block before, and `how` has other keywords of `MLA.attend`."""
+        given = {"positions": positions, "segment_ids": segment_ids, "indices": indices}
+        attended = self.attention.attend(self.attention_norm(x), **given, **how)
+        return attended._replace(out=self._add(x, attended.out))
 
     @traced_once
     @jax.named_scope("attention")
-    def attend_cached(self, cache: LayerCache, x: Array, plan: StepPlan) -> tuple[Array, Any]:
-        y, cache = self.attention.planned_step(self.attention_norm(x), cache, plan)
-        return self._add(x, y), cache
+    def attend_cached(
+        self, cache: LayerCache, x: Array, plan: StepPlan
+    ) -> tuple[Array, Any, StepPlan]:
+        """It also returns the plan for the next block."""
+        y, cache, plan = self.attention.planned_step(self.attention_norm(x), cache, plan)
+        return self._add(x, y), cache, plan
 
     @traced_once
     @jax.named_scope("ffn")

@@ -36,6 +36,7 @@ class Config:
     settings: Fields = dataclasses.field(compare=False, repr=False)  # From `Family.settings`.
     # The checkpoint's small files, for text and for saving.
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    mtp: LayerSpec | None = None  # The multi-token-prediction layer, if the model is to have it.
 
     @property
     def family(self) -> Family:
@@ -43,8 +44,8 @@ class Config:
 
     @property
     def moes(self) -> list[MoESpec]:
-        """Of the layers that have experts."""
-        return [layer.moe for layer in self.layers if layer.moe]
+        """Of the layers that have experts, the multi-token-prediction layer last."""
+        return [layer.moe for layer in (*self.layers, self.mtp) if layer and layer.moe]
 
     def files_digest(self) -> str:
         digests = sorted((name, hashlib.sha256(data).digest()) for name, data in self.files.items())

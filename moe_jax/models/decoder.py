@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.models.block import Block, traced_once
+from moe_jax.models.block import Block, Context, traced_once
 from moe_jax.models.config import Config
 from moe_jax.models.distributed.sharding import Sharding, share
+from moe_jax.models.mtp import MTP
 from moe_jax.nn import MoE
 from moe_jax.nn.basic import DEFAULT_INIT, Linear, RMSNorm
 from moe_jax.nn.causal import per_token
@@ -32,6 +33,22 @@ Cache = tuple[LayerCache, ...]
 _PADDING = -(2**31)  # Its segment id.
 
 
+class Losses(NamedTuple):
+    """Each is a mean over tokens, and zero if the model lacks the part.
+
+    Attributes:
+        next_token: the cross-entropy that `loss` gives.
+        mtp: the multi-token-prediction layer's cross-entropy on the token after next.
+        indexer: the indexers' KL losses, summed over the layers. It trains nothing else.
+        routings: of each layer that has experts, the multi-token-prediction layer last.
+    """
+
+    next_token: Float[Array, ""]
+    mtp: Float[Array, ""]
+    indexer: Float[Array, ""]
+    routings: tuple[Routing, ...]
+
+
 class Decoder(nnx.Module):
     """A causal language model. `moe_jax.load` and `moe_jax.init` make one.
 
@@ -39,6 +56,7 @@ class Decoder(nnx.Module):
 
     Attributes:
         remat: whether the backward pass computes each layer again, to save memory. It may be set.
+        mtp: the multi-token-prediction layer, or None.
     """
 
     def __init__(
@@ -73,11 +91,13 @@ class Decoder(nnx.Module):
         self.blocks = nnx.List([Block(spec, *options) for spec in config.layers])
         self.norm = RMSNorm(config.hidden, config.norm_eps, activation_dtype(dtype), stored)
         self.head = Linear(config.hidden, vocab_size, kernel_init, stored, rngs)
+        self.mtp: MTP | None = nnx.data(MTP(config.mtp, *options) if config.mtp else None)
 
     @property
     def moe_layers(self) -> list[MoE]:
-        pairs = zip(self.blocks, self.config.layers, strict=True)
-        return [block.ffn for block, spec in pairs if spec.moe]
+        pairs = [*zip(self.blocks, self.config.layers, strict=True)]
+        pairs += [(self.mtp.block, self.config.mtp)] if self.mtp else []
+        return [block.ffn for block, spec in pairs if spec and spec.moe]
 
     @overload
     def __call__(
@@ -140,9 +160,30 @@ class Decoder(nnx.Module):
             positions, segment_ids, mask, return_routing: as in a call.
         """
         batch = _checked_batch(tokens, positions, segment_ids, mask=mask, loss_mask=loss_mask)
-        losses, is_counted, routings = self._run_batch(Decoder._losses, *batch)
-        mean = losses.sum() / jnp.maximum(is_counted.sum(), 1)
-        return (mean, routings) if return_routing else mean
+        losses = _means(*self._run_batch(Decoder._losses, *batch, is_all=False, dense=False))
+        return (losses.next_token, losses.routings) if return_routing else losses.next_token
+
+    def losses(
+        self,
+        tokens: Int[Array, "B T"],
+        *,
+        positions: Int[Array, "B T"] | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
+        mask: Bool[Array, "B T"] | None = None,
+        loss_mask: Bool[Array, "B T"] | None = None,
+        dense: bool = False,
+    ) -> Losses:
+        """`loss`, and from the same pass those of multi-token prediction and of the indexers.
+
+        Args:
+            dense: attend to all tokens, whatever the indexers would choose, as while they learn.
+        """
+        batch = _checked_batch(tokens, positions, segment_ids, mask=mask, loss_mask=loss_mask)
+        return _means(*self._run_batch(Decoder._losses, *batch, is_all=True, dense=bool(dense)))
+
+    def mtp_logits(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T-1 vocab"]:
+        """Row i is the guess at token i + 2, from the tokens up to i + 1."""
+        return self._run_batch(Decoder._mtp_forward, *_checked_batch(tokens, mask=None))
 
     def update_bias(
         self,
@@ -153,6 +194,9 @@ class Decoder(nnx.Module):
     ) -> None:
         """`Router.update_bias` in every layer that has experts, from a call's `routings`."""
         routers = [layer.router for layer in self.moe_layers]
+        without_mtp = sum(bool(spec.moe) for spec in self.config.layers)
+        if isinstance(routings, Sequence) and len(routings) == without_mtp:
+            routers = routers[:without_mtp]
         is_complete = isinstance(routings, Sequence) and len(routings) == len(routers)
         if not is_complete or not all(isinstance(routing, Routing) for routing in routings):
             raise ValueError(
@@ -164,18 +208,27 @@ class Decoder(nnx.Module):
 
     def expert_loads(self, tokens: Int[Array, "B T"]) -> Int[Array, "layers E"]:
         """How many of these tokens pick each expert, in each layer that has experts."""
-        _, routings = self._run_batch(Decoder._hidden, *_checked_batch(tokens, mask=None))
+        routings = self._run_batch(Decoder._routings, *_checked_batch(tokens, mask=None))
         experts = max((moe.num_experts for moe in self.config.moes), default=0)
         loads = [count_loads(routing, experts) for routing in routings]
         return jnp.array(loads, jnp.int32).reshape(len(loads), experts)
 
     def init_cache(
-        self, num_pages: int, page_size: int, *, quantize: Literal["int8"] | None = None
+        self,
+        num_pages: int,
+        page_size: int,
+        *,
+        quantize: Literal["int8"] | None = None,
+        mtp: bool = False,
     ) -> Cache:
-        """An empty paged cache for `step`. `quantize="int8"` about halves an MLA model's."""
+        """An empty paged cache for `step`, or with `mtp` for `mtp_step`.
+
+        `quantize="int8"` about halves an MLA model's.
+        """
+        blocks = self._stack(mtp)
 
         def empty() -> Cache:
-            return tuple(block.init_cache(num_pages, page_size, quantize) for block in self.blocks)
+            return tuple(block.init_cache(num_pages, page_size, quantize) for block in blocks)
 
         return empty() if self.sharding is None else self.sharding.new_cache(empty)
 
@@ -189,7 +242,8 @@ class Decoder(nnx.Module):
         q_lens: Int[Array, " B"] | None = None,
         max_q_len: int | None = None,
         logits_at: Int[Array, " N"] | None = None,
-    ) -> tuple[Float[Array, "N vocab"], Cache]:
+        return_hidden: bool = False,
+    ) -> Any:
         """Appends packed tokens to their sequences; returns the logits after each one's last.
 
         `logits_at` asks for those after other tokens, by their indices in `tokens`; -1 is padding.
@@ -198,23 +252,59 @@ class Decoder(nnx.Module):
         are padding, and a sequence that got no token has zero logits. A sequence whose lengths or
         pages are impossible writes nothing and has NaN logits. Jit this with the model as an
         argument and the cache donated.
+
+        It returns (logits, cache). With `return_hidden`, the normed state `[T, H]` at every token
+        comes third, for `mtp_step`.
         """
-        tokens = integers("tokens", tokens, ("T",))
-        if len(cache) != len(self.blocks):
-            raise ValueError(f"cache has {len(cache)} layers but the model has {len(self.blocks)}")
+        sequences = (block_table, kv_lens, q_lens, max_q_len, logits_at)
+        (logits, hidden), cache = self._run_step(tokens, None, cache, sequences, return_hidden)
+        return (logits, cache, hidden) if return_hidden else (logits, cache)
+
+    def mtp_step(
+        self,
+        next_tokens: Int[Array, " T"],
+        hidden: Float[Array, "T H"],
+        cache: Cache,
+        block_table: Int[Array, "B _"],
+        kv_lens: Int[Array, " B"],
+        *,
+        q_lens: Int[Array, " B"] | None = None,
+        max_q_len: int | None = None,
+        logits_at: Int[Array, " N"] | None = None,
+    ) -> tuple[Float[Array, "N vocab"], Cache, Float[Array, "N H"]]:
+        """`step` for the multi-token-prediction layer, which has a cache of its own.
+
+        At each position it takes the state there and the token that follows, and guesses the token
+        after that. The states that it returns with the logits can be fed back for a further guess.
+        """
+        sequences = (block_table, kv_lens, q_lens, max_q_len, logits_at)
+        (logits, hidden), cache = self._run_step(next_tokens, hidden, cache, sequences, False)
+        return logits, cache, hidden
+
+    def _stack(self, is_mtp: bool) -> Sequence[Block]:
+        if not is_mtp:
+            return list(self.blocks)
+        if self.mtp is None:
+            raise ValueError("the model has no multi-token-prediction layer: pass mtp=True to load")
+        return [self.mtp.block]
+
+    def _run_step(
+        self, tokens: Any, hidden: Any, cache: Cache, sequences: tuple[Any, ...], every_token: bool
+    ) -> Any:
+        tokens, blocks = integers("tokens", tokens, ("T",)), self._stack(hidden is not None)
+        if len(cache) != len(blocks):
+            raise ValueError(f"cache has {len(cache)} layers but the model has {len(blocks)}")
         if len(pages := {layer.pages for layer in cache}) > 1:
             raise ValueError(f"the cache's layers differ in (pages, page size): {sorted(pages)}")
-        plan = plan_step(
-            len(tokens), pages.pop(), block_table, kv_lens, q_lens, max_q_len, logits_at
-        )
-        if self.sharding is None:
-            return self._step(tuple(cache), tokens, plan)
-        return self._step_on_mesh(tuple(cache), tokens, plan)
+        plan = plan_step(len(tokens), pages.pop(), *sequences)
+        run = self._step if self.sharding is None else self._step_on_mesh
+        return run(tuple(cache), tokens, hidden, plan, every_token=bool(every_token))
 
     @traced_once
-    def _step_on_mesh(self, *args: Any) -> tuple[Array, Cache]:
+    def _step_on_mesh(self, *args: Any, every_token: bool) -> Any:
         assert self.sharding is not None
-        return self.sharding.run_step(Decoder._step, self, *args)
+        step = functools.partial(Decoder._step, every_token=every_token)
+        return self.sharding.run_step(step, self, *args)
 
     def _run_batch(self, method: Callable[..., Any], *batch: Any, **static: Any) -> Any:
         if self.sharding is None and not is_split(batch[0]):
@@ -226,54 +316,87 @@ class Decoder(nnx.Module):
         run = self.sharding.run_batch if self.sharding else on_own_rows
         return run(functools.partial(method, **static), self, *batch)
 
-    def _forward(
-        self, tokens: Array, positions: Any, segment_ids: Any, mask: Any, *, return_routing: bool
-    ) -> Any:
-        x, routings = self._hidden(tokens, positions, segment_ids, mask)
+    def _forward(self, tokens: Array, *given: Any, return_routing: bool) -> Any:
+        x, routings, _ = self._through(self.blocks, tokens, None, _context(tokens, *given))
         return (self.logits(x), routings) if return_routing else self.logits(x)
 
-    def _losses(
-        self, tokens: Array, positions: Any, segment_ids: Any, mask: Any, loss_mask: Any
-    ) -> tuple[Array, Array, tuple[Routing, ...]]:
-        """At each token: the loss of predicting the next, and whether that counts."""
-        x, routings = self._hidden(tokens, positions, segment_ids, mask)
-        following = functools.partial(jnp.roll, shift=-1, axis=1)
-        is_counted = jnp.ones_like(tokens, bool).at[:, -1].set(False)
-        if segment_ids is not None:
-            is_counted &= segment_ids == following(segment_ids)
-        if mask is not None:
-            is_counted &= mask & following(mask)
-        if loss_mask is not None:
-            is_counted &= following(loss_mask)
-        with jax.named_scope("head"):
-            operands = (self.norm(x), self.head.kernel.get_value(), following(tokens), is_counted)
-            losses = cross_entropy_in_chunks(*operands, to_logits=self._to_logits)
-        return losses, is_counted, routings
+    def _mtp_forward(self, tokens: Array, *given: Any) -> Array:
+        blocks, context = self._stack(True), _context(tokens, *given)
+        x, *_ = self._through(self.blocks, tokens, None, context)
+        x, *_ = self._through(blocks, _following(tokens), self.norm(x), context)
+        assert self.mtp is not None
+        return self._head(self.mtp.norm(x))[:, :-1]
 
-    def _hidden(
-        self, tokens: Array, positions: Array | None, segment_ids: Array | None, mask: Array | None
-    ) -> tuple[Array, tuple[Routing, ...]]:
-        if mask is not None:
-            segments = jnp.zeros_like(tokens) if segment_ids is None else segment_ids
-            segment_ids = jnp.where(mask, segments.astype(jnp.int32), _PADDING)
-        x, routings = self.embed(tokens, mask), []
-        for block in self.blocks:
-            x, routing = block(x, positions, segment_ids, mask, remat=self.remat)
-            routings.append(routing)
-        x = x if mask is None else jnp.where(mask[..., None], x, 0)
-        return x, tuple(routing for routing in routings if routing is not None)
+    def _routings(self, tokens: Array, *given: Any) -> tuple[Routing, ...]:
+        return self._losses(tokens, *given, None, is_all=True, dense=False)[1]
 
-    def _step(self, cache: Cache, tokens: Array, plan: StepPlan) -> tuple[Array, Cache]:
+    def _losses(self, tokens: Array, *given: Any, is_all: bool, dense: bool) -> Any:
+        """For each of `Losses`, its value at every token and whether that counts; and routings."""
+        *given, loss_mask = given  # type: ignore[assignment]
+        context, how = _context(tokens, *given), {"dense": dense, "with_loss": is_all}
+        x, routings, kl = self._through(self.blocks, tokens, None, context, **how)
+        has_next = jnp.ones_like(tokens, bool).at[:, -1].set(False)
+        if context.segment_ids is not None:
+            has_next &= context.segment_ids == _following(context.segment_ids)
+        is_token = jnp.ones_like(has_next) if context.mask is None else context.mask
+        has_next &= is_token
+        is_counted = has_next if loss_mask is None else has_next & _following(loss_mask)
+        hidden, targets = self.norm(x), _following(tokens)
+        next_token = self._cross_entropy(hidden, targets, is_counted)
+        mtp = jnp.zeros_like(kl), is_counted
+        if is_all and self.mtp is not None:
+            context = _context(tokens, *given[:2], has_next)
+            x, own, own_kl = self._through([self.mtp.block], targets, hidden, context, **how)
+            is_counted = has_next & _following(is_counted)
+            mtp = self._cross_entropy(self.mtp.norm(x), _following(targets), is_counted)
+            routings, kl = routings + own, kl + own_kl
+        return (next_token, mtp, (kl, is_token)), routings
+
+    @jax.named_scope("head")
+    def _cross_entropy(self, hidden: Array, targets: Array, is_counted: Array) -> Any:
+        operands = (hidden, self.head.kernel.get_value(), targets, is_counted)
+        return cross_entropy_in_chunks(*operands, to_logits=self._to_logits), is_counted
+
+    def _through(
+        self, blocks: Any, tokens: Array, hidden: Array | None, context: Context, **how: bool
+    ) -> tuple[Array, tuple[Routing, ...], Float[Array, "B T"]]:
+        """The stream after these blocks, their routings, and their indexers' loss."""
+        x, routings, indices = self._stream(tokens, hidden, context.mask), [], None
+        kl = jnp.zeros_like(tokens, jnp.float32)
+        for block in blocks:
+            (x, indices, loss), routing = block(x, context, indices, remat=self.remat, **how)
+            routings += [] if routing is None else [routing]
+            kl = kl if loss is None else kl + loss
+        if (mask := context.mask) is not None:
+            x, kl = jnp.where(mask[..., None], x, 0), jnp.where(mask, kl, 0)
+        return x, tuple(routings), kl
+
+    def _step(
+        self,
+        cache: Cache,
+        tokens: Array,
+        hidden: Array | None,
+        plan: StepPlan,
+        *,
+        every_token: bool,
+    ) -> tuple[tuple[Array, Array], Cache]:
+        """With `hidden`, of the multi-token-prediction layer."""
         is_token, new_cache = plan.is_token, []
-        x = self.embed(tokens, is_token)
-        for block, pages in zip(self.blocks, cache, strict=True):
-            x, pages = block.attend_cached(pages, x, plan)
+        x = self._stream(tokens, hidden, is_token)
+        for block, pages in zip(self._stack(hidden is not None), cache, strict=True):
+            x, pages, plan = block.attend_cached(pages, x, plan)
             new_cache.append(pages)
-            if len(new_cache) == len(cache):
+            if len(new_cache) == len(cache) and not every_token:
                 # Nothing after the last attention looks at other tokens.
                 x, is_token = plan.output_rows(x), plan.is_output
             x, _ = block.feed_forward(x, is_token)
-        return self.logits(plan.blank_other_outputs(x)), tuple(new_cache)
+        norm = self.mtp.norm if self.mtp and hidden is not None else self.norm
+        outputs = norm(plan.blank_other_outputs(plan.output_rows(x) if every_token else x))
+        return (self._head(outputs), norm(x) if every_token else outputs), tuple(new_cache)
+
+    def _stream(self, tokens: Array, hidden: Array | None, mask: Array | None) -> Array:
+        x = self.embed(tokens, mask)
+        return self.mtp.stream(x, hidden) if self.mtp and hidden is not None else x
 
     @jax.named_scope("embed")
     def embed(self, tokens: Array, mask: Array | None) -> Float[Array, "... H"]:
@@ -294,10 +417,13 @@ class Decoder(nnx.Module):
         # It ends in a sum. LLVM would fuse a product with the first layer's sum, for some shapes.
         return rows + jnp.where(is_known[..., None], 0, jnp.nan)
 
-    @jax.named_scope("head")
     def logits(self, x: Float[Array, "... H"]) -> Float[Array, "... vocab"]:
         """The last stage."""
-        return self._to_logits(self.head(self.norm(x), jnp.float32))
+        return self._head(self.norm(x))
+
+    @jax.named_scope("head")
+    def _head(self, hidden: Array) -> Array:
+        return self._to_logits(self.head(hidden, jnp.float32))
 
     def _to_logits(self, product: Array) -> Array:
         logits = product / self.config.logits_divisor
@@ -306,6 +432,23 @@ class Decoder(nnx.Module):
         last = logits.ndim - 1
         logits = lax.all_gather(logits, self.vocab_axes, axis=last, tiled=True, to="invarying")
         return logits[..., : self.config.vocab_size]
+
+
+def _context(tokens: Array, positions: Any, segment_ids: Any, mask: Any) -> Context:
+    """Padding is a segment of its own."""
+    if mask is not None:
+        segments = jnp.zeros_like(tokens) if segment_ids is None else segment_ids
+        segment_ids = jnp.where(mask, segments.astype(jnp.int32), _PADDING)
+    return Context(positions, segment_ids, mask)
+
+
+def _following(values: Array) -> Array:
+    return jnp.roll(values, -1, axis=1)
+
+
+def _means(terms: Sequence[tuple[Array, Array]], routings: tuple[Routing, ...]) -> Losses:
+    next_token, mtp, indexer = (loss.sum() / jnp.maximum(counts.sum(), 1) for loss, counts in terms)
+    return Losses(next_token, mtp, indexer, routings)
 
 
 def _checked_batch(

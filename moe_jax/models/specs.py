@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from moe_jax.models.distributed.sharding import Sharding, share
-from moe_jax.nn import MLA, NSA, Attention, MoE, Yarn
+from moe_jax.nn import MLA, NSA, Attention, Indexer, MoE, Yarn
 from moe_jax.nn.basic import MLP
 
 
@@ -19,6 +19,7 @@ class MLASpec:
     rope_theta: float
     rope_interleaved: bool
     yarn: Yarn | None
+    indexer: Indexer | None = None  # Without one, it reads what the latest layer with one chose.
 
     def build(self, hidden: int, sharding: Sharding | None, **options: Any) -> MLA:
         options |= vars(self) | {"num_heads": share(sharding, self.num_heads, self.v_dim)}

@@ -4,6 +4,7 @@ from moe_jax.nn.adapter_file import load_adapters, save_adapters
 from moe_jax.nn.adapter_merging import merge_adapters
 from moe_jax.nn.adapters import add_adapters
 from moe_jax.nn.attention import Attention
+from moe_jax.nn.indexer import Indexer
 from moe_jax.nn.losses import balance_loss, cross_entropy
 from moe_jax.nn.mla import MLA
 from moe_jax.nn.moe import MoE, Router
@@ -14,6 +15,7 @@ __all__ = [
     "MLA",
     "NSA",
     "Attention",
+    "Indexer",
     "MoE",
     "Router",
     "Yarn",

@@ -215,7 +215,7 @@ class Attention(PagedLayer[KeyValueCache]):
 
     def planned_step(
         self, x: Float[Array, "T H"], cache: KeyValueCache, plan: StepPlan
-    ) -> tuple[Float[Array, "T H"], KeyValueCache]:
+    ) -> tuple[Float[Array, "T H"], KeyValueCache, StepPlan]:
         """`step` with its bookkeeping done, as a model does it once for all layers."""
         q, k, v = self._project(x, plan.positions)
         rows = _CacheRows(self.num_kv_heads, self.head_dim, *cache.keys.shape[2:])
@@ -234,7 +234,7 @@ class Attention(PagedLayer[KeyValueCache]):
             **plan.sequences,
         )
         y = self.out(rows.own_heads(attended).reshape(len(x), -1))
-        return y.astype(self.dtype), KeyValueCache(keys, values)
+        return y.astype(self.dtype), KeyValueCache(keys, values), plan
 
     def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
         x = x.astype(activation_dtype(self.dtype))

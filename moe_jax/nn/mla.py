@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,15 @@ from moe_jax.nn.basic import (
     use_implementation,
 )
 from moe_jax.nn.causal import causal_attention, per_token
-from moe_jax.nn.paging import PagedLayer, StepPlan
+from moe_jax.nn.indexer import (
+    Indexer,
+    IndexFeatures,
+    IndexProjections,
+    choose_in_segments,
+    rows_as_sequences,
+)
+from moe_jax.nn.indexer_loss import indexer_loss
+from moe_jax.nn.paging import Attended, PagedLayer, StepPlan
 from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops import Implementation
 from moe_jax.ops.core.target import Target
@@ -44,6 +52,7 @@ _TPU_PAGE_MULTIPLE = 16
 class LatentCache:
     latent: Float[Array, "P S L"] | QArray
     rope: Float[Array, "P S R"]
+    index_keys: Float[Array, "P S D"] | None = None  # Of a layer with an indexer.
 
     @property
     def pages(self) -> tuple[int, ...]:
@@ -51,6 +60,14 @@ class LatentCache:
 
     def partition_spec(self, axes: tuple[str, ...]) -> jax.P:
         return jax.P()  # The latent serves every head.
+
+
+class _Projected(NamedTuple):
+    q_nope: Float[Array, "*T N D"]
+    q_rope: Float[Array, "*T N R"]
+    latent: Float[Array, "*T L"]
+    k_rope: Float[Array, "*T 1 R"]
+    index: IndexFeatures | None
 
 
 class MLA(PagedLayer[LatentCache]):
@@ -67,6 +84,8 @@ class MLA(PagedLayer[LatentCache]):
         v_dim: a head's value features.
         scale: the softmax scale; by default `(nope_dim + rope_dim) ** -0.5`, with YaRN's gain.
         rope_interleaved: rotate adjacent features together, instead of the two halves.
+        indexer: makes it DeepSeek Sparse Attention, in which each query attends only to the tokens
+            that the indexer scores best. It needs `q_rank`.
         fuse_query: without `q_rank`, project the query and the latent in one product.
         dtype: of the computation, the result and the cache; by default `param_dtype`. Under
             float16 the computation is float32, so that nothing overflows on the way.
@@ -74,6 +93,7 @@ class MLA(PagedLayer[LatentCache]):
     """
 
     q: Linear | None = None
+    indexer: IndexProjections | None = None
     implementation: Implementation
 
     def __init__(
@@ -91,6 +111,7 @@ class MLA(PagedLayer[LatentCache]):
         rope_theta: float = 10_000.0,
         rope_interleaved: bool = True,
         yarn: Yarn | None = None,
+        indexer: Indexer | None = None,
         fuse_query: bool = True,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -125,6 +146,13 @@ class MLA(PagedLayer[LatentCache]):
         )
         self.w_uv = stacked_param(num_heads, (kv_rank, v_dim), kernel_init, param_dtype, rngs)
         self.out = Linear(num_heads * v_dim, hidden, kernel_init, param_dtype, rngs)
+        if indexer is not None:
+            if q_rank is None:
+                raise ValueError("an indexer reads the compressed query, so it needs q_rank")
+            sizes = (hidden, q_rank, self.rotary)
+            self.indexer = nnx.data(
+                IndexProjections(indexer, *sizes, kernel_init, param_dtype, rngs)
+            )
         use_implementation(self, implementation)
 
     def __call__(
@@ -134,19 +162,73 @@ class MLA(PagedLayer[LatentCache]):
         positions: Int[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
     ) -> Float[Array, "B T H"]:
-        """Attends over whole sequences, with no cache. Tokens see only their own segment.
+        """Attends over whole sequences, with no cache. Tokens see only their own segment."""
+        return self.attend(x, positions=positions, segment_ids=segment_ids).out
 
-        Keys and values are expanded, which takes far less arithmetic than decoding's form.
+    def attend(
+        self,
+        x: Float[Array, "B T H"],
+        *,
+        positions: Int[Array, "B T"] | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
+        indices: Int[Array, "B T K"] | None = None,
+        dense: bool = False,
+        with_loss: bool = False,
+    ) -> Attended:
+        """The plain call, with the tokens that were chosen and the indexer's loss.
+
+        Args:
+            indices: an earlier layer's, for a layer that has no indexer of its own.
+            dense: attend to all tokens, as while a new indexer learns.
+            with_loss: compute the indexer's KL loss, whose gradient reaches only the indexer.
         """
         check_input(x, self.hidden, ("B", "T"))
         positions = per_token("positions", positions, jnp.arange(x.shape[1]), x)
-        q_nope, q_rope, latent, k_rope = self._project(x, positions)
+        if segment_ids is not None:
+            segment_ids = per_token("segment_ids", segment_ids, segment_ids, x)
+        heads = self._project(x, positions)
+        if dense:
+            indices = None
+        elif self.indexer and heads.index:
+            top_k, how = self.indexer.settings.top_k, unless_pallas(self.implementation)
+            is_long = x.shape[1] > top_k
+            indices = choose_in_segments(heads.index, segment_ids, top_k, how) if is_long else None
+        if indices is None:
+            out = self._attend_to_all(heads, segment_ids)
+        else:
+            out = self._attend_to(indices, heads)
+        loss = None
+        if with_loss and heads.index:
+            w_uk = operand(self.w_uk, heads.latent.dtype)
+            q = jnp.concatenate(
+                [jnp.einsum("btni,nio->btno", heads.q_nope, w_uk), heads.q_rope], -1
+            )
+            k = jnp.concatenate([heads.latent, heads.k_rope[:, :, 0]], -1)
+            loss = indexer_loss(heads.index, q, k, indices, segment_ids, scale=self.scale)
+        return Attended(out.astype(self.dtype), indices, loss)
+
+    def _attend_to_all(self, heads: _Projected, segment_ids: Array | None) -> Array:
+        """Keys and values are expanded, which takes far less arithmetic than decoding's form."""
+        q_nope, q_rope, latent, k_rope, _ = heads
         w_uk, w_uv = (operand(w, latent.dtype) for w in (self.w_uk, self.w_uv))
         k_nope, v = (self._expand(latent, w) for w in (w_uk.mT, w_uv))
         q = jnp.concatenate([q_nope, q_rope], axis=-1)
         k = jnp.concatenate([k_nope, k_rope + jnp.zeros_like(q_rope)], axis=-1)
-        attended = causal_attention(q, k, v, segment_ids, self.scale, None, self.implementation)
-        return self.out(attended).astype(self.dtype)
+        return self.out(
+            causal_attention(q, k, v, segment_ids, self.scale, None, self.implementation)
+        )
+
+    def _attend_to(self, indices: Int[Array, "B T K"], heads: _Projected) -> Array:
+        (batch, length, _), how = indices.shape, unless_pallas(self.implementation)
+        q_nope, q_rope, indices = (jax.lax.collapse(a, 0, 2) for a in (*heads[:2], indices))
+        w_uk, w_uv = (operand(w, q_nope.dtype) for w in (self.w_uk, self.w_uv))
+        queries, keys = (
+            (_per_head_product(q_nope, w_uk, how), q_rope),
+            (heads.latent, heads.k_rope[:, :, 0]),
+        )
+        options = {"scale": self.scale, "indices": indices, "implementation": how}
+        attended = ops.mla_attention(*queries, *keys, **options, **rows_as_sequences(batch, length))  # type: ignore[arg-type]
+        return self.out(_per_head_product(attended, w_uv, how).reshape(batch, length, -1))
 
     def init_cache(
         self,
@@ -173,45 +255,59 @@ class MLA(PagedLayer[LatentCache]):
             return jnp.zeros((num_pages, page_size, width), dtype)
 
         rope = zeros(rope_width, self.dtype if dtype is None else dtype)
+        index_keys = zeros(self.indexer.settings.head_dim, rope.dtype) if self.indexer else None
         if quantize is None:
-            return LatentCache(zeros(self.kv_rank, rope.dtype), rope)
+            return LatentCache(zeros(self.kv_rank, rope.dtype), rope, index_keys)
         codes, scales = zeros(self.kv_rank, jnp.int8), zeros(1, jnp.float32)
         latent = QArray.from_codes(codes, scales, quantize, axis=-1)
         is_for_kernel = is_tpu and page_size % _TPU_PAGE_MULTIPLE == 0
-        return LatentCache(to_layout(latent, "tpu_pages" if is_for_kernel else "plain"), rope)
+        layout = "tpu_pages" if is_for_kernel else "plain"
+        return LatentCache(to_layout(latent, layout), rope, index_keys)
 
     def planned_step(
         self, x: Float[Array, "T H"], cache: LatentCache, plan: StepPlan
-    ) -> tuple[Float[Array, "T H"], LatentCache]:
+    ) -> tuple[Float[Array, "T H"], LatentCache, StepPlan]:
         """`step` with its bookkeeping done, as a model does it once for all layers.
 
         The key expansion is absorbed into the query, and the value's into the output. On an
         accelerator, a long prefill expands the keys and values instead, unless a kernel takes it.
         """
-        q_nope, q_rope, latent, k_rope = self._project(x, plan.positions)
+        q_nope, q_rope, latent, k_rope, index = self._project(x, plan.positions)
         if padding := cache.rope.shape[-1] - self.rotary.width:
             q_rope, k_rope = (jnp.pad(a, [(0, 0), (0, 0), (0, padding)]) for a in (q_rope, k_rope))
         how = self.implementation
         write = functools.partial(
             ops.write_cache, slots=plan.slots, implementation=unless_pallas(how)
         )
-        cache = LatentCache(write(cache.latent, latent), write(cache.rope, k_rope[:, 0]))
+        index_keys = write(cache.index_keys, index.k) if index else None
+        cache = LatentCache(
+            write(cache.latent, latent), write(cache.rope, k_rope[:, 0]), index_keys
+        )
+        if self.indexer and index:
+            top_k, indices = self.indexer.settings.top_k, None
+            if plan.block_table.shape[1] * cache.pages[1] > top_k:
+                scored = (index.q, index.weights, index_keys)
+                indices = ops.choose_tokens(
+                    *scored, top_k=top_k, implementation=how, **plan.sequences
+                )
+            plan = dataclasses.replace(plan, indices=indices)
         w_uk, w_uv = (operand(w, q_nope.dtype) for w in (self.w_uk, self.w_uv))
         operands = (q_nope, q_rope, w_uk, w_uv, cache.latent, cache.rope)
         options = {"scale": self.scale, "implementation": how, **plan.sequences}
 
         def absorbed() -> Array:
             q_latent = _per_head_product(q_nope, w_uk, how)
-            attended = ops.mla_attention(q_latent, q_rope, cache.latent, cache.rope, **options)
-            return self._output(attended)
+            paged = (q_latent, q_rope, cache.latent, cache.rope)
+            return self._output(ops.mla_attention(*paged, indices=plan.indices, **options))
 
         def expanded() -> Array:
             return self.out(mla_prefill(*operands, **options).reshape(len(x), -1))
 
-        if not is_worth_expanding(*operands, **options):
-            return absorbed().astype(self.dtype), cache
-        # What is traced for an accelerator may yet be compiled for a CPU.
-        return jax.lax.platform_dependent(cpu=absorbed, default=expanded).astype(self.dtype), cache
+        if plan.indices is not None or not is_worth_expanding(*operands, **options):
+            y = absorbed()
+        else:  # What is traced for an accelerator may yet be compiled for a CPU.
+            y = jax.lax.platform_dependent(cpu=absorbed, default=expanded)
+        return y.astype(self.dtype), cache, plan
 
     def _expand(
         self, latent: Float[Array, "B T L"], w: Float[Array, "N L D"]
@@ -232,24 +328,25 @@ class MLA(PagedLayer[LatentCache]):
             attended, w_uv, w_o, activation_group=activation_group(w_o), implementation=how
         )
 
-    def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array, Array]:
-        """Each head's query without and with rotation, the latent, and the one rotary key."""
+    def _project(self, x: Array, positions: Array) -> _Projected:
         x = x.astype(activation_dtype(self.dtype))
         projected = self.q_kv(x)
         rope_start = projected.shape[-1] - self.rotary.width
         q, latent, k_rope = jnp.split(projected, [rope_start - self.kv_rank, rope_start], axis=-1)
-        q = self._queries(x, q).reshape(*x.shape[:-1], self.num_heads, -1)
+        index = None
+        if self.q_norm is not None and self.q_up is not None:
+            compressed = self.q_norm(q)
+            index = self.indexer(x, compressed, positions) if self.indexer else None
+            q = self.q_up(compressed)
+        elif self.q is not None:
+            q = self.q(x)
+        q = q.reshape(*x.shape[:-1], self.num_heads, -1)
         q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
         rotate = functools.partial(
             self.rotary, positions=positions, implementation=self.implementation
         )
         k_rope = rotate(k_rope[..., None, :])
-        return q_nope, rotate(q_rope), self.kv_norm(latent), k_rope
-
-    def _queries(self, x: Array, projected: Array) -> Array:
-        if self.q_norm is None or self.q_up is None:
-            return projected if self.q is None else self.q(x)
-        return self.q_up(self.q_norm(projected))
+        return _Projected(q_nope, rotate(q_rope), self.kv_norm(latent), k_rope, index)
 
 
 def _per_head_product(

@@ -276,9 +276,9 @@ class NSA(PagedLayer[SparseCache]):
 
     def planned_step(
         self, x: Float[Array, "T H"], cache: SparseCache, plan: StepPlan
-    ) -> tuple[Float[Array, "T H"], SparseCache]:
+    ) -> tuple[Float[Array, "T H"], SparseCache, StepPlan]:
         """`step` with its bookkeeping done, as a model does it once for all layers."""
-        return self._step_with_blocks(x, cache, plan)[:2]
+        return *self._step_with_blocks(x, cache, plan)[:2], plan
 
     def _step_with_blocks(
         self, x: Float[Array, "T H"], cache: SparseCache, plan: StepPlan

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,7 @@ class StepPlan:
     outputs: Int[Array, " N"] | None  # The tokens whose logits are wanted; None for all.
     is_output: Bool[Array, " N"]  # False for padding.
     is_invalid_output: Bool[Array, " N"]
+    indices: Int[Array, "T K"] | None = None  # What the latest indexer chose; None for all tokens.
 
     @property
     def is_token(self) -> Bool[Array, " T"]:
@@ -75,12 +76,40 @@ class StepPlan:
         return jnp.where(self.is_invalid_token[:, None], jnp.nan, y)
 
 
+class Attended(NamedTuple):
+    """What `attend` returns.
+
+    Attributes:
+        indices: the tokens that each query read, then -1; None if it read all that it sees.
+        indexer_loss: at each query, if that was asked for and the layer has an indexer.
+    """
+
+    out: Float[Array, "B T H"]
+    indices: Int[Array, "B T K"] | None = None
+    indexer_loss: Float[Array, "B T"] | None = None
+
+
 class PagedLayer(nnx.Module, Generic[Cache]):
     """An attention layer that steps alone, or by a plan that a model made for all its layers."""
 
     hidden: int
     dtype: np.dtype
-    planned_step: Callable[[Array, Cache, StepPlan], tuple[Array, Cache]]
+    __call__: Callable[..., Any]
+    # It also returns the plan for the next layer.
+    planned_step: Callable[[Array, Cache, StepPlan], tuple[Array, Cache, StepPlan]]
+
+    def attend(
+        self,
+        x: Float[Array, "B T H"],
+        *,
+        positions: Int[Array, "B T"] | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
+        indices: Int[Array, "B T K"] | None = None,
+        dense: bool = False,
+        with_loss: bool = False,
+    ) -> Attended:
+        """The plain call as a model makes it. The last three keywords matter only to `MLA`."""
+        return Attended(self(x, positions=positions, segment_ids=segment_ids))
 
     def step(
         self,
@@ -97,7 +126,7 @@ class PagedLayer(nnx.Module, Generic[Cache]):
         plan = plan_step(len(x), cache.pages, block_table, kv_lens, q_lens, max_q_len)
         if len(x) == 0:
             return x.astype(self.dtype), cache
-        y, cache = self.planned_step(x, cache, plan)
+        y, cache, _ = self.planned_step(x, cache, plan)
         return plan.nan_where_invalid(y), cache
 
 

@@ -9,12 +9,14 @@ from moe_jax.ops.products import grouped_matmul, matmul, moe_ffn, post_projectio
 from moe_jax.ops.routing import Routing, route
 from moe_jax.ops.sequence_attention import attention
 from moe_jax.ops.sparse_attention import nsa_compressed_attention, nsa_selected_attention
+from moe_jax.ops.token_choice import choose_tokens
 
 __all__ = [
     "Dispatch",
     "Implementation",
     "Routing",
     "attention",
+    "choose_tokens",
     "combine",
     "dispatch",
     "grouped_matmul",

@@ -14,6 +14,8 @@ from moe_jax.ops import checks, xla
 from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.call import Implementation, Op
 from moe_jax.ops.float16 import overflow_to_nan
+from moe_jax.ops.indexing import on_any_sharding
+from moe_jax.ops.xla.tiles import query_positions
 from moe_jax.quant import QArray, quantize
 from moe_jax.quant.layouts import tpu_pages
 
@@ -82,6 +84,7 @@ def mla_attention(
     q_lens: Int[Array, " B"] | None = None,
     max_q_len: int | None = None,
     causal: bool = True,
+    indices: Int[Array, "T K"] | None = None,
     return_lse: bool = False,
     implementation: Implementation = None,
 ) -> Any:
@@ -90,6 +93,11 @@ def mla_attention(
     Returns `softmax(scale * (q_latent . latent + q_rope . rope)) @ latent`, of shape `[T, N, L]`.
     All heads share the cache. `latent_cache` may be an int8 `QArray` with one scale a token, which
     gets no gradient. The other arguments are those of `paged_attention`.
+
+    Args:
+        indices: the only positions in its sequence that each query reads, as `choose_tokens` gives
+            them. Any order will do, and ascending is fastest. One that is negative, repeated or not
+            among those that the query sees is skipped.
     """
     q_latent, q_rope = checks.floats("q_latent", q_latent), checks.floats("q_rope", q_rope)
     rope_cache = checks.floats("rope_cache", rope_cache)
@@ -106,10 +114,52 @@ def mla_attention(
         rope_cache=(rope_cache, "P S R"),
     )
     sequences, options = paging(sizes, block_table, kv_lens, q_lens, max_q_len, scale)
+    operands = (*map(overflow_to_nan, (q_latent, q_rope)), latent_cache, rope_cache)
+    if indices is not None:
+        indices = checks.integers("indices", indices)
+        checks.shapes(q_latent=(q_latent, "T N L"), indices=(indices, "T K"))
+        pages = (sizes["P"], sizes["S"])
+        slots, lens = _selected_slots(indices, *sequences, pages=pages, causal=bool(causal))
+        how = {"implementation": implementation, "scale": options["scale"]}
+        out, lse = apply(_MLA_SELECTED, *operands, slots, lens, **how)
+        return (out, lse_without_keys(lse, slots)) if return_lse else out
     options["causal"] = bool(causal)
-    operands = (*map(overflow_to_nan, (q_latent, q_rope)), latent_cache, rope_cache, *sequences)
-    out, lse = apply(_MLA_ATTENTION, *operands, implementation=implementation, **options)
+    out, lse = apply(
+        _MLA_ATTENTION, *operands, *sequences, implementation=implementation, **options
+    )
     return (out, lse_without_keys(lse, sequences[0])) if return_lse else out
+
+
+@on_any_sharding
+def _selected_slots(
+    indices: Int[Array, "T K"],
+    block_table: Array,
+    kv_lens: Array,
+    q_lens: Array | None,
+    *,
+    pages: tuple[int, int],
+    causal: bool,
+) -> tuple[Int[Array, "T K"], Int[Array, " T"]]:
+    """Where in the cache each query's tokens are, by ascending position, and how many it has."""
+    if block_table.size == 0:
+        return jnp.zeros((len(indices), 0), jnp.int32), jnp.zeros(len(indices), jnp.int32)
+    (num_pages, page_size), skipped = pages, jnp.iinfo(jnp.int32).max
+    kv_lens = kv_lens.clip(0, block_table.shape[1] * page_size)
+    sequences, last = query_positions(len(indices), kv_lens, q_lens)
+    if not causal:
+        queries = len(indices) if q_lens is None else q_lens.clip(0, len(indices)).sum()
+        last = jnp.where(jnp.arange(len(indices)) < queries, kv_lens[sequences] - 1, -1)
+    keys = jnp.where((indices >= 0) & (indices <= last[:, None]), indices, skipped)
+
+    def in_order(keys: Array) -> Array:
+        keys = jnp.sort(keys)
+        return jnp.sort(jnp.where(jnp.diff(keys, prepend=-1) == 0, skipped, keys))
+
+    is_in_order = ((keys[:, :-1] < keys[:, 1:]) | (keys[:, 1:] == skipped)).all()
+    keys = lax.cond(is_in_order, lambda keys: keys, in_order, keys)
+    entries, offsets = jnp.divmod(jnp.where(keys == skipped, 0, keys), page_size)
+    slots = block_table[sequences[:, None], entries].clip(0, num_pages - 1) * page_size + offsets
+    return slots, (keys != skipped).sum(axis=1, dtype=jnp.int32)
 
 
 def paged_attention(
@@ -182,6 +232,13 @@ def paging(
     scale: float,
 ) -> tuple[tuple[Array, Array, Array | None], dict[str, Any]]:
     """Checks the arguments that all attentions share; returns them as operands and options."""
+    sequences, options = checked_sequences(sizes, block_table, kv_lens, q_lens, max_q_len)
+    return sequences, {"scale": checks.finite("scale", scale), **options}
+
+
+def checked_sequences(
+    sizes: dict[str, int], block_table: Any, kv_lens: Any, q_lens: Any, max_q_len: int | None
+) -> tuple[tuple[Array, Array, Array | None], dict[str, Any]]:
     table, lens = checks.integers("block_table", block_table), checks.integers("kv_lens", kv_lens)
     counts = None if q_lens is None else checks.integers("q_lens", q_lens)
     checks.shapes(block_table=(table, "B W"), kv_lens=(lens, "B"), q_lens=(counts, "B"))
@@ -196,10 +253,8 @@ def paging(
     is_known = max_q_len and counts is not None and not isinstance(counts, jax.core.Tracer)
     if is_known and (longest := np.asarray(counts).max(initial=0)) > max_q_len:
         raise ValueError(f"q_lens holds {longest}, which is more than max_q_len={max_q_len}")
-    return (table, lens, counts), {
-        "scale": checks.finite("scale", scale),
-        "max_q_len": 1 if counts is None else min(max_q_len or sizes["T"], sizes["T"]),
-    }
+    longest = 1 if counts is None else min(max_q_len or sizes["T"], sizes["T"])
+    return (table, lens, counts), {"max_q_len": longest}
 
 
 def lse_without_keys(lse: Array, block_table: Array) -> Array:
@@ -218,6 +273,12 @@ _MLA_ATTENTION = Op(
     reference.mla_attention,
     xla.mla_attention,
     xla.mla_attention_backward,
+)
+_MLA_SELECTED = Op(
+    "mla_selected_attention",
+    _MLA_ATTENTION.results,
+    reference.mla_selected_attention,
+    xla.mla_selected_attention,
 )
 _PAGED_ATTENTION = Op(
     "paged_attention",

@@ -12,6 +12,7 @@ from moe_jax.reference.gradients import (
     transposed_matmul,
     weight_gradient,
 )
+from moe_jax.reference.indexed_attention import choose_tokens, mla_selected_attention
 from moe_jax.reference.permute import combine, dispatch
 from moe_jax.reference.products import grouped_matmul, matmul, moe_ffn, post_projection
 from moe_jax.reference.routing import choose_experts, route

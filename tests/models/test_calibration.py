@@ -146,8 +146,8 @@ def check_that_only_the_experts_codes_change_and_for_the_better(folder):
     # One layer's experts alone, since a tiny model's logits turn on which experts it picks.
     x = exact.embed(tokens, None)
     for block in exact.blocks[:-1]:
-        x, _ = block.feed_forward(block.attend(x, None, None), None)
-    x = exact.blocks[-1].ffn_norm(exact.blocks[-1].attend(x, None, None))
+        x, _ = block.feed_forward(block.attend(x, None, None, None).out, None)
+    x = exact.blocks[-1].ffn_norm(exact.blocks[-1].attend(x, None, None, None).out)
     wanted, *others = (jax.jit(lambda ffn: ffn(x))(m.blocks[-1].ffn) for m in (exact, model, plain))
     assert relative_error(others[0], wanted) < relative_error(others[1], wanted)
 

@@ -243,7 +243,7 @@ def _turn(
     """Returns the cache, x as it now waits, and the earlier micro-batch with its experts' sum."""
 
     def attend(state: tuple[_Waiting, PyTree]) -> tuple[_Waiting, PyTree]:
-        x, cache = block.attend_cached(state[1], state[0].x, plan)
+        x, cache, _ = block.attend_cached(state[1], state[0].x, plan)
         return state[0]._replace(x=x), cache
 
     def route(state: tuple[_Waiting, PyTree]) -> tuple[_Waiting, PyTree]:
@@ -280,7 +280,7 @@ _embed_shapes = jax.jit(lambda flat, *arrays: _embed(flat.module, *arrays)).eval
 
 
 def _dense_layer(block: Block, cache: PyTree, x: Array, plan: StepPlan) -> tuple[Array, PyTree]:
-    x, cache = block.attend_cached(cache, x, plan)
+    x, cache, _ = block.attend_cached(cache, x, plan)
     return block.feed_forward(x, None)[0], cache
 
 

@@ -22,6 +22,10 @@ layout. `activation_group` is None unless a weight is int8 or int4. The native `
                   *, scale, max_q_len, causal) -> (out[T,N,L], lse f32[T,N])
     paged_attention(q, k_cache, v_cache, block_table, kv_lens, q_lens | None,
                     *, scale, max_q_len, causal, window) -> (out[T,N,V], lse f32[T,N])
+    choose_tokens(q[T,J,D], weights f32[T,J], k_cache[P,S,D], block_table, kv_lens, q_lens | None,
+                  starts[T] | None, *, top_k, max_q_len) -> i32[T,top_k]
+    mla_selected_attention(q_latent, q_rope, latent_cache, rope_cache, slots[T,K], lens[T],
+                           *, scale) -> (out[T,N,L], lse f32[T,N])
     nsa_compress(x[T,G,D], weight f32[block,G], seq_lens[B], *, stride) -> [T // stride,G,D]
     nsa_compressed_attention(q, k_cache, v_cache, block_table, kv_lens, q_lens | None,
                              *, scale, max_q_len, block, stride, select_block, num_selected)
@@ -57,6 +61,8 @@ int8 or int4 weights. `attention` already has the dtype of the result.
 
 In `nsa_selected_attention` each key head of each token has its own row of `pages`, all in range,
 and sees the first `lens` keys in them, at most W * S. A page is then at most one selected block.
+`mla_selected_attention` is `mla_attention(indices=)`: query t sees the tokens in the first
+`lens[t]` of its `slots`. All slots are in range, and `lens` is between 0 and K.
 """
 
 import dataclasses

@@ -15,6 +15,7 @@ from moe_jax.ops.xla.compression import nsa_compress, nsa_compress_backward
 from moe_jax.ops.xla.dense import matmul, post_projection
 from moe_jax.ops.xla.experts import grouped_matmul, transposed_matmul, weight_gradient
 from moe_jax.ops.xla.ffn import moe_ffn, moe_ffn_backward, moe_ffn_keeping
+from moe_jax.ops.xla.indexed_attention import choose_tokens, mla_selected_attention
 from moe_jax.ops.xla.latent_forms import mla_prefill
 from moe_jax.ops.xla.permute import combine, dispatch, dispatch_backward
 from moe_jax.ops.xla.routing import choose_experts, route, route_backward
