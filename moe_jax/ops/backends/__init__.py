@@ -87,6 +87,8 @@ _PALLAS_MODULES = {
     "gradients": ("transposed_matmul", "weight_gradient"),
     "attention": (
         "mla_attention",
+        "mla_selected_attention",
+        "choose_tokens",
         "paged_attention",
         "nsa_compressed_attention",
         "nsa_selected_attention",
