@@ -50,6 +50,7 @@ def load(
     placements: Sequence[Placement] | None = None,
     remat: bool = False,
     num_layers: int | None = None,
+    mtp: bool = False,
     random_weights: bool = False,
     progress: bool | None = None,
     check_memory: bool = True,
@@ -79,6 +80,7 @@ def load(
         placements: for each layer with experts, which device holds which; by default, in order.
         remat: compute each layer again in the backward pass, to save memory.
         num_layers: keep only the first layers.
+        mtp: also load the multi-token-prediction layer, which `Engine(speculate="mtp")` drafts with.
         random_weights: read only the config, which may then be a shipped name or a JSON file.
             The weights repeat one pool of values, for measuring speed. To train, use `init`.
         progress: show progress bars; by default, when standard error is a terminal.
@@ -102,6 +104,7 @@ def load(
         placements=placements,
         remat=remat,
         num_layers=num_layers,
+        mtp=mtp,
         random_weights=random_weights,
         progress=progress,
         check_memory=check_memory,
@@ -117,6 +120,7 @@ def init(
     param_dtype: DTypeLike | None = "float32",
     mesh: Mesh | None = None,
     remat: bool = False,
+    mtp: bool = False,
 ) -> Decoder:
     """A new decoder to train from scratch.
 
@@ -134,13 +138,14 @@ def init(
         dtype: of activations and the cache; by default the config's, or else bfloat16.
         param_dtype: of the weights. Steps below 1/256 of a weight are lost in bfloat16.
         mesh, remat: as in `load`.
+        mtp: add a multi-token-prediction layer, whose loss `model.losses` gives.
     """
     if not isinstance(config, str | os.PathLike):
         raise ValueError(f"config must be a name or a path, got {type(config).__name__}")
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
         raise ValueError(f"seed must be an integer of at least 0, got {seed!r}")
     options: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "remat": remat}
-    return LoadPlan(config, seed=int(seed), mesh=mesh, check_memory=True, **options).fill()
+    return LoadPlan(config, seed=int(seed), mesh=mesh, mtp=mtp, check_memory=True, **options).fill()
 
 
 class LoadPlan:
@@ -165,6 +170,7 @@ class LoadPlan:
         remat: bool = False,
         seed: int | None = None,
         num_layers: int | None = None,
+        mtp: bool = False,
         random_weights: bool = False,
         progress: bool | None = None,
         check_memory: bool = False,
@@ -178,7 +184,7 @@ class LoadPlan:
         location = locate(hub_id_or_folder, revision, shape_only=not is_stored)
         location = location if seed is None else _with_folder(location)
         whole = config_with_files(location, config_only=random_weights)
-        config = whole.first_layers(num_layers)
+        config = _kept(whole, num_layers, mtp)
         self._samples = None
         if calibration is not None:
             self._samples = sample(calibration, TextEncoder(config, os.fspath(hub_id_or_folder)))
@@ -270,6 +276,7 @@ def abstract_model(
     group_size: int | None = None,
     dtype: DTypeLike | None = jnp.bfloat16,
     num_layers: int | None = None,
+    mtp: bool = False,
     device_kind: str | None = None,
     mesh: Mesh | None = None,
 ) -> Decoder:
@@ -280,7 +287,7 @@ def abstract_model(
     """
     _check_options(quantize, group_size, dtype=dtype)
     location = locate(name, revision, shape_only=True)
-    config = config_with_files(location, config_only=True).first_layers(num_layers)
+    config = _kept(config_with_files(location, config_only=True), num_layers, mtp)
     schemes = read_schemes(config.settings)
     tensors: _Tensors = DeclaredTensors(schemes)
     if location.snapshot:
@@ -305,6 +312,11 @@ def _check_options(quantize: str | None, group_size: int | None, **dtypes: Any) 
         name = dtype if dtype is None or isinstance(dtype, str) else jnp.dtype(dtype).name
         if name is not None and name not in FLOAT_DTYPES:
             raise ValueError(f"{keyword} must be one of {FLOAT_DTYPES}, got {dtype!r}")
+
+
+def _kept(whole: Config, num_layers: int | None, mtp: bool) -> Config:
+    checks.one_of("mtp", mtp, (True, False))
+    return (whole.with_mtp() if mtp else whole).first_layers(num_layers)
 
 
 def _with_folder(location: Location) -> Location:

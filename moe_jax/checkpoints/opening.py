@@ -12,7 +12,7 @@ from moe_jax.checkpoints.checkpoint import Checkpoint
 from moe_jax.checkpoints.locate import Location
 from moe_jax.checkpoints.schemes import Schemes
 from moe_jax.checkpoints.sources import StoredTensors
-from moe_jax.checkpoints.weights import HEAD, TABLE, StoredWeight, has_quantized_head
+from moe_jax.checkpoints.weights import HEAD, TABLE, StoredWeight, has_quantized_head, stored_mtp
 from moe_jax.models.config import Config, read_config, table_repeats_head
 from moe_jax.models.fields import is_present, read_fields
 
@@ -65,6 +65,12 @@ class LocatedTensors(StoredTensors):
         snapshot = location.snapshot
         fetch = functools.partial(snapshot.fetch_weights, progress=progress) if snapshot else None
         super().__init__(Checkpoint(location.folder, fetch, config.family.prefixes), schemes)
+        if config.mtp and not stored_mtp(config, self):
+            layer = config.settings.size("num_hidden_layers")
+            raise ValueError(
+                f"{location.folder} holds no multi-token-prediction layer, whatever its config "
+                f"declares: it has no tensor model.layers.{layer}.eh_proj.weight. Load it without mtp"
+            )
 
     def with_stored_head(self, config: Config) -> Config:
         """Like transformers, unties a head that is stored with values of its own."""

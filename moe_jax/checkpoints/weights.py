@@ -9,13 +9,15 @@ import numpy as np
 from flax import nnx
 
 from moe_jax.checkpoints.sources import Source, StoredTensors
+from moe_jax.models.block import Block
 from moe_jax.models.config import Config
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.distributed.sharding import Partition, Sharding, share
 from moe_jax.models.family import MoENames
-from moe_jax.models.specs import AttentionSpec, MLASpec, MLPSpec, MoESpec, NSASpec
+from moe_jax.models.specs import AttentionSpec, LayerSpec, MLASpec, MLPSpec, MoESpec, NSASpec
 from moe_jax.nn import MLA, NSA, Attention, MoE
 from moe_jax.nn.basic import MLP, Frozen, Linear, RMSNorm
+from moe_jax.nn.indexer import IndexProjections
 from moe_jax.nn.nsa import BRANCHES
 from moe_jax.parallel import Placement
 from moe_jax.quant import QArray
@@ -28,7 +30,7 @@ class Role(enum.Enum):
     """What a weight is for, which decides its precision. Checkpoints hold [out, in]."""
 
     PLAIN = enum.auto()  # Never quantized, and already in the decoder's orientation.
-    ROUTER = enum.auto()
+    ROUTER = enum.auto()  # Float32, like all that chooses experts or tokens.
     MATRIX = enum.auto()  # Its parts are joined along the output axis.
     EXPERTS = enum.auto()  # It has one part for each expert.
 
@@ -113,21 +115,22 @@ def weights_of(model: Decoder, stored: Container[str]) -> Iterator[StoredWeight]
         yield StoredWeight(model, "embedding", Role.PLAIN, [table])
     yield _norm(model.norm, "model.norm")
     for index, (block, spec) in enumerate(zip(model.blocks, config.layers, strict=True)):
-        layer = f"model.layers.{index}"
-        yield _norm(block.attention_norm, f"{layer}.input_layernorm")
-        yield _norm(block.ffn_norm, f"{layer}.post_attention_layernorm")
-        match spec.attention:
-            case MLASpec():
-                yield from _mla(block.attention, f"{layer}.self_attn", spec.attention)
-            case AttentionSpec():
-                yield from _attention(block.attention, f"{layer}.self_attn", spec.attention)
-            case NSASpec():
-                yield from _nsa(block.attention, f"{layer}.self_attn", spec.attention)
-        match spec.ffn:
-            case MLPSpec():
-                yield from _mlp(block.ffn, f"{layer}.mlp", (spec.ffn.width, config.hidden))
-            case MoESpec():
-                yield from _moe(block.ffn, layer, spec.ffn, config.family.names, stored)
+        yield from _decoder_layer(block, f"model.layers.{index}", spec, config, stored)
+    if model.mtp and config.mtp:
+        mtp, layer = model.mtp, stored_mtp(config, stored) or f"model.layers.{len(config.layers)}"
+        yield _norm(mtp.embedding_norm, f"{layer}.enorm")
+        yield _norm(mtp.hidden_norm, f"{layer}.hnorm")
+        yield _norm(mtp.norm, f"{layer}.shared_head.norm")
+        # It is never quantized, because other programs read it only as floats.
+        joined = Part(f"{layer}.eh_proj.weight", (config.hidden, 2 * config.hidden), np.transpose)
+        yield StoredWeight(mtp.joined, "kernel", Role.PLAIN, [joined])
+        yield from _decoder_layer(mtp.block, layer, config.mtp, config, stored)
+
+
+def stored_mtp(config: Config, stored: Container[str]) -> str | None:
+    """The name of the multi-token-prediction layer, which follows all others, if there is one."""
+    layer = f"model.layers.{config.settings.size('num_hidden_layers')}"
+    return layer if f"{layer}.eh_proj.weight" in stored else None
 
 
 def table_name(config: Config, stored: Container[str]) -> str:
@@ -157,6 +160,25 @@ def _norm(norm: RMSNorm, name: str) -> StoredWeight:
 
 def _matrix(linear: Linear, *parts: Part) -> StoredWeight:
     return StoredWeight(linear, "kernel", Role.MATRIX, list(parts))
+
+
+def _decoder_layer(
+    block: Block, layer: str, spec: LayerSpec, config: Config, stored: Container[str]
+) -> Iterator[StoredWeight]:
+    yield _norm(block.attention_norm, f"{layer}.input_layernorm")
+    yield _norm(block.ffn_norm, f"{layer}.post_attention_layernorm")
+    match spec.attention:
+        case MLASpec():
+            yield from _mla(block.attention, f"{layer}.self_attn", spec.attention)
+        case AttentionSpec():
+            yield from _attention(block.attention, f"{layer}.self_attn", spec.attention)
+        case NSASpec():
+            yield from _nsa(block.attention, f"{layer}.self_attn", spec.attention)
+    match spec.ffn:
+        case MLPSpec():
+            yield from _mlp(block.ffn, f"{layer}.mlp", (spec.ffn.width, config.hidden))
+        case MoESpec():
+            yield from _moe(block.ffn, layer, spec.ffn, config.family.names, stored)
 
 
 def _attention(layer: Attention, prefix: str, sizes: AttentionSpec) -> Iterator[StoredWeight]:
@@ -206,6 +228,21 @@ def _mla(layer: MLA, prefix: str, sizes: MLASpec) -> Iterator[StoredWeight]:
     yield StoredWeight(layer, "w_uv", Role.PLAIN, [w_uv])
     out = _by_columns(f"{prefix}.o_proj", (hidden, heads * v_dim), own_heads * v_dim)
     yield _matrix(layer.out, out)
+    if layer.indexer and sizes.q_rank:
+        yield from _indexer(layer.indexer, f"{prefix}.indexer", hidden, sizes.q_rank)
+
+
+def _indexer(
+    indexer: IndexProjections, prefix: str, hidden: int, q_rank: int
+) -> Iterator[StoredWeight]:
+    """Every device has all of it, since all heads attend to the same tokens."""
+    heads, width = indexer.settings.num_heads, indexer.settings.head_dim
+    yield _matrix(indexer.q, Part(f"{prefix}.wq_b.weight", (heads * width, q_rank)))
+    yield _matrix(indexer.k, Part(f"{prefix}.wk.weight", (width, hidden)))
+    yield _norm(indexer.k_norm, f"{prefix}.k_norm")
+    yield StoredWeight(indexer, "k_bias", Role.PLAIN, [Part(f"{prefix}.k_norm.bias", (width,))])
+    head_weights = Part(f"{prefix}.weights_proj.weight", (heads, hidden), np.transpose)
+    yield StoredWeight(indexer.head_weights, "kernel", Role.ROUTER, [head_weights])
 
 
 def _nsa(layer: NSA, prefix: str, sizes: NSASpec) -> Iterator[StoredWeight]:

@@ -17,6 +17,14 @@ FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 # transformers cannot tie a quantized head. So a save for it has a float table too, and this key
 # in `quantization_config` says that the table only repeats the head.
 TIED_HEAD_KEY = "moe_jax_tied_head"
+# What makes a config of any type describe one layer that has experts and depends on no other.
+_AS_MTP = {
+    "num_hidden_layers": 1,
+    "decoder_sparse_step": 1,
+    "indexer_types": ["full"],
+    "mlp_layer_types": ["sparse"],
+    "mlp_only_layers": [],
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,13 +64,18 @@ class Config:
             raise ValueError(f"the model has 1 to {len(self.layers)} layers to keep, not {count}")
         return dataclasses.replace(self, layers=self.layers[:count])
 
+    def with_mtp(self) -> "Config":
+        fields = _as_read(self.settings, self.family).with_values(**_AS_MTP)
+        (layer,) = with_nsa(self.family.layers(fields), fields)
+        return dataclasses.replace(self, mtp=layer)
+
 
 def read_config(path: Path) -> Config:
     """Reads a config.json as transformers does. A feature that the decoder lacks is refused."""
     stored = read_fields(path)
     family = FAMILIES[model_type := stored.choice("model_type", tuple(FAMILIES))]
     settings = family.settings(migrated(stored, family))
-    fields = settings.with_values(**family.unread | settings.section(OVERRIDES).values)
+    fields = _as_read(settings, family)
     dtype_key = "dtype" if fields.has("dtype") else "torch_dtype"
     return Config(
         model_type=model_type,
@@ -83,6 +96,10 @@ def read_config(path: Path) -> Config:
 
 def table_repeats_head(settings: Fields) -> bool:
     return settings.section("quantization_config").flag(TIED_HEAD_KEY, False)
+
+
+def _as_read(settings: Fields, family: Family) -> Fields:
+    return settings.with_values(**family.unread | settings.section(OVERRIDES).values)
 
 
 def _max_length(settings: Fields) -> int | None:

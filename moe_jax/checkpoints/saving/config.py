@@ -38,7 +38,8 @@ def saved_settings(config: Config) -> dict[str, Any]:
         if isinstance(values.get(key), list):
             values[key] = values[key][: len(config.layers)]
     values |= nsa_section(config.layers)
-    return values | {"num_hidden_layers": len(config.layers), "num_nextn_predict_layers": 0}
+    mtp = int(config.mtp is not None)
+    return values | {"num_hidden_layers": len(config.layers), "num_nextn_predict_layers": mtp}
 
 
 def config_json(
