@@ -19,7 +19,7 @@ from moe_jax.quant.layouts.tpu import LANES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Attention(Case):
+class PagedCase(Case):
     """Causal attention over shuffled pages, with `queries` new tokens in each sequence."""
 
     heads: int
@@ -36,6 +36,11 @@ class _Attention(Case):
         """How many keys a query sees at most, if that is limited."""
         return None
 
+    @property
+    def positions(self) -> np.ndarray:
+        """Of each query in its sequence."""
+        return (np.array(self.lengths)[:, None] - self.queries + np.arange(self.queries)).ravel()
+
     def keys_in(self, tokens: ArrayLike) -> np.ndarray:
         return np.asarray(tokens)
 
@@ -45,8 +50,7 @@ class _Attention(Case):
 
     @property
     def visible_pairs(self) -> int:
-        so_far = np.array(self.lengths)[:, None] - np.arange(self.queries)
-        return int(self.keys_in(so_far).clip(0, self.most_keys).sum())
+        return int(self.keys_in(self.positions + 1).clip(0, self.most_keys).sum())
 
     def cache(self, key: Array, *row: int) -> Array:
         """NaN past the end of each sequence."""
@@ -88,7 +92,7 @@ class _Attention(Case):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MlaAttention(_Attention):
+class MlaAttention(PagedCase):
     op = "mla_attention"
     latent: int = 512
     rope: int = 64
@@ -120,7 +124,7 @@ class MlaAttention(_Attention):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PagedAttention(_Attention):
+class PagedAttention(PagedCase):
     op = "paged_attention"
     kv_heads: int
     head_size: int

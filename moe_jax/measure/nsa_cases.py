@@ -66,10 +66,7 @@ class NsaSelectedAttention(PagedAttention):
         return NUM_SELECTED * SELECT_BLOCK
 
     def operands(self, key: Array, device_kind: str | None) -> Operands:
-        positions = (
-            np.array(self.lengths)[:, None] - self.queries + np.arange(self.queries)
-        ).ravel()
-        own = jnp.asarray(positions // SELECT_BLOCK, jnp.int32)[:, None, None]
+        own = jnp.asarray(self.positions // SELECT_BLOCK, jnp.int32)[:, None, None]
         # One from each of equal stretches of the past, so that none repeats.
         shape = (self.tokens, self.kv_heads, NUM_SELECTED)
         stretches = jnp.arange(NUM_SELECTED) * jnp.maximum((own + 1) // NUM_SELECTED, 1)

@@ -24,6 +24,7 @@ from moe_jax.measure.cases import (
     Precision,
     Route,
 )
+from moe_jax.measure.dsa_cases import ChooseTokens, MlaSelectedAttention
 from moe_jax.measure.gradient_cases import (
     MoeFfnBackward,
     MoeFfnKeeping,
@@ -71,17 +72,28 @@ def _each(
     return [(f"{name}-{r}", case(**sizes, precision=PRECISIONS[r])) for r in precisions.split()]
 
 
-def _mla(name: str, **sizes: Any) -> list[tuple[str, Case]]:
+def _mla(
+    name: str, case: Callable[..., Case] = MlaAttention, **sizes: Any
+) -> list[tuple[str, Case]]:
     """In the engine's pages of 64 and in pages of 16, each with a float and an int8 cache."""
     return [
-        (name + cache + pages, MlaAttention(**sizes, int8_cache=bool(cache), page_size=page_size))
+        (name + cache + pages, case(**sizes, int8_cache=bool(cache), page_size=page_size))
         for pages, page_size in _PAGES.items()
         for cache in ("", "-int8")
     ]
 
 
-def _paged(name: str, **sizes: Any) -> list[tuple[str, Case]]:
-    return [(name + p, PagedAttention(**sizes, page_size=size)) for p, size in _PAGES.items()]
+def _paged(
+    name: str, case: Callable[..., Case] = PagedAttention, **sizes: Any
+) -> list[tuple[str, Case]]:
+    return [(name + p, case(**sizes, page_size=size)) for p, size in _PAGES.items()]
+
+
+def _dsa(name: str, heads: int, index_heads: int, **sizes: Any) -> list[tuple[str, Case]]:
+    return [
+        *_paged(name, ChooseTokens, heads=index_heads, **sizes),
+        *_mla(name, MlaSelectedAttention, heads=heads, **sizes),
+    ]
 
 
 def _adapted(rows: int) -> list[tuple[str, Case]]:
@@ -172,6 +184,8 @@ _EDGES = _named(
     *_training("edge-1001", tokens=1001, width=200, **_EDGE),
     *_paged("edge-granite", lengths=(1, 63, 0, 64, 65, 700), edge=True, **_GRANITE),
     *((name, case(**sizes, **NSA)) for case in _NSA_OPS for name, sizes in _NSA_EDGES.items()),
+    *_dsa("edge-decode", 20, 32, top_k=256, **_NSA_EDGES["edge-decode"]),
+    *_dsa("edge-prefill", 20, 32, top_k=256, **_NSA_EDGES["edge-prefill"]),
     ("edge-keys", NsaCompress(lengths=(31, 0, 32, 2500, 47, 48, 999), width=192, edge=True)),
     ("edge-odd", NsaCompress(lengths=(6, 7, 0, 1300, 9), width=128, block=7, stride=3, edge=True)),
 )
@@ -227,6 +241,8 @@ ACCELERATOR = _EDGES | _named(
     ("nsa-window", PagedAttention(lengths=_ragged(64, 1, 4096), window=512, **NSA)),
     ("nsa-window-prefill", PagedAttention(**_NSA_SIZES["nsa-prefill"], window=512, **NSA)),
     *((name, case(**sizes, **NSA)) for case in _NSA_OPS for name, sizes in _NSA_SIZES.items()),
+    *_dsa("v32-8x65536", 128, 64, lengths=(65536,) * 8),
+    *_dsa("v32-prefill", 128, 64, lengths=(32768,), queries=512),
     ("keys-65536", NsaCompress(lengths=(65536,), width=192)),
     ("values-ragged", NsaCompress(lengths=_ragged(32, 1, 4096), width=128)),
     ("keys-decode", NsaCompress(lengths=(32, 0) * 32, width=192)),
@@ -262,6 +278,9 @@ CPU = _named(
     ("nsa-8192", NsaCompressedAttention(lengths=(8192,), **NSA)),
     ("nsa-prefill", NsaCompressedAttention(lengths=(2048,), queries=16, **NSA)),
     ("nsa-2048", NsaSelectedAttention(lengths=(2048,), **NSA)),
+    ("v32-8192", ChooseTokens(heads=64, lengths=(8192,))),
+    ("v32-prefill", ChooseTokens(heads=64, lengths=(4096,), queries=16)),
+    ("v32-8192", MlaSelectedAttention(heads=128, lengths=(8192,))),
     ("keys-ragged", NsaCompress(lengths=(31, 0, 3000, 1000), width=192)),
     *_each("int8", "lite-4", PostProjection, tokens=4, heads=16, hidden=2048),
 )

@@ -1,6 +1,7 @@
 """One small call of each op, for the tests that treat all ops alike."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -122,6 +123,24 @@ def _int8_mla_attention():
     )
 
 
+def _mla_selected_attention():
+    example = _mla_attention()
+    indices = np.random.default_rng(0).integers(-1, 310, (6, 128))
+    indices[4, 0] = 3
+    return Example(functools.partial(example.op, indices=indices), example.floats)
+
+
+def _choose_tokens():
+    """The positions multiply the queries, so that there is a gradient to take."""
+    cache, table, kv_lens = paged(0, [300, 0, 5], 64, (128,))
+    options = {"top_k": 128, "q_lens": np.array([3, 1, 1])}
+
+    def op(q, weights, cache, **how):
+        return q[:, 0] * mj.choose_tokens(q, weights, cache, table, kv_lens, **options, **how)
+
+    return Example(op, tuple(map(np.rint, (normal(1, 6, 32, 128), normal(2, 6, 32), cache))))
+
+
 def _paged_attention():
     *caches, table, kv_lens = paged(0, [30, 5], 4, (2, 8), (2, 6))
     options = {"scale": 0.3, "q_lens": np.array([4, 2]), "window": 7}
@@ -184,6 +203,8 @@ _MAKERS = [
     _write_cache,
     _mla_attention,
     _int8_mla_attention,
+    _mla_selected_attention,
+    _choose_tokens,
     _paged_attention,
     _nsa_compress,
     _nsa_compress_cache,

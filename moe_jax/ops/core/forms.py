@@ -39,9 +39,13 @@ def _holds_values(operand: Any) -> bool:
 
 
 def _sizes(op: str, operands: tuple[Any, ...]) -> Iterator[str]:
-    if op == "mla_attention":
+    if op in ("mla_attention", "mla_selected_attention"):
         latent, rope = operands[2:4]
         yield f"page_size={rope.shape[1]}, widths={latent.shape[2]}+{rope.shape[2]}"
+    elif op == "choose_tokens":
+        yield "page_size={}, width={}".format(*operands[2].shape[1:])
+        if operands[-1] is not None:
+            yield "starts"
     elif op in _GROUPED_ATTENTIONS:
         keys, values = operands[1:3]
         yield f"page_size={keys.shape[1]}, widths={keys.shape[3]}+{values.shape[3]}"
