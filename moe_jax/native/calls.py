@@ -25,6 +25,7 @@ _FP8_COLUMNS = {"decode": 256, "prefill": 256}
 _FLOAT_COLUMNS = {"decode": 1024, "prefill": 256}
 _ADAPTED_COLUMNS = 512
 _ATTENTION_ROWS = 96
+_CHOOSING_QUERIES = 8  # So many share one reading of the index keys.
 
 
 def phase(rows: int, w: AnyWeight | None = None) -> str:
@@ -205,18 +206,16 @@ def mla_attention(
     *sequences: Any,
     **options: Any,
 ) -> tuple[Array, Array]:
-    latent = latent_cache.codes if isinstance(latent_cache, QArray) else latent_cache
-    key_parts = [(q_latent, latent), (q_rope, rope_cache)]
-    return _attention(
-        "attention", key_parts, latent_cache, _paging(*sequences), window=0, **options
-    )
+    values = _latents(latent_cache)
+    key_parts = [(q_latent, values[0]), (q_rope, rope_cache)]
+    return _attention("attention", key_parts, values, _paging(*sequences), window=0, **options)
 
 
 def paged_attention(
     q: Array, k_cache: Array, v_cache: Array, *sequences: Any, window: int | None, **options: Any
 ) -> tuple[Array, Array]:
     paging = _paging(*sequences)
-    return _attention("attention", [(q, k_cache)], v_cache, paging, window=window or 0, **options)
+    return _attention("attention", [(q, k_cache)], [v_cache], paging, window=window or 0, **options)
 
 
 def nsa_compressed_attention(
@@ -224,13 +223,59 @@ def nsa_compressed_attention(
 ) -> tuple[Array, Array, Array]:
     blocks = ShapeDtypeStruct((len(q), k_cache.shape[2], num_selected), jnp.int32)
     paging = _paging(*sequences)
-    return _attention("compressed_attention", [(q, k_cache)], v_cache, paging, blocks, **options)
+    return _attention("compressed_attention", [(q, k_cache)], [v_cache], paging, blocks, **options)
 
 
 def nsa_selected_attention(
     q: Array, k_cache: Array, v_cache: Array, pages: Array, lens: Array, **options: Any
 ) -> tuple[Array, Array]:
-    return _attention("selected_attention", [(q, k_cache)], v_cache, (pages, lens), **options)
+    return _attention("selected_attention", [(q, k_cache)], [v_cache], (pages, lens), **options)
+
+
+def choose_tokens(
+    q: Array,
+    weights: Array,
+    k_cache: Array,
+    block_table: Array,
+    kv_lens: Array,
+    q_lens: Array | None,
+    starts: Array | None,
+    *,
+    top_k: int,
+    max_q_len: int,
+    tiles: Tiles,
+) -> Array:
+    return call(
+        "choose_tokens",
+        ShapeDtypeStruct((len(q), top_k), jnp.int32),
+        q,
+        k_cache,
+        weights,
+        jnp.zeros(len(q), jnp.int32) if starts is None else starts,
+        *_paging(block_table, kv_lens, q_lens),
+        kv_heads=1,
+        rows=_CHOOSING_QUERIES * q.shape[1],
+    )
+
+
+def mla_selected_attention(
+    q_latent: Array,
+    q_rope: Array,
+    latent_cache: Array | QArray,
+    rope_cache: Array,
+    slots: Array,
+    lens: Array,
+    **options: Any,
+) -> tuple[Array, Array]:
+    """Every slot is a page of one token."""
+    caches = (*_latents(latent_cache), rope_cache)
+    *values, rope = (jax.lax.collapse(cache, 0, 2)[:, None] for cache in caches)
+    key_parts = [(q_latent, values[0]), (q_rope, rope)]
+    return _attention("selected_attention", key_parts, values, (slots[:, None], lens), **options)
+
+
+def _latents(cache: Array | QArray) -> list[Array]:
+    return [cache.codes, cache.scales] if isinstance(cache, QArray) else [cache]
 
 
 def _paging(block_table: Array, kv_lens: Array, q_lens: Array | None) -> tuple[Array, ...]:
@@ -240,7 +285,7 @@ def _paging(block_table: Array, kv_lens: Array, q_lens: Array | None) -> tuple[A
 def _attention(
     name: str,
     key_parts: list[tuple[Array, Array]],
-    values: Array | QArray,
+    values: list[Array],  # Int8 ones are followed by their scales.
     paging: tuple[Array, ...],
     *more_results: ShapeDtypeStruct,
     scale: float,
@@ -249,15 +294,15 @@ def _attention(
     **mask: int,
 ) -> Any:
     q = key_parts[0][0]
-    out = ShapeDtypeStruct((*q.shape[:2], values.shape[-1]), q.dtype)
+    out = ShapeDtypeStruct((*q.shape[:2], values[0].shape[-1]), q.dtype)
     return call(
         name,
         (out, ShapeDtypeStruct(q.shape[:2], jnp.float32), *more_results),
-        *((values.codes, values.scales) if isinstance(values, QArray) else (values,)),
+        *values,
         *(array for part in key_parts for array in part),
         *paging,
         key_parts=len(key_parts),
-        kv_heads=math.prod(values.shape[2:-1]),  # A latent cache has no axis for its one head.
+        kv_heads=math.prod(values[0].shape[2:-1]),  # A latent cache has no axis for its one head.
         scale=np.float32(scale),
         **mask,
         rows=_tile(tiles, "rows", _ATTENTION_ROWS),

@@ -184,6 +184,55 @@ def test_many_bfloat16_queries_keep_nan_from_those_that_do_not_see_it(window):
             harness.assert_close(lse, expected_lse, 4e-6)
 
 
+def small_integers(rng, shape, dtype):
+    """Their products and sums are exact in any order, and often tie."""
+    return rng.integers(-2, 3, shape).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "page_size", "top_k", "dtype"),
+    [(2, 5, 7, 3, jnp.float16), (20, 40, 64, 130, jnp.bfloat16), (16, 9, 1, 1, jnp.float32)],
+)
+def test_choose_tokens_is_exact(heads, width, page_size, top_k, dtype):
+    rng = np.random.default_rng(0)
+    pages = 3 * -(-1600 // page_size)
+    q = small_integers(rng, (24, heads, width), dtype)
+    weights = small_integers(rng, (24, heads), np.float32)
+    weights[0], weights[1], weights[2] = -1, 0, -0.0
+    cache = small_integers(rng, (pages, page_size, width), dtype)
+    cache.flat[rng.integers(0, cache.size, 30)] = rng.choice([np.nan, np.inf, -np.inf], 30)
+    sequences = ragged_sequences(rng, pages)
+    table = sequences[0][0]
+    # Long enough for threads to split the keys, and on either side of `top_k`.
+    sequences += [(table, [1600, 0, 0], [1, 0, 0]), (table, [1599, top_k + 4, 9], [3, 9, 1])]
+    choices = [*WILD, 0, 1, 3, 40, 200]
+    sequences += [[rng.choice(choices, np.shape(x)) for x in sequences[0]] for _ in range(4)]
+    ours, theirs = (
+        how(mj.choose_tokens, top_k=top_k) for how in (harness.native, harness.reference)
+    )
+    for sequence in sequences:
+        table, kv_lens, q_lens = (np.asarray(x, np.int32) for x in sequence)
+        operands = (q, weights, cache, table, kv_lens)
+        for starts in np.int32([np.zeros(24), rng.choice(choices, 24)]):
+            expected = theirs(*operands, q_lens=q_lens, starts=starts)
+            run = jax.tree_util.Partial(ours, q_lens=q_lens, starts=starts)
+            for actual in harness.on_each_instruction_set(run, *operands):
+                np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(("heads", "dtype"), [(3, "int8"), (20, "float16")])
+def test_mla_attention_over_wild_indices(heads, dtype):
+    rng = np.random.default_rng(0)
+    queries = [normal(rng, (70, heads, width)) for width in (43, 6)]
+    latent, rope = (normal(rng, (129, 7, width), "float16") for width in (43, 6))
+    latent = mj.quantize(latent, "int8", axis=-1) if dtype == "int8" else latent
+    indices = np.int32(rng.choice([*WILD, *range(300)], (70, 150)))
+    indices[:40] = np.arange(150)  # Neighbours that see the same tokens share a tile.
+    indices[20:40, 80] = -1
+    arrays, sequences = (*queries, latent, rope), ragged_sequences(rng, 129)
+    assert_attends_like_reference(mj.mla_attention, arrays, sequences, indices=indices)
+
+
 def test_write_cache_is_in_place_and_skips_wild_slots():
     rng = np.random.default_rng(0)
     cache, rows = normal(rng, (3, 4, 2, 5), jnp.bfloat16), normal(rng, (9, 2, 5), jnp.bfloat16)

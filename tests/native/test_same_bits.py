@@ -78,6 +78,48 @@ def test_mla_attention(heads, is_int8):
     assert_chunks_change_no_bit(mj.mla_attention, queries, [latent, rope])
 
 
+def sparse_mla(q_latent, q_rope, q, weights, latent, rope, keys, *paging, top_k, **options):
+    shared = {name: options[name] for name in ("q_lens", "implementation")}
+    chosen = mj.choose_tokens(q, weights, keys, *paging, top_k=top_k, **shared)
+    operands = (q_latent, q_rope, latent, rope, *paging)
+    return chosen, *mj.mla_attention(*operands, indices=chosen, **options)
+
+
+def sparse_mla_operands(heads, dtype, pages):
+    """Index keys differ only in their last bits, so the order of a score's sum decides."""
+    rng = np.random.default_rng(0)
+    floats = "bfloat16" if dtype == "int8" else dtype
+    queries = [normal(rng, (QUERIES, heads, width), floats) for width in (40, 8, 24)]
+    latent, rope, keys = (normal(rng, (*pages, width), floats) for width in (40, 8, 24))
+    keys[..., 1:], keys[..., 0] = keys[0, 0, 1:], keys[..., 0] / 2**20
+    latent = mj.quantize(latent, "int8", axis=-1) if dtype == "int8" else latent
+    return [*queries, normal(rng, (QUERIES, heads))], [latent, rope, keys]
+
+
+@pytest.mark.parametrize(("heads", "dtype"), [(3, "float32"), (20, "bfloat16")])
+def test_chosen_tokens_and_attention_over_them(heads, dtype):
+    operands = sparse_mla_operands(heads, dtype, (LENGTH // PAGE, PAGE))
+    assert_chunks_change_no_bit(sparse_mla, *operands, top_k=200)
+
+
+@pytest.mark.parametrize(("heads", "dtype"), [(3, "int8"), (16, "bfloat16"), (32, "float32")])
+def test_choosing_every_token_gives_the_bits_of_dense_attention(heads, dtype):
+    queries, caches = sparse_mla_operands(heads, dtype, (30, PAGE))
+    table = np.random.default_rng(0).permutation(np.int32(range(30))).reshape(2, -1)
+    paging, options = (table, np.int32([500, 60])), {"scale": 0.3, "return_lse": True}
+    options["q_lens"] = np.int32([9, 60])
+    sparse = harness.native(sparse_mla, top_k=500, **options)
+    dense = harness.native(mj.mla_attention, **options)
+
+    def compare():
+        expected = dense(*queries[:2], *caches[:2], *paging)
+        for _, *results in with_each_thread_count(sparse, *queries, *caches, *paging):
+            for actual, wanted in zip(results, expected, strict=True):
+                assert np.asarray(actual).tobytes() == np.asarray(wanted).tobytes()
+
+    list(harness.on_each_instruction_set(compare))
+
+
 def test_compressed_attention_picks_the_same_blocks():
     rng = np.random.default_rng(0)
     caches = [normal(rng, (LENGTH // PAGE, PAGE, 2, 16), jnp.bfloat16) for _ in range(2)]

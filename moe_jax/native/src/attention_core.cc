@@ -7,7 +7,6 @@
 namespace moe {
 namespace {
 
-constexpr int64_t kTasksPerThread = 4;
 // A split packs the queries again and starts with nothing prefetched. Short ones are worth that
 // to occupy every thread, but only long ones to even out the threads' loads.
 constexpr int64_t kKeysPerSpareSplit = 256;
@@ -20,27 +19,12 @@ constexpr int64_t kStretchesPerDoubling = 4;
 
 }  // namespace
 
-Attention::Attention(Call& call, Mask mask)
-    : pool_(call.pool()),
-      mask_(mask),
-      out_(call.result()),
-      values_(call.operand()),
-      tokens_(out_.dim(0)),
-      query_heads_(out_.dim(1)),
-      value_width_(out_.dim(2)),
-      pages_(values_.dim(0)),
-      page_size_(values_.dim(1)),
-      kv_heads_(call.integer("kv_heads")),
-      tile_rows_(call.integer("rows")),
-      // In decode a block of every head, and the next, must fit in L2.
-      block_keys_(kv_heads_ > 1 ? kKeyTile : 2 * kKeyTile),
+Attention::Attention(Call& call, Mask mask, const Array& out, const Array& values)
+    : KeyScorer(call, mask, out, values),
+      out_(out),
+      values_(values),
+      value_width_(out.dim(2)),
       scale_(call.real("scale")) {
-  require(pages_ > 0 && page_size_ > 0 && kv_heads_ > 0 && query_heads_ > 0 &&
-              query_heads_ % kv_heads_ == 0,
-          "the cache or the heads have impossible sizes");
-  require(tile_rows_ > 0, "tile sizes must be positive");
-  require(mask.stride > 0 && mask.block > 0, "the block and the stride must be positive");
-  sharing_ = query_heads_ / kv_heads_;
   const int64_t vectors = pages_ * page_size_ * kv_heads_;
   if (values_.dtype == DType::kInt8) {
     require(kv_heads_ == 1 && values_.size() == vectors * value_width_,
@@ -62,42 +46,10 @@ Attention::Attention(Call& call, Mask mask)
       cache.require_floats(vectors * width);
     }
     parts_.push_back({queries, {cache, width}});
-    key_width_ += round_up(width, kKeyPadding);
     if (cache.data != values_.data) caches_.push_back({cache, width});
   }
   caches_.push_back({values_, value_width_});
-  // The two round differently, so the choice must not depend on how many tokens there are.
-  bool is_bfloat16 = sharing_ >= kernels().attention.many_rows && values_.dtype == DType::kBFloat16;
-  for (const auto& [queries, keys] : parts_) {
-    is_bfloat16 &= queries.dtype == DType::kBFloat16 && keys.array.dtype == DType::kBFloat16;
-  }
-  simd_ = is_bfloat16 ? kernels().bfloat16_attention : kernels().attention;
-}
-
-std::vector<QueryTile> Attention::tile_sequences(Call& call) const {
-  const Array block_table = call.operand();
-  const int64_t sequences = block_table.dim(0), width = block_table.dim(1);
-  const int32_t* table = block_table.as<int32_t>(sequences * width);
-  const int32_t* kv_lens = call.operand().as<int32_t>(sequences);
-  const int32_t* q_lens = call.operand().as<int32_t>(sequences);
-  const int64_t longest = width * page_size_ * mask_.stride + mask_.block - 1;
-  const int64_t step = std::max<int64_t>(tile_rows_ / sharing_, 1);
-  std::vector<QueryTile> tiles;
-  for (int64_t sequence = 0, used = 0; sequence < sequences; ++sequence) {
-    const int64_t length = std::clamp<int64_t>(kv_lens[sequence], 0, longest);
-    const int64_t q_len = std::clamp<int64_t>(q_lens[sequence], 0, tokens_);
-    const int64_t present = std::min(q_len, tokens_ - used);
-    // In decode one task takes every head, and so reads the pages front to back.
-    const int64_t heads = present == 1 || present * sharing_ < simd_.many_rows ? kv_heads_ : 1;
-    for (int64_t head = 0; head < kv_heads_; head += heads) {
-      for (int64_t first = 0; first < present; first += step) {
-        tiles.push_back({table + sequence * width, used + first, std::min(step, present - first),
-                         head, heads, length, length - q_len + first});
-      }
-    }
-    used += present;
-  }
-  return tiles;
+  choose_kernels();
 }
 
 int64_t Attention::end_of_stretch(int64_t key) const {
@@ -189,11 +141,6 @@ void Attention::run(const std::vector<QueryTile>& tiles, const Observer& observe
   const int64_t used = used_tokens * query_heads_;
   std::fill(out_.at(used * value_width_), out_.at(out_.size()), byte{0});
   std::fill(lse_ + used, lse_ + tokens_ * query_heads_, -kInfinity);
-}
-
-// Where the first query head of one of a tile's heads and tokens is in the queries and the results.
-int64_t Attention::global_row(const QueryTile& tile, int64_t head, int64_t token) const {
-  return (tile.first_token + token) * query_heads_ + (tile.first_head + head) * sharing_;
 }
 
 // Merges a tile's partials, and writes its results.

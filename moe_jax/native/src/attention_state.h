@@ -7,22 +7,6 @@
 
 namespace moe {
 
-// Scratch memory that serves one task after another.
-template <class T>
-class Reused {
- public:
-  // Room for `count` elements, with whatever contents.
-  T* resize(int64_t count) {
-    if (count > capacity_) data_ = std::make_unique<Scratch<T>>(count), capacity_ = count;
-    return get();
-  }
-  T* get() const { return data_ ? data_->get() : nullptr; }
-
- private:
-  std::unique_ptr<Scratch<T>> data_;
-  int64_t capacity_ = 0;
-};
-
 // What a tile's tasks have worked out. A partial has a padded row for each key/value head, token
 // and query head. The first holds the first task's stretches, and each other one later stretch.
 struct Attention::Progress {
@@ -44,11 +28,8 @@ struct Attention::Progress {
   }
 };
 
-struct Attention::Workspace {
-  Reused<float> queries, scores, scales, panel, weights, stretch;
-  Reused<int64_t> slots;
-  Reused<int32_t> bounds;
-  Reused<Span> spans;
+struct Attention::Workspace : BlockSpace {
+  Reused<float> scales, panel, weights, stretch;
   std::vector<Softmax> totals;  // of one query's heads, over all splits
 };
 

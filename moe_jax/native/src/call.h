@@ -32,6 +32,7 @@ class Call {
   DO(rms_norm) DO(rotate) DO(draw)                                \
   DO(write_cache) DO(compress)                                    \
   DO(attention) DO(compressed_attention) DO(selected_attention)   \
+  DO(choose_tokens)                                               \
   DO(probe_read) DO(probe_arithmetic)
 // clang-format on
 

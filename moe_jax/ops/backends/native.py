@@ -104,6 +104,8 @@ _KERNELS = {
     "paged_attention": Kernel(
         calls.paged_attention, _refusal, _attention_regime, _attention_candidates
     ),
+    "choose_tokens": Kernel(calls.choose_tokens, _refusal),
+    "mla_selected_attention": Kernel(calls.mla_selected_attention, _refusal),
     "nsa_compressed_attention": Kernel(
         calls.nsa_compressed_attention, _refusal, _attention_regime, _attention_candidates
     ),

@@ -103,6 +103,11 @@ struct AttentionKernels {
   // logits that lie `ahead` values further on.
   void (*sum_probabilities)(Rows logits, int64_t ahead, const Softmax* totals, int64_t count,
                             float* weights);
+  // Gives each key the sum over the rows of weight * relu(score), as an integer above the lowest
+  // that orders as the sums do, with NaN as infinity. Weights and ranks come in whole panels.
+  void (*rank_keys)(const Scores& scores, const float* weights, int32_t* ranks);
+  // How many of `count` ranks, which are whole panels, exceed `bar`.
+  int64_t (*count_above)(const int32_t* ranks, int64_t count, int32_t bar);
 };
 
 }  // namespace moe

@@ -1,4 +1,5 @@
-// Native Sparse Attention's compressed branch, which also selects blocks, and its selected branch.
+// Native Sparse Attention's compressed branch, which also selects blocks, and attention over what
+// was selected: its blocks, or DeepSeek Sparse Attention's tokens as pages of one.
 #include <numeric>
 
 #include "../attention_core.h"
@@ -59,9 +60,10 @@ void compressed_attention(Call& call) {
   attention.run(attention.tile_sequences(call), select);
 }
 
-// Each key/value head of each token is a sequence with pages of its own.
+// Each key/value head of each token is a sequence with pages of its own. A token that only adds a
+// key to those of the one before joins its tile, as in dense attention.
 void selected_attention(Call& call) {
-  const Attention attention(call, {/*is_causal=*/false});
+  const Attention attention(call, {/*is_causal=*/true});
   const int64_t tokens = attention.tokens(), heads = attention.kv_heads();
   const Array table = call.operand();
   const int64_t width = table.dim(2);
@@ -74,7 +76,14 @@ void selected_attention(Call& call) {
     for (int64_t token = 0; token < tokens; ++token) {
       const int64_t row = token * heads + head;
       const int64_t length = std::clamp<int64_t>(lens[row], 0, width * attention.page_size());
-      tiles.push_back({pages + row * width, token, 1, head, 1, length, length - 1});
+      const int32_t* own = pages + row * width;
+      QueryTile* last = token > 0 ? &tiles.back() : nullptr;
+      if (last && last->tokens < attention.tile_tokens() && length == last->length + 1 &&
+          std::equal(own, own + ceil_div(last->length, attention.page_size()), last->pages)) {
+        last->pages = own, ++last->tokens, ++last->length;
+      } else {
+        tiles.push_back({own, token, 1, head, 1, length, length - 1});
+      }
     }
   }
   attention.run(tiles);

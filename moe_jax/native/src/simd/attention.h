@@ -8,10 +8,11 @@
 constexpr int64_t kManyQueries = std::max<int64_t>(kManyRows, kLanes / 2 + 1);
 
 #include "attention/cache.h"
+#include "attention/ranks.h"
 #include "attention/scores.h"
 #include "attention/softmax.h"
 #include "attention/values.h"
 
 constexpr AttentionKernels kAttentionKernels{
-    kManyQueries, pack_queries, score_keys,     scale_scores, copy_scores,
-    fold_scores,  sum_values,   merge_partials, write_sums,   sum_probabilities};
+    kManyQueries, pack_queries,   score_keys, scale_scores,      copy_scores, fold_scores,
+    sum_values,   merge_partials, write_sums, sum_probabilities, rank_keys,   count_above};
