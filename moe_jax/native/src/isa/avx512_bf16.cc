@@ -18,7 +18,7 @@ MOE_END_TARGET
 
 const Registration registration({"avx512_bf16", /*rank=*/22, /*base=*/"avx512_vnni",
                                  x86::has_avx512_bf16, fill,
-                                 /*has_run_on_hardware=*/false});
+                                 /*has_run_on_hardware=*/true});
 
 }  // namespace
 }  // namespace moe::avx512_bf16

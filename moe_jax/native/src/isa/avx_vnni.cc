@@ -18,7 +18,7 @@ void fill(Kernels& kernels) {
 MOE_END_TARGET
 
 const Registration registration({"avx_vnni", /*rank=*/11, /*base=*/"avx2", x86::has_avx_vnni, fill,
-                                 /*has_run_on_hardware=*/false});
+                                 /*has_run_on_hardware=*/true});
 
 }  // namespace
 }  // namespace moe::avx_vnni
