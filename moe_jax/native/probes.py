@@ -23,7 +23,9 @@ def read(memory: UInt32[Array, " words"], pattern: ReadPattern) -> UInt32[Array,
 
 
 def multiply(steps: int, *, int8: bool) -> tuple[Float[Array, ""], Int[Array, ""]]:
-    """Runs `steps` of a loop of exact int8 or float32 multiply-adds for each thread.
+    """Runs `steps` of a loop of exact int8 or float multiply-adds for each thread.
+
+    Floats are bfloat16 if the processor has instructions for that, and otherwise float32.
 
     Returns the count of multiplications plus additions, and that of the threads.
     """

@@ -1,4 +1,4 @@
-// Loops that do nothing but arithmetic in registers, to find the most that a kernel could reach.
+// Loops that do nothing but arithmetic, to find the most that a kernel could reach.
 #pragma once
 
 #include "rows.h"
@@ -7,7 +7,7 @@ namespace moe {
 
 // Each runs its loop `steps` times, and returns how many multiplications and additions that was.
 struct ProbeKernels {
-  int64_t (*spin_float32)(int64_t steps);
+  int64_t (*spin_floats)(int64_t steps);  // in bfloat16, if the set has instructions for it
   int64_t (*spin_int8)(int64_t steps);
 };
 

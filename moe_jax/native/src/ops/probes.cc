@@ -46,7 +46,7 @@ void probe_read(Call& call) {
 }
 
 void probe_arithmetic(Call& call) {
-  const auto spin = call.integer("int8") ? kernels().spin_int8 : kernels().spin_float32;
+  const auto spin = call.integer("int8") ? kernels().spin_int8 : kernels().spin_floats;
   const int64_t steps = call.integer("steps") / kTasksPerThread, threads = call.pool().threads();
   std::atomic<int64_t> operations{0};
   call.pool().for_each(threads * kTasksPerThread, [&](int64_t) { operations += spin(steps); });
