@@ -138,7 +138,7 @@ def moe_ffn(
     keeps: bool = False,
 ) -> Any:
     leaves, attributes = describe(
-        activation_group, gate=(gate, x.dtype), up=(up, x.dtype), down=(down, jnp.float32)
+        activation_group, gate=(gate, x.dtype), up=(up, x.dtype), down=(down, x.dtype)
     )
     out = ShapeDtypeStruct((len(x), down.shape[-1]), x.dtype)
     kept_dtype = x.dtype if x.dtype == jnp.bfloat16 else jnp.float32

@@ -92,7 +92,8 @@ def moe_ffn(
     """Runs each token through its experts, `(silu(x @ gate) * (x @ up)) @ down`, and sums them.
 
     This is `dispatch`, three `grouped_matmul`s and `combine` in one. The activation and the
-    weighted sum are float32, and the result is rounded once to `x`'s dtype.
+    weighted sum are float32, and the result is rounded to `x`'s dtype. If that is bfloat16, the
+    input of a float or fp8 `down` may be rounded to it too.
 
     Args:
         x: the tokens.

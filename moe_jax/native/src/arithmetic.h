@@ -20,7 +20,7 @@ struct Weights {
   int64_t bits, experts, inputs, outputs;
   int64_t group, activation_group;  // how many inputs share a scale
   bool is_integer, is_packed;
-  bool meets_bfloat16;  // whether the activations have that type
+  bool meets_bfloat16;  // whether the activations have that type, or may be rounded to it
   Adapter adapter;
 
   int64_t lines() const { return ceil_div(inputs * bits, 32); }  // of a panel

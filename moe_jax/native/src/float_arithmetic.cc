@@ -12,13 +12,15 @@ class FloatArithmetic final : public Arithmetic {
 
   void prepare(const Activations& x, int64_t begin, int64_t end, byte* prepared,
                const RowOf& row_of) const override {
-    require(!in_bfloat16_ || x.dtype == DType::kBFloat16, "activations are not as described");
+    require(!in_bfloat16_ || x.dtype != DType::kFloat16, "activations are not as described");
     const int64_t used = w_.inputs * input_bytes_;
     for (int64_t index = begin; index < end; ++index) {
       const int64_t row = row_of ? row_of(index) : index;
       const byte* from = x.data + row * w_.inputs * float_bytes(x.dtype);
       byte* to = prepared + index * prepared_bytes();
-      if (in_bfloat16_) {
+      if (in_bfloat16_ && x.dtype == DType::kFloat32) {
+        simd_.from_float(reinterpret_cast<const float*>(from), w_.inputs, DType::kBFloat16, to);
+      } else if (in_bfloat16_) {
         std::memcpy(to, from, used);
       } else {
         simd_.to_float(from, x.dtype, w_.inputs, reinterpret_cast<float*>(to));
