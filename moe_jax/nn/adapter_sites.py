@@ -83,6 +83,7 @@ def sites_of(model: nnx.Module) -> Iterator[Site]:
                 attribute = f"{matrix}_adapter"
                 yield Site(_name(*path, attribute), node, attribute, getattr(node, matrix))
         elif isinstance(node, MLP | MLA | Attention | NSA):
+            # Not an indexer's matrices, which the language-model loss gives no gradient.
             for key, child in sorted(vars(node).items()):
                 if isinstance(child, Linear):
                     yield Site(_name(*path, key, "adapter"), child, "adapter", child.kernel)

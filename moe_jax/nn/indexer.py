@@ -9,10 +9,12 @@ from flax import nnx
 from jax import lax
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax import ops
 from moe_jax.nn.basic import Linear, RMSNorm, check_sizes, unless_pallas
+from moe_jax.nn.causal import tokens_at
+from moe_jax.nn.paging import StepPlan, rows_as_sequences, widened
 from moe_jax.nn.rotary import Rotary
 from moe_jax.ops import Implementation
 
@@ -25,7 +27,8 @@ class Indexer:
 
     Attributes:
         top_k: how many tokens each query attends to.
-        head_dim: of its queries and its one key. The first `rope_dim` features are rotated.
+        num_heads: of its queries, which share one key.
+        head_dim: of its queries and its key. The layer's first `rope_dim` features are rotated.
         rope_interleaved: as in `MLA`, whose own setting may differ.
     """
 
@@ -39,9 +42,16 @@ class Indexer:
 
 
 class IndexFeatures(NamedTuple):
+    """Query t gives token s the score `sum(weights[t, j] * relu(q[t, j] . k[s]) for j)`."""
+
     q: Float[Array, "*T J D"]
     weights: Float[Array, "*T J"]
     k: Float[Array, "*T D"]
+
+    @property
+    def is_finite(self) -> Bool[Array, "*T"]:
+        q, weights, k = map(jnp.isfinite, self)
+        return q.all((-2, -1)) & weights.all(-1) & k.all(-1)
 
 
 class IndexProjections(nnx.Module):
@@ -70,56 +80,64 @@ class IndexProjections(nnx.Module):
         self.k_bias: nnx.Variable = nnx.Param(jnp.zeros(width, param_dtype))
         self.head_weights = Linear(hidden, heads, init, jnp.float32, rngs)
 
+    @jax.named_scope("indexer")
     def __call__(
         self, x: Float[Array, "*T H"], q_latent: Float[Array, "*T R"], positions: Int[Array, "*T"]
     ) -> IndexFeatures:
         (x, q_latent), how = lax.stop_gradient((x, q_latent)), self.implementation
         heads, width = self.settings.num_heads, self.settings.head_dim
         q = self.rotary(self.q(q_latent).reshape(*x.shape[:-1], heads, width), positions, how)
-        k = self._layer_norm(self.k(x, jnp.float32)).astype(x.dtype)
-        k = self.rotary(k[..., None, :], positions, how)[..., 0, :]
+        k = self._layer_norm(self.k(x, jnp.float32)[..., None, :]).astype(x.dtype)
         weights = self.head_weights(x.astype(jnp.float32)) * (heads * width) ** -0.5
-        return IndexFeatures(q, weights, k)
+        return IndexFeatures(q, weights, self.rotary(k, positions, how)[..., 0, :])
 
-    def _layer_norm(self, k: Array) -> Array:
-        # XLA's sums depend on the batch's shape, and those of the ops do not.
-        shares, how = (
-            jnp.full((k.shape[-1], 1), 1 / k.shape[-1]),
-            unless_pallas(self.implementation),
+    def must_choose(self, max_length: int) -> bool:
+        """Shorter sequences keep all their tokens, and dense attention is then faster."""
+        return max_length > self.settings.top_k
+
+    @jax.named_scope("indexer")
+    def choose_in_cache(
+        self, features: IndexFeatures, keys: Float[Array, "P S D"], plan: StepPlan
+    ) -> Int[Array, "T K"]:
+        return ops.choose_tokens(
+            widened(features.q, keys.shape[-1]),
+            features.weights,
+            keys,
+            top_k=self.settings.top_k,
+            implementation=self.implementation,
+            **plan.sequences,
         )
-        mean = ops.matmul(k, shares, implementation=how)
-        return self.k_norm(k - mean) + self.k_bias[...].astype(jnp.float32)
 
+    @jax.named_scope("indexer")
+    def choose_in_rows(
+        self, features: IndexFeatures, segment_ids: Int[Array, "B T"] | None
+    ) -> Int[Array, "B T K"]:
+        """A segment's tokens need not be next to each other, so the rows are sorted by id."""
+        if segment_ids is None:
+            return self._choose_from(features, None)
+        order = jnp.argsort(segment_ids, axis=1, stable=True).astype(jnp.int32)
+        features, ids = tokens_at((features, segment_ids), order)
+        is_first = ids != jnp.roll(ids, 1, axis=1)
+        starts = lax.cummax(is_first * jnp.arange(ids.shape[1]), axis=1)
+        chosen = self._choose_from(features, starts.ravel())
+        chosen = jnp.where(chosen < 0, -1, tokens_at(order, chosen))
+        return tokens_at(chosen, jnp.argsort(order, axis=1))
 
-def rows_as_sequences(batch: int, length: int) -> dict[str, Array | int]:
-    """The paged ops' keywords for arrays [B, T, ...] as caches, in which each row is one page."""
-    lens = jnp.full(batch, length)
-    table = jnp.arange(batch)[:, None]
-    return {"block_table": table, "kv_lens": lens, "q_lens": lens, "max_q_len": length}
-
-
-def choose_in_segments(
-    features: IndexFeatures,
-    segment_ids: Int[Array, "B T"] | None,
-    top_k: int,
-    implementation: Implementation,
-) -> Int[Array, "B T K"]:
-    """`choose_tokens` with no cache. A segment's tokens need not be next to each other."""
-    batch, length = features.k.shape[:2]
-
-    def choose(features: IndexFeatures, starts: Array | None) -> Array:
-        q, weights = (lax.collapse(a, 0, 2) for a in features[:2])
-        options = {"top_k": top_k, "starts": starts, "implementation": implementation}
+    def _choose_from(self, features: IndexFeatures, starts: Array | None) -> Int[Array, "B T K"]:
+        batch, length = features.k.shape[:2]
         chosen = ops.choose_tokens(
-            q, weights, features.k, **options, **rows_as_sequences(batch, length)
-        )  # type: ignore[arg-type]
-        return chosen.reshape(batch, length, top_k)
+            lax.collapse(features.q, 0, 2),
+            lax.collapse(features.weights, 0, 2),
+            features.k,
+            top_k=self.settings.top_k,
+            starts=starts,
+            implementation=unless_pallas(self.implementation),
+            **rows_as_sequences(batch, length),
+        )
+        return chosen.reshape(batch, length, self.settings.top_k)
 
-    if segment_ids is None:
-        return choose(features, None)
-    take = jax.vmap(lambda row, at: row[at])
-    order = jnp.argsort(segment_ids, axis=1, stable=True)
-    in_order = take(segment_ids, order)
-    starts = jax.vmap(jnp.searchsorted)(in_order, in_order)
-    chosen = choose(IndexFeatures(*(take(a, order) for a in features)), starts.ravel())
-    return take(jnp.where(chosen < 0, -1, take(order, chosen)), jnp.argsort(order, axis=1))
+    def _layer_norm(self, k: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        # The mean is a product because XLA, unlike the ops, orders a sum by the batch's shape.
+        shares = jnp.full((k.shape[-1], 1), 1 / k.shape[-1], jnp.float32)
+        mean = ops.matmul(k, shares, implementation=unless_pallas(self.implementation))
+        return self.k_norm(k - mean) + self.k_bias[...].astype(jnp.float32)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -24,21 +25,18 @@ from moe_jax.nn.basic import (
     unless_pallas,
     use_implementation,
 )
-from moe_jax.nn.causal import causal_attention, per_token
-from moe_jax.nn.indexer import (
-    Indexer,
-    IndexFeatures,
-    IndexProjections,
-    choose_in_segments,
-    rows_as_sequences,
-)
-from moe_jax.nn.indexer_loss import indexer_loss
-from moe_jax.nn.paging import Attended, PagedLayer, StepPlan
+from moe_jax.nn.causal import causal_attention, checked_segments, per_token, tokens_at
+from moe_jax.nn.indexer import Indexer, IndexFeatures, IndexProjections
+from moe_jax.nn.indexer_loss import HeadSplit, indexer_loss
+from moe_jax.nn.own_rows import on_own_rows
+from moe_jax.nn.paging import Attended, PagedLayer, StepPlan, rows_as_sequences, widened
 from moe_jax.nn.rotary import Rotary, Yarn
-from moe_jax.ops import Implementation
+from moe_jax.ops import Implementation, checks
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
+from moe_jax.ops.indexing import on_any_sharding
 from moe_jax.ops.mla_prefill import is_worth_expanding, mla_prefill
+from moe_jax.ops.xla.arithmetic import precision_of
 from moe_jax.quant import QArray, to_layout
 from moe_jax.quant.layouts.tpu import LANES
 
@@ -69,6 +67,12 @@ class _Projected(NamedTuple):
     k_rope: Float[Array, "*T 1 R"]
     index: IndexFeatures | None
 
+    def spoiled_by_bad_index(self) -> "_Projected":
+        """Nothing else would show a choice that was made from NaN."""
+        assert self.index is not None
+        is_finite = self.index.is_finite[..., None, None]
+        return self._replace(q_rope=jnp.where(is_finite, self.q_rope, jnp.nan))
+
 
 class MLA(PagedLayer[LatentCache]):
     """Causal attention whose keys and values are expanded from one small latent per token.
@@ -94,6 +98,7 @@ class MLA(PagedLayer[LatentCache]):
 
     q: Linear | None = None
     indexer: IndexProjections | None = None
+    head_split: HeadSplit | None = None
     implementation: Implementation
 
     def __init__(
@@ -147,6 +152,7 @@ class MLA(PagedLayer[LatentCache]):
         self.w_uv = stacked_param(num_heads, (kv_rank, v_dim), kernel_init, param_dtype, rngs)
         self.out = Linear(num_heads * v_dim, hidden, kernel_init, param_dtype, rngs)
         if indexer is not None:
+            checks.instance("indexer", indexer, Indexer)
             if q_rank is None:
                 raise ValueError("an indexer reads the compressed query, so it needs q_rank")
             sizes = (hidden, q_rank, self.rotary)
@@ -154,6 +160,10 @@ class MLA(PagedLayer[LatentCache]):
                 IndexProjections(indexer, *sizes, kernel_init, param_dtype, rngs)
             )
         use_implementation(self, implementation)
+
+    def split_over(self, axes: tuple[str, ...], whole_heads: int) -> None:
+        """Inside `shard_map`: the devices of these axes each hold a part of the heads."""
+        self.head_split = HeadSplit(axes, whole_heads)
 
     def __call__(
         self,
@@ -178,57 +188,78 @@ class MLA(PagedLayer[LatentCache]):
         """The plain call, with the tokens that were chosen and the indexer's loss.
 
         Args:
-            indices: an earlier layer's, for a layer that has no indexer of its own.
+            indices: an earlier layer's, to read if this one has no indexer. One that is negative,
+                repeated, in the query's future or in another segment is skipped.
             dense: attend to all tokens, as while a new indexer learns.
             with_loss: compute the indexer's KL loss, whose gradient reaches only the indexer.
         """
         check_input(x, self.hidden, ("B", "T"))
         positions = per_token("positions", positions, jnp.arange(x.shape[1]), x)
-        if segment_ids is not None:
-            segment_ids = per_token("segment_ids", segment_ids, segment_ids, x)
-        heads = self._project(x, positions)
-        if dense:
-            indices = None
-        elif self.indexer and heads.index:
-            top_k, how = self.indexer.settings.top_k, unless_pallas(self.implementation)
-            is_long = x.shape[1] > top_k
-            indices = choose_in_segments(heads.index, segment_ids, top_k, how) if is_long else None
-        if indices is None:
-            out = self._attend_to_all(heads, segment_ids)
-        else:
-            out = self._attend_to(indices, heads)
-        loss = None
-        if with_loss and heads.index:
-            w_uk = operand(self.w_uk, heads.latent.dtype)
-            q = jnp.concatenate(
-                [jnp.einsum("btni,nio->btno", heads.q_nope, w_uk), heads.q_rope], -1
-            )
-            k = jnp.concatenate([heads.latent, heads.k_rope[:, :, 0]], -1)
-            loss = indexer_loss(heads.index, q, k, indices, segment_ids, scale=self.scale)
-        return Attended(out.astype(self.dtype), indices, loss)
+        segment_ids = checked_segments(segment_ids, x)
+        if indices is not None:
+            indices = checks.integers("indices", indices)
+            checks.shapes(x=(x, "B T H"), indices=(indices, "B T K"))
+        chooses = not dense and self.indexer is not None and self.indexer.must_choose(x.shape[1])
+        indices = None if dense or self.indexer is not None else indices
+        with_loss = with_loss and self.indexer is not None
+        attend = functools.partial(MLA._attend, chooses=chooses, with_loss=with_loss)
+        if chooses or with_loss or indices is not None:
+            return on_own_rows(attend, self, positions, x, segment_ids, indices)
+        return attend(self, positions, x, segment_ids, None)
 
-    def _attend_to_all(self, heads: _Projected, segment_ids: Array | None) -> Array:
+    def _attend(
+        self,
+        positions: Int[Array, "B T"],
+        x: Float[Array, "B T H"],
+        segment_ids: Int[Array, "B T"] | None,
+        indices: Int[Array, "B T K"] | None,
+        *,
+        chooses: bool,
+        with_loss: bool,
+    ) -> Attended:
+        heads, loss = self._project(x, positions), None
+        if chooses:
+            assert self.indexer is not None and heads.index is not None
+            indices = self.indexer.choose_in_rows(heads.index, segment_ids)
+            heads = heads.spoiled_by_bad_index()
+        elif indices is not None and segment_ids is not None:
+            is_own = tokens_at(segment_ids, indices) == segment_ids[..., None]
+            indices = jnp.where(is_own, indices, -1)
+        if indices is None:
+            values, q, k = self._attend_to_all(heads, segment_ids)
+        else:
+            values, q, k = self._attend_to_chosen(heads, indices)
+        if with_loss:
+            how = {"scale": self.scale, "split": self.head_split}
+            loss = indexer_loss(heads.index, q, k, indices, segment_ids, **how)
+        return Attended(self.out(values).astype(self.dtype), indices, loss)
+
+    def _attend_to_all(
+        self, heads: _Projected, segment_ids: Int[Array, "B T"] | None
+    ) -> tuple[Float[Array, "B T N*V"], Float[Array, "B T N D"], Float[Array, "B T N D"]]:
         """Keys and values are expanded, which takes far less arithmetic than decoding's form."""
         q_nope, q_rope, latent, k_rope, _ = heads
         w_uk, w_uv = (operand(w, latent.dtype) for w in (self.w_uk, self.w_uv))
         k_nope, v = (self._expand(latent, w) for w in (w_uk.mT, w_uv))
         q = jnp.concatenate([q_nope, q_rope], axis=-1)
         k = jnp.concatenate([k_nope, k_rope + jnp.zeros_like(q_rope)], axis=-1)
-        return self.out(
-            causal_attention(q, k, v, segment_ids, self.scale, None, self.implementation)
-        )
+        return causal_attention(q, k, v, segment_ids, self.scale, None, self.implementation), q, k
 
-    def _attend_to(self, indices: Int[Array, "B T K"], heads: _Projected) -> Array:
+    def _attend_to_chosen(
+        self, heads: _Projected, indices: Int[Array, "B T K"]
+    ) -> tuple[Float[Array, "B T N*V"], Float[Array, "B T N D"], Float[Array, "B T D"]]:
+        """In decoding's form, where the heads share what a query gathers."""
         (batch, length, _), how = indices.shape, unless_pallas(self.implementation)
-        q_nope, q_rope, indices = (jax.lax.collapse(a, 0, 2) for a in (*heads[:2], indices))
+        q_nope, q_rope, indices = (lax.collapse(a, 0, 2) for a in (*heads[:2], indices))
         w_uk, w_uv = (operand(w, q_nope.dtype) for w in (self.w_uk, self.w_uv))
-        queries, keys = (
-            (_per_head_product(q_nope, w_uk, how), q_rope),
-            (heads.latent, heads.k_rope[:, :, 0]),
+        q, k = (_per_head_product(q_nope, w_uk, how), q_rope), (heads.latent, heads.k_rope[:, :, 0])
+        options = {"scale": self.scale, "implementation": how, **rows_as_sequences(batch, length)}
+        attended = ops.mla_attention(*q, *k, indices=indices, **options)
+        return (
+            _per_head_product(attended, w_uv, how).reshape(batch, length, -1),
+            jnp.concatenate(q, axis=-1).reshape(batch, length, self.num_heads, -1),
+            jnp.concatenate(k, axis=-1),
         )
-        options = {"scale": self.scale, "indices": indices, "implementation": how}
-        attended = ops.mla_attention(*queries, *keys, **options, **rows_as_sequences(batch, length))  # type: ignore[arg-type]
-        return self.out(_per_head_product(attended, w_uv, how).reshape(batch, length, -1))
 
     def init_cache(
         self,
@@ -238,24 +269,26 @@ class MLA(PagedLayer[LatentCache]):
         quantize: Literal["int8"] | None = None,
         dtype: DTypeLike | None = None,
     ) -> LatentCache:
-        """An empty paged cache for `step`. It holds only latents and rotary keys.
+        """An empty paged cache for `step`. It holds only latents, rotary keys and index keys.
 
         With `quantize="int8"` a token's latent is int8 codes and one scale, about half the bytes
-        of bfloat16. Its rotary key stays float. `dtype` is by default the layer's.
+        of bfloat16. Its keys stay float. `dtype` is by default the layer's.
         """
         check_sizes(num_pages=num_pages, page_size=page_size)
         if quantize not in (None, "int8"):
             raise ValueError(f"a cache's quantize must be None or 'int8', got {quantize!r}")
-        rope_width, is_tpu = self.rotary.width, Target.expected_for(()).platform == "tpu"
-        if is_tpu:
-            # XLA would transpose a narrower array, copying all of it, in every step.
-            rope_width += -rope_width % LANES
+        is_tpu = Target.expected_for(()).platform == "tpu"
 
         def zeros(width: int, dtype: DTypeLike) -> Array:
             return jnp.zeros((num_pages, page_size, width), dtype)
 
-        rope = zeros(rope_width, self.dtype if dtype is None else dtype)
-        index_keys = zeros(self.indexer.settings.head_dim, rope.dtype) if self.indexer else None
+        def keys(width: int) -> Array:
+            # On a TPU, XLA would transpose a narrower array, copying all of it, in every step.
+            padding = -width % LANES if is_tpu else 0
+            return zeros(width + padding, self.dtype if dtype is None else dtype)
+
+        rope = keys(self.rotary.width)
+        index_keys = None if self.indexer is None else keys(self.indexer.settings.head_dim)
         if quantize is None:
             return LatentCache(zeros(self.kv_rank, rope.dtype), rope, index_keys)
         codes, scales = zeros(self.kv_rank, jnp.int8), zeros(1, jnp.float32)
@@ -272,25 +305,16 @@ class MLA(PagedLayer[LatentCache]):
         The key expansion is absorbed into the query, and the value's into the output. On an
         accelerator, a long prefill expands the keys and values instead, unless a kernel takes it.
         """
-        q_nope, q_rope, latent, k_rope, index = self._project(x, plan.positions)
-        if padding := cache.rope.shape[-1] - self.rotary.width:
-            q_rope, k_rope = (jnp.pad(a, [(0, 0), (0, 0), (0, padding)]) for a in (q_rope, k_rope))
-        how = self.implementation
-        write = functools.partial(
-            ops.write_cache, slots=plan.slots, implementation=unless_pallas(how)
-        )
-        index_keys = write(cache.index_keys, index.k) if index else None
-        cache = LatentCache(
-            write(cache.latent, latent), write(cache.rope, k_rope[:, 0]), index_keys
-        )
-        if self.indexer and index:
-            top_k, indices = self.indexer.settings.top_k, None
-            if plan.block_table.shape[1] * cache.pages[1] > top_k:
-                scored = (index.q, index.weights, index_keys)
-                indices = ops.choose_tokens(
-                    *scored, top_k=top_k, implementation=how, **plan.sequences
-                )
+        heads, how = self._project(x, plan.positions), self.implementation
+        cache = self._written(cache, heads, plan.slots)
+        if self.indexer is not None:
+            assert heads.index is not None and cache.index_keys is not None
+            indices = None
+            if self.indexer.must_choose(plan.block_table.shape[1] * cache.pages[1]):
+                indices = self.indexer.choose_in_cache(heads.index, cache.index_keys, plan)
+                heads = heads.spoiled_by_bad_index()
             plan = dataclasses.replace(plan, indices=indices)
+        q_nope, q_rope = heads.q_nope, widened(heads.q_rope, cache.rope.shape[-1])
         w_uk, w_uv = (operand(w, q_nope.dtype) for w in (self.w_uk, self.w_uv))
         operands = (q_nope, q_rope, w_uk, w_uv, cache.latent, cache.rope)
         options = {"scale": self.scale, "implementation": how, **plan.sequences}
@@ -306,8 +330,26 @@ class MLA(PagedLayer[LatentCache]):
         if plan.indices is not None or not is_worth_expanding(*operands, **options):
             y = absorbed()
         else:  # What is traced for an accelerator may yet be compiled for a CPU.
-            y = jax.lax.platform_dependent(cpu=absorbed, default=expanded)
+            y = lax.platform_dependent(cpu=absorbed, default=expanded)
         return y.astype(self.dtype), cache, plan
+
+    def _written(
+        self, cache: LatentCache, heads: _Projected, slots: Int[Array, " T"]
+    ) -> LatentCache:
+        if (cache.index_keys is None) != (heads.index is None):
+            has, made_for = ("no", "with") if heads.index is None else ("an", "without")
+            raise ValueError(
+                f"this layer has {has} indexer, but the cache was made for a layer {made_for} one"
+            )
+
+        def write(pages: Any, rows: Array) -> Any:
+            how = unless_pallas(self.implementation)
+            return ops.write_cache(pages, widened(rows, pages.shape[-1]), slots, implementation=how)
+
+        index_keys = None if heads.index is None else write(cache.index_keys, heads.index.k)
+        return LatentCache(
+            write(cache.latent, heads.latent), write(cache.rope, heads.k_rope[:, 0]), index_keys
+        )
 
     def _expand(
         self, latent: Float[Array, "B T L"], w: Float[Array, "N L D"]
@@ -359,7 +401,13 @@ def _per_head_product(
         y = ops.grouped_matmul(rows, w, jnp.full(heads, tokens), implementation=how)
         return y.reshape(heads, tokens, -1).swapaxes(0, 1)
 
-    def batched(x: Array, w: Array) -> Array:
-        return jnp.einsum("tni,nio->tno", x, w)
+    if any(jax.typeof(w).sharding.spec[1:]):
+        return _split_product(x, w)
+    return lax.platform_dependent(x, w, cpu=as_groups, default=_batched_product)
 
-    return jax.lax.platform_dependent(x, w, cpu=as_groups, default=batched)
+
+def _batched_product(x: Array, w: Array) -> Array:
+    return jnp.einsum("tni,nio->tno", x, w, precision=precision_of(x.dtype))
+
+
+_split_product = on_any_sharding(_batched_product)

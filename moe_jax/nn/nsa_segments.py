@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax import ops
 from moe_jax.nn.basic import unless_pallas
+from moe_jax.nn.causal import tokens_at
 from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.xla.tiles import query_positions
 
@@ -23,12 +24,8 @@ def with_segments_joined(
 ) -> Any:
     """Makes the call on rows that are sorted by id, and puts its results back in order."""
     order = jnp.argsort(segment_ids, axis=1, stable=True)
-    results = call(layer, *_reordered((x, positions, segment_ids), order))
-    return _reordered(results, jnp.argsort(order, axis=1))
-
-
-def _reordered(arrays: Any, order: Int[Array, "B T"]) -> Any:
-    return jax.tree.map(lambda rows: jax.vmap(lambda row, at: row[at])(rows, order), arrays)
+    results = call(layer, *tokens_at((x, positions, segment_ids), order))
+    return tokens_at(results, jnp.argsort(order, axis=1))
 
 
 def segment_lens(

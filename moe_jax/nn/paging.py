@@ -159,9 +159,16 @@ def plan_step(
     return _plan(*arrays, num_tokens=num_tokens, pages=pages, max_q_len=max_q_len)
 
 
-def widened(heads: Float[Array, "T N D"], width: int) -> Float[Array, "T N width"]:
+def rows_as_sequences(batch: int, length: int) -> dict[str, Any]:
+    """`StepPlan.sequences` for arrays [B, T, ...] as caches, in which each row is one page."""
+    lens, table = jnp.full(batch, length), jnp.arange(batch)[:, None]
+    return {"block_table": table, "kv_lens": lens, "q_lens": lens, "max_q_len": length}
+
+
+def widened(heads: Float[Array, "... D"], width: int) -> Float[Array, "... width"]:
     """Filled up with zeros, to meet a cache whose rows are padded."""
-    return jnp.pad(heads, [(0, 0), (0, 0), (0, width - heads.shape[-1])])
+    missing = width - heads.shape[-1]
+    return jnp.pad(heads, [(0, 0)] * (heads.ndim - 1) + [(0, missing)]) if missing > 0 else heads
 
 
 def integers(name: str, given: Any, axes: tuple[str, ...]) -> Array:
