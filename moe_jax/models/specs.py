@@ -24,7 +24,10 @@ class MLASpec:
     def build(self, hidden: int, sharding: Sharding | None, **options: Any) -> MLA:
         options |= vars(self) | {"num_heads": share(sharding, self.num_heads, self.v_dim)}
         # Devices split the queries but not the latent, so one matrix cannot hold both.
-        return MLA(hidden, fuse_query=sharding is None, **options)
+        layer = MLA(hidden, fuse_query=sharding is None, **options)
+        if sharding:
+            layer.split_over(sharding.axes, self.num_heads)
+        return layer
 
 
 @dataclasses.dataclass(frozen=True)
