@@ -2,12 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import nnx
 from jaxtyping import Array
 
 from moe_jax.calibration.experts import ExpertInputs
 from moe_jax.calibration.samples import PADDING, Samples
 from moe_jax.models.block import Block, traced_once
 from moe_jax.models.decoder import Decoder
+from moe_jax.models.mtp import MTP
 
 
 class ResidualStream:
@@ -18,6 +21,14 @@ class ResidualStream:
         self._masks = self._segments != PADDING
         self._windows = list(model.embed(jnp.asarray(samples.tokens[:, None]), None))
         self._indices: list[Array | None] = [None] * len(self._windows)
+        # The model will have given up its embedding and norm by the time that they are needed.
+        self._embedded, self._norm = [*self._windows] if model.mtp else [], nnx.clone(model.norm)
+
+    def enter(self, mtp: MTP) -> None:
+        """Goes on from the last block. A token counts only if its segment has a next one."""
+        pairs = zip(self._embedded, self._windows, strict=True)
+        self._windows = [mtp.stream(jnp.roll(e, -1, axis=1), self._norm(x)) for e, x in pairs]
+        self._masks &= np.diff(self._segments, append=PADDING) == 0
 
     def attend(self, block: Block) -> None:
         for index, segments in enumerate(self._segments):

@@ -72,7 +72,8 @@ def calibrated(
             value = None if is_later else conversion.on_one_device(weight, source, recipe)
             assign(weight, jax.block_until_ready(value), None)
 
-    ends, *layers = _by_stage(model, weights)
+    stages = [*model.blocks, *filter(None, [model.mtp])]
+    ends, *layers = _by_stage(stages, weights)
     total = sum(moe.num_experts for moe in model.config.moes)
     title = f"calibrating on {samples.count:,} tokens"
     with tqdm(desc=title, total=total, unit=" experts", disable=not progress) as bar:
@@ -80,11 +81,13 @@ def calibrated(
         convert(ends)
         stream = ResidualStream(model, samples)
         yield from _handed_over(ends, shapes)
-        for index, (block, own) in enumerate(zip(model.blocks, layers, strict=True)):
+        for index, (stage, own) in enumerate(zip(stages, layers, strict=True)):
             shapes, experts = [weight.variable for weight in own], _experts_among(own)
             stacks = [weight.variable.get_value() for weight in experts]
             convert(own)
-            stream.attend(block)
+            if is_mtp := stage is model.mtp:
+                stream.enter(stage)
+            stream.attend(block := stage.block if is_mtp else stage)
             if experts:
                 _assign_experts(experts, stacks, source, stream.expert_inputs(block), bar.update)
             stream.feed_forward(block)
@@ -126,12 +129,12 @@ def _handed_over(
         yield weight, value
 
 
-def _by_stage(model: Decoder, weights: Sequence[StoredWeight]) -> list[list[StoredWeight]]:
-    """Those outside the blocks, which come first, and then each block's."""
+def _by_stage(stages: Sequence[Any], weights: Sequence[StoredWeight]) -> list[list[StoredWeight]]:
+    """Those outside the stages, which come first, and then each stage's."""
     layer_of = {
         id(module): index
-        for index, block in enumerate(model.blocks)
-        for _, module in nnx.iter_modules(block)
+        for index, stage in enumerate(stages)
+        for _, module in nnx.iter_modules(stage)
     }
     return [[*own] for _, own in itertools.groupby(weights, lambda w: layer_of.get(id(w.owner)))]
 

@@ -31,6 +31,11 @@ def load_disaggregated(
     """As `load`. This process reads only the tensors that its devices hold."""
     if options.get("calibration") is not None:
         raise ValueError(calibrated.ONE_DEVICE)
+    if options.get("mtp"):
+        raise ValueError(
+            "a disaggregated model cannot run a multi-token-prediction layer; load it without mtp, "
+            'and draft with speculate="ngram"'
+        )
     plan = loading.LoadPlan(hub_id_or_folder, mesh=None, **options)
     model, source, recipe = plan.model, plan.source, plan.recipe
     placements = loading.checked_placements(placements, model.config, len(sides.ffn))

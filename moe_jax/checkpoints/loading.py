@@ -80,7 +80,7 @@ def load(
         placements: for each layer with experts, which device holds which; by default, in order.
         remat: compute each layer again in the backward pass, to save memory.
         num_layers: keep only the first layers.
-        mtp: also load the multi-token-prediction layer, which `Engine(speculate="mtp")` drafts with.
+        mtp: also load the multi-token-prediction layer, for `Engine(speculate="mtp")`.
         random_weights: read only the config, which may then be a shipped name or a JSON file.
             The weights repeat one pool of values, for measuring speed. To train, use `init`.
         progress: show progress bars; by default, when standard error is a terminal.

@@ -68,8 +68,8 @@ class LocatedTensors(StoredTensors):
         if config.mtp and not stored_mtp(config, self):
             layer = config.settings.size("num_hidden_layers")
             raise ValueError(
-                f"{location.folder} holds no multi-token-prediction layer, whatever its config "
-                f"declares: it has no tensor model.layers.{layer}.eh_proj.weight. Load it without mtp"
+                f"{location.folder} has no multi-token-prediction layer, which would hold tensor "
+                f"model.layers.{layer}.eh_proj.weight; load it without mtp"
             )
 
     def with_stored_head(self, config: Config) -> Config:

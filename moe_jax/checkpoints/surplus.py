@@ -10,6 +10,7 @@ from moe_jax.models.config import Config
 # What may follow the name of a quantized matrix. `StoredTensors` reads or refuses these.
 _COMPANIONS = ("_scale", "_scale_inv", "_shape", "_zero_point", "_g_idx", "_global_scale")
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+_COPY = re.compile(r"\.(embed_tokens|shared_head\.head)\.")  # Of the decoder's own.
 _SURPLUS = re.compile(
     r"""
       ^(model\.)?(mtp|nextn)[._]                 # multi-token prediction
@@ -30,15 +31,24 @@ def with_companions(checkpoint: Checkpoint, names: Set[str]) -> set[str]:
 
 
 def refuse_unused(checkpoint: Checkpoint, used: Set[str], config: Config) -> None:
-    """Layers that are not kept are surplus, up to the last multi-token predictor."""
+    """Layers that are not kept are surplus, up to the last multi-token predictor.
+
+    So is the indexer of a layer that shares indices, since a config alone can turn that on.
+    """
     size = config.settings.size
     layers = size("num_hidden_layers")
     # A predictor is stored as one more layer, and not every config counts it.
     counts = (size(key, 0, low=0) for key in ("num_nextn_predict_layers", "num_mtp_layers"))
     skipped = range(len(config.layers), layers + max(1, *counts))
+    predictor, sharers = layers if config.mtp else None, config.index_sharers
 
     def is_surplus(name: str) -> bool:
-        if _layer(name) in skipped or _SURPLUS.search(name):
+        layer = _layer(name)
+        if (layer in skipped and layer != predictor) or _SURPLUS.search(name):
+            return True
+        if layer == predictor and _COPY.search(name):
+            return True
+        if layer in sharers and ".self_attn.indexer." in name:
             return True
         # transformers saves the lack of shared experts as matrices with no values.
         return ".shared_experts." in name and not math.prod(checkpoint[name].shape)
@@ -50,7 +60,7 @@ def refuse_unused(checkpoint: Checkpoint, used: Set[str], config: Config) -> Non
         )
         raise ValueError(
             f"tensor {name} is in {checkpoint.folder}, but the model that config.json describes "
-            f"has no use for it{advice if _layer(name) >= layers else ''}"
+            f"has no use for it{advice if _layer(name) >= skipped.stop else ''}"
         )
 
 

@@ -55,6 +55,12 @@ class Config:
         """Of the layers that have experts, the multi-token-prediction layer last."""
         return [layer.moe for layer in (*self.layers, self.mtp) if layer and layer.moe]
 
+    @property
+    def index_sharers(self) -> set[int]:
+        """The layers that attend to the tokens which an earlier layer's indexer chose."""
+        is_sparse = self.layers[0].indexer is not None
+        return {i for i, layer in enumerate(self.layers) if is_sparse and not layer.indexer}
+
     def files_digest(self) -> str:
         digests = sorted((name, hashlib.sha256(data).digest()) for name, data in self.files.items())
         return hashlib.sha256(repr(digests).encode()).hexdigest()

@@ -1,10 +1,13 @@
 """Reads the keys that several model types share into layer specs."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from moe_jax.models.fields import Fields
 from moe_jax.models.rope_keys import rope_keywords
 from moe_jax.models.specs import AttentionSpec, LayerSpec, MLASpec, MLPSpec, MoESpec
+from moe_jax.nn import Indexer
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 8192
@@ -98,9 +101,9 @@ def deepseek_experts(settings: Fields) -> MoESpec:
     )
 
 
-def deepseek_layers(settings: Fields) -> list[LayerSpec]:
+def latent_attention(settings: Fields) -> MLASpec:
     rope_dim = settings.size("qk_rope_head_dim")
-    attention = MLASpec(
+    return MLASpec(
         num_heads=settings.size("num_attention_heads"),
         q_rank=settings.size("q_lora_rank", 0, low=0) or None,
         kv_rank=settings.size("kv_lora_rank"),
@@ -109,7 +112,28 @@ def deepseek_layers(settings: Fields) -> list[LayerSpec]:
         v_dim=settings.size("v_head_dim"),
         **rope_keywords(settings, rope_dim),
     )
-    return stacked(settings, attention, deepseek_experts(settings))
+
+
+def deepseek_layers(settings: Fields) -> list[LayerSpec]:
+    return stacked(settings, latent_attention(settings), deepseek_experts(settings))
+
+
+def indexed_layers(settings: Fields, kinds: Sequence[str]) -> list[LayerSpec]:
+    """With DeepSeek Sparse Attention. A "full" layer has an indexer, and a "shared" one none."""
+    shared = latent_attention(settings)
+    if shared.q_rank is None:
+        raise settings.refuse("q_lora_rank", "positive, since the indexer reads that latent")
+    if settings.has("layer_types"):
+        layer_kinds(settings, "layer_types", ("indexed_attention", "deepseek_sparse_attention"))
+    indexer = Indexer(
+        top_k=settings.size("index_topk"),
+        num_heads=settings.size("index_n_heads"),
+        head_dim=settings.size("index_head_dim", low=shared.rope_dim),
+        rope_interleaved=settings.flag("indexer_rope_interleave"),
+    )
+    full = dataclasses.replace(shared, indexer=indexer)
+    layers = zip(kinds, stacked(settings, shared, deepseek_experts(settings)), strict=True)
+    return [LayerSpec(full, layer.ffn) if kind == "full" else layer for kind, layer in layers]
 
 
 def with_a_key_for_each_head(config: Fields) -> Fields:

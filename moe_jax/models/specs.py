@@ -121,3 +121,7 @@ class LayerSpec:
     @property
     def moe(self) -> MoESpec | None:
         return self.ffn if isinstance(self.ffn, MoESpec) else None
+
+    @property
+    def indexer(self) -> Indexer | None:
+        return self.attention.indexer if isinstance(self.attention, MLASpec) else None

@@ -139,6 +139,15 @@ CONFIGS = {
         rope_parameters={k: v for k, v in yarn(None, None).items() if v},
     ),
 }
+# A token scores exactly 0 if no head's ReLU is on, and torch breaks such ties arbitrarily.
+INDEXED = {"q_lora_rank": 6, "index_n_heads": 24, "index_head_dim": 10, "index_topk": 5}
+CONFIGS["deepseek_v32"] = CONFIGS["deepseek_v3"] | INDEXED | {"model_type": "deepseek_v32"}
+CONFIGS["glm_moe_dsa"] = dict(
+    LATENT | INDEXED,
+    model_type="glm_moe_dsa",
+    first_k_dense_replace=1,
+    indexer_types=["full", "shared"],
+)
 CONFIGS["kimi_k25"] = {
     "model_type": "kimi_k25",
     "text_config": CONFIGS["deepseek_v3"] | {"n_group": 1, "topk_group": 1},

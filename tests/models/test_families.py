@@ -23,8 +23,17 @@ from tests.models.helpers import (
 )
 from tests.models.test_saving import assert_same_weights
 
-# The other tests use the rest.
-TYPES = ["glm4_moe", "kimi_k25", "minimax_m2", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]
+# The other tests use the rest. DeepSeek-V3.2 has nothing that GLM-5 lacks.
+TYPES = [
+    "glm4_moe",
+    "glm_moe_dsa",
+    "kimi_k25",
+    "minimax_m2",
+    "mixtral",
+    "olmoe",
+    "qwen2_moe",
+    "qwen3_moe",
+]
 
 
 def test_every_type_has_a_checkpoint():

@@ -25,6 +25,14 @@ VARIANTS = {
         "tie_word_embeddings": True,
         "rope_parameters": yarn(None, None),
     },
+    "deepseek_v32": {"index_topk": 11, "mlp_layer_types": ["sparse", "dense"]},
+    "glm_moe_dsa": {
+        "num_hidden_layers": 5,
+        "indexer_types": None,
+        "index_topk_freq": 3,
+        "index_skip_topk_offset": 1,
+        "rope_parameters": yarn(1.0, 0.5),
+    },
     "glm4_moe_lite": {"mlp_layer_types": ["sparse", "dense"], "n_group": 2, "topk_group": 1},
     "granitemoe": {"tie_word_embeddings": False, "rope_parameters": yarn(1.0, 0.5)},
     "glm4_moe": {

@@ -26,7 +26,9 @@ def checked_decoder(model: nnx.Module) -> Decoder:
 def names_of(model: Decoder, module: str, experts: Sequence[str]) -> Names:
     """In one of the spellings of the family's `MoENames`."""
     marks = model.config.family.names.router[0], experts[0].format(0)
-    stored = {f"model.layers.{i}.{module}.{m}" for i in range(len(model.blocks)) for m in marks}
+    last = model.config.settings.size("num_hidden_layers")  # A multi-token-prediction layer's.
+    stored = {f"model.layers.{i}.{module}.{m}" for i in range(last + 1) for m in marks}
+    stored.add(f"model.layers.{last}.eh_proj.weight")
     weights = {id(weight.variable): weight for weight in weights_of(model, stored)}
     return Names(
         [(s, weights[id(s.weight)]) for s in sites_of(model) if id(s.weight) in weights],

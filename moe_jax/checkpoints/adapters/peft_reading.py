@@ -50,6 +50,10 @@ def load(module: nnx.Module, folder: Path) -> None:
     matrices = {(s.name, w.parts[0].name): w for names in spellings for s, w in names.matrices}
     bias_named = {name: bias for names in spellings for name, bias in names.biases.items()}
     misfit = f"{folder} does not fit this model"
+    settings = model.config.settings
+    if not model.mtp and settings.size("num_nextn_predict_layers", 0, low=0):
+        left_out = f"model.layers.{settings.size('num_hidden_layers')}."
+        tensors = {name: value for name, value in tensors.items() if left_out not in name}
 
     biases = []
     for name in list(tensors):

@@ -37,7 +37,9 @@ class AdaptedPlan(LoadPlan):
     ):
         if not (Path(name).expanduser().exists() or options.get("random_weights")):
             # Planning downloads the weights.
-            shape = {key: options.get(key) for key in ("revision", "num_layers")}
+            shape = {
+                key: options[key] for key in options.keys() & {"revision", "num_layers", "mtp"}
+            }
             load_adapters(abstract_model(name, **shape), adapters)
         super().__init__(name, **options)
         load_adapters(self.model, adapters)

@@ -34,11 +34,14 @@ def as_json(values: dict[str, Any]) -> bytes:
 def saved_settings(config: Config) -> dict[str, Any]:
     """Those of the layers that the model has kept."""
     values = {k: v for k, v in config.settings.values.items() if k not in _DROPPED}
-    for key in ("layer_types", "mlp_layer_types"):
+    for key in ("indexer_types", "layer_types", "mlp_layer_types"):
         if isinstance(values.get(key), list):
             values[key] = values[key][: len(config.layers)]
     values |= nsa_section(config.layers)
     mtp = int(config.mtp is not None)
+    if mtp and config.settings.has(key := "first_k_dense_replace"):
+        # Other programs take the predictor for one more layer, which must not count as dense.
+        values[key] = min(config.settings.size(key, low=0), len(config.layers))
     return values | {"num_hidden_layers": len(config.layers), "num_nextn_predict_layers": mtp}
 
 

@@ -15,6 +15,7 @@ from moe_jax.checkpoints.saving.folder import CONFIG
 from moe_jax.checkpoints.saving.tensors import Outline
 from moe_jax.checkpoints.schemes import VERSION_KEY, read_schemes
 from moe_jax.checkpoints.sources import StoredTensors
+from moe_jax.checkpoints.weights import stored_mtp
 from moe_jax.models.config import Config, read_config
 from moe_jax.models.fields import Fields, read_json
 from moe_jax.models.nsa_keys import NSA_KEY
@@ -55,8 +56,10 @@ def earlier_files(
     elif earlier:
         try:
             own = _own_files(folder, present, companions)
-            _require_same_settings(saved := read_config(folder / CONFIG), config)
-            _require_same_tensors(folder, saved, earlier, outlines)
+            saved = read_config(folder / CONFIG)
+            source = StoredTensors(Checkpoint(folder), read_schemes(saved.settings))
+            _require_same_settings(saved.with_mtp() if stored_mtp(saved, source) else saved, config)
+            _require_same_tensors(folder, source, earlier, outlines)
         except ValueError as error:
             raise ValueError(
                 f"{folder} holds a checkpoint that is no earlier save of this model: {error}. "
@@ -102,6 +105,8 @@ def _own_files(folder: Path, present: set[str], companions: dict[str, bytes]) ->
 
 
 def _require_same_settings(earlier: Config, config: Config) -> None:
+    if earlier.mtp and not config.mtp:
+        raise ValueError("its multi-token-prediction layer, which mtp=True loads, would be lost")
     incidental = ("model_type", "tied_head", "max_length", "eos_tokens", "dtype")
     alike = dataclasses.replace(earlier, **{key: getattr(config, key) for key in incidental})
     if alike != config or earlier.family.architecture != config.family.architecture:
@@ -113,9 +118,8 @@ def _require_same_settings(earlier: Config, config: Config) -> None:
 
 
 def _require_same_tensors(
-    folder: Path, config: Config, files: set[str], outlines: dict[str, Outline]
+    folder: Path, source: StoredTensors, files: set[str], outlines: dict[str, Outline]
 ) -> None:
-    source = StoredTensors(Checkpoint(folder), read_schemes(config.settings))
     for name, wanted in outlines.items():
         storage = source.check(name, wanted.shape)
         format = storage.scheme.format if storage.scheme else None

@@ -39,7 +39,7 @@ class TwoSidedCache(NamedTuple):
 
 @dataclasses.dataclass
 class _MicroBatch:
-    """`x` and `wide_plan` span both sides. `inputs` and `plan` are the attention side's."""
+    """`inputs` and `plan` are the attention side's. The other arrays span both sides."""
 
     inputs: Any
     cache: TwoSidedCache
@@ -47,6 +47,7 @@ class _MicroBatch:
     plan: StepPlan
     wide_plan: StepPlan
     next_layer: int = 0
+    indices: Array | None = None  # The latest indexer's, if later layers share them.
 
 
 class _Waiting(NamedTuple):
@@ -55,6 +56,9 @@ class _Waiting(NamedTuple):
     x: Array
     request: tuple[Message, Array]
     shared: Array | None
+
+
+_TurnState = tuple[_Waiting, PyTree, Array | None]  # With the cache, and indices to hand on.
 
 
 class DisaggregatedDecoder:
@@ -76,6 +80,7 @@ class DisaggregatedDecoder:
         self._wide_blocks = {layer: sides.widen(self._blocks[layer]) for layer in layers}
         self._wide_experts = dict(zip(layers, map(sides.widen, experts), strict=True))
         self._kinds = list(dict.fromkeys(specs[layer].attention for layer in layers))
+        self._sharers = model.config.index_sharers
 
     def init_cache(
         self, num_pages: int, page_size: int, *, quantize: Literal["int8"] | None = None
@@ -132,11 +137,26 @@ class DisaggregatedDecoder:
 
     def _run_dense_layers(self, batch: _MicroBatch, until: int) -> None:
         side, caches = self.sides.attention, batch.cache.layers
-        for layer in range(batch.next_layer, until) if side.ranks else ():
-            run, block = self._attention(_dense_layer, donate=1), self._blocks[layer]
-            x, caches[layer] = run(block, caches[layer], side.narrow(batch.x), batch.plan)
-            batch.x = self.sides.widen(x)
+        for layer in range(batch.next_layer, until):
+            block, hands_on = self._blocks[layer], self._hands_on(layer)
+            if side.ranks:
+                run = self._attention(_dense_layer, donate=1, hands_on=hands_on)
+                plan = self._with_indices(batch.plan, layer, side.narrow(batch.indices))
+                x, caches[layer], indices = run(block, caches[layer], side.narrow(batch.x), plan)
+                batch.x = self.sides.widen(x)
+            elif hands_on:  # This process still passes blanks in their place.
+                shapes = block_shapes((batch.cache.blanks[0], batch.x))
+                indices = _indices_shape(block, *shapes, batch.plan)
+            if hands_on:
+                batch.indices = None if indices is None else self.sides.widen(indices)
         batch.next_layer = until + 1
+
+    def _hands_on(self, layer: int) -> bool:
+        """Whether the layer's indexer chooses for the next layer too."""
+        return layer not in self._sharers and layer + 1 in self._sharers
+
+    def _with_indices(self, plan: StepPlan, layer: int, indices: Array | None) -> StepPlan:
+        return dataclasses.replace(plan, indices=indices) if layer in self._sharers else plan
 
     def _take_turns(self, batches: Sequence[_MicroBatch]) -> None:
         """In the first turn no tokens travel.
@@ -145,7 +165,7 @@ class DisaggregatedDecoder:
         the same cache again, and so needs no program of its own.
         """
         sides, turns = self.sides, list(itertools.product(self._wide_blocks, batches))
-        turn = turn_program(sides.mesh, len(sides.attention))
+        turn_of = functools.cache(functools.partial(turn_program, sides.mesh, len(sides.attention)))
         layer, batch = turns[0]
         waiting = program(sides.mesh, nobody_waiting)(self._wide_blocks[layer], batch.x)
         for before, now in itertools.pairwise([None, *turns, None]):
@@ -156,9 +176,10 @@ class DisaggregatedDecoder:
             kind = self._kinds.index(self.model.config.layers[layer].attention)
             (caches, blanks), earlier = batch.cache, waiting
             block, cache = self._wide_blocks[layer], sides.widen(caches[layer], blanks[kind])
-            cache, waiting, answered = turn(
-                block, cache, batch.x, batch.wide_plan, experts, earlier
-            )
+            turn = turn_of(hands_on := self._hands_on(layer))
+            plan = self._with_indices(batch.wide_plan, layer, batch.indices)
+            cache, waiting, answered, indices = turn(block, cache, batch.x, plan, experts, earlier)
+            batch.indices = indices if hands_on else batch.indices
             caches[layer], blanks[kind] = sides.attention.narrow(cache), sides.ffn.narrow(cache)
             if before:
                 before[1].x = answered
@@ -225,8 +246,9 @@ def _platform(mesh: jax.sharding.Mesh) -> str:
     return mesh.devices.flat[0].platform
 
 
-def turn_program(mesh: jax.sharding.Mesh, sessions: int) -> Any:
-    return program(mesh, _turn, donate=1, sessions=sessions, is_cpu=_platform(mesh) == "cpu")
+def turn_program(mesh: jax.sharding.Mesh, sessions: int, hands_on: bool = False) -> Any:
+    is_cpu = _platform(mesh) == "cpu"
+    return program(mesh, _turn, donate=1, sessions=sessions, is_cpu=is_cpu, hands_on=hands_on)
 
 
 def _turn(
@@ -239,29 +261,34 @@ def _turn(
     *,
     sessions: int,
     is_cpu: bool,
-) -> tuple[PyTree, _Waiting, Array]:
-    """Returns the cache, x as it now waits, and the earlier micro-batch with its experts' sum."""
+    hands_on: bool,
+) -> tuple[PyTree, _Waiting, Array, Array | None]:
+    """Returns the cache, x as it now waits, and the earlier micro-batch with its experts' sum.
 
-    def attend(state: tuple[_Waiting, PyTree]) -> tuple[_Waiting, PyTree]:
-        x, cache, _ = block.attend_cached(state[1], state[0].x, plan)
-        return state[0]._replace(x=x), cache
+    Last come the indices for the next layer, with `hands_on`.
+    """
 
-    def route(state: tuple[_Waiting, PyTree]) -> tuple[_Waiting, PyTree]:
+    def attend(state: _TurnState) -> _TurnState:
+        x, cache, after = block.attend_cached(state[1], state[0].x, plan)
+        return state[0]._replace(x=x), cache, after.indices if hands_on else None
+
+    def route(state: _TurnState) -> _TurnState:
         # Shared experts run here: their weights are small, and their tokens need not travel.
-        x, cache = state[0].x, state[1]
-        return _Waiting(x, *block.start_feed_forward(x, plan.is_token)), cache
+        x = state[0].x
+        return _Waiting(x, *block.start_feed_forward(x, plan.is_token)), *state[1:]
 
-    routed, (waiting, cache) = call_workers(
+    shape = jax.eval_shape(_indices, block, cache, x, plan) if hands_on else None
+    routed, (waiting, cache, indices) = call_workers(
         *earlier.request,
         functools.partial(answer_with, experts, is_cpu=is_cpu),
         axis=AXIS,
         num_sessions=sessions,
-        state=(nobody_waiting(block, x), cache),
+        state=(nobody_waiting(block, x), cache, jax.tree.map(jnp.zeros_like, shape)),
         during_send=attend,
         during_return=route,
     )
     # This stage has no weights, so it does not matter that the layer may be the next one.
-    return cache, waiting, block.finish_feed_forward(earlier.x, routed, earlier.shared)
+    return cache, waiting, block.finish_feed_forward(earlier.x, routed, earlier.shared), indices
 
 
 def nobody_waiting(block: Block, x: Array) -> _Waiting:
@@ -279,9 +306,19 @@ def _embed(model: Decoder, inputs: Any, cache: PyTree) -> tuple[Array, StepPlan]
 _embed_shapes = jax.jit(lambda flat, *arrays: _embed(flat.module, *arrays)).eval_shape
 
 
-def _dense_layer(block: Block, cache: PyTree, x: Array, plan: StepPlan) -> tuple[Array, PyTree]:
-    x, cache, _ = block.attend_cached(cache, x, plan)
-    return block.feed_forward(x, None)[0], cache
+def _indices(block: Block, any_cache: PyTree, x: Array, plan: StepPlan) -> Array | None:
+    """Only their shape is used."""
+    return block.attend_cached(block.init_cache(*any_cache.pages, None), x, plan)[2].indices
+
+
+_indices_shape = jax.jit(lambda flat, *arrays: _indices(flat.module, *arrays)).eval_shape
+
+
+def _dense_layer(
+    block: Block, cache: PyTree, x: Array, plan: StepPlan, *, hands_on: bool
+) -> tuple[Array, PyTree, Array | None]:
+    x, cache, plan = block.attend_cached(cache, x, plan)
+    return block.feed_forward(x, None)[0], cache, plan.indices if hands_on else None
 
 
 def _head(
