@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
-from moe_jax.nn.adapter_sites import Site, routing_biases, sites_of
+from moe_jax.nn.adapter_sites import MTP_PREFIX, Site, routing_biases, sites_of
 from moe_jax.nn.adapters import replace_adapters
 from moe_jax.nn.basic import Adapter
 
@@ -71,6 +71,8 @@ def load_adapters(model: nnx.Module, path: str | os.PathLike[str]) -> None:
     """
     sites, path = list(sites_of(model)), Path(path).expanduser()
     tensors = _read(path)
+    if not any(site.name.startswith(MTP_PREFIX) for site in sites):
+        tensors = {name: t for name, t in tensors.items() if not name.startswith(MTP_PREFIX)}
 
     def take(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name not in tensors:

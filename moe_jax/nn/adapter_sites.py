@@ -14,6 +14,9 @@ from moe_jax.nn.moe import MoE, Router
 from moe_jax.nn.nsa import NSA
 from moe_jax.parallel.exchange import AllReduce
 
+# How names start in a decoder's multi-token-prediction layer, which it may be loaded without.
+MTP_PREFIX = "mtp."
+
 
 class Site(NamedTuple):
     """Where a matrix, or a stack of them, can have an adapter."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from moe_jax.nn.adapter_sites import routing_biases, sites_of
+from moe_jax.nn.adapter_sites import MTP_PREFIX, routing_biases, sites_of
 from moe_jax.nn.basic import Adapter, check_sizes
 from moe_jax.nn.moe import MoE
 
@@ -58,7 +58,9 @@ def replace_adapters(
     """Gives each site the adapter of its name, or none, and these biases their values."""
     sites = list(sites_of(model))
     has_adapters = any(site.adapter is not None for site in sites)
-    if has_adapters and len(biases) < len([*routing_biases(model)]):
+    # That layer only drafts, so a bias that stays behind in it changes no token.
+    needed = {id(bias) for name, bias in routing_biases(model) if not name.startswith(MTP_PREFIX)}
+    if has_adapters and needed - {id(bias) for bias, _ in biases}:
         raise ValueError(
             "these adapters need the base model's routing biases, which the model's present "
             "adapters may have changed; load them into a model without adapters"
