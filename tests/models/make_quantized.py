@@ -5,6 +5,7 @@ extra and llmcompressor. Beside each checkpoint, `dequantized` holds what its ma
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 HERE = Path(__file__).parent
+_IN_FP8 = re.compile(r"(?<!eh)(?<!weights)_proj|indexer\.w[qk]")
 
 
 def group(*targets, **weights):
@@ -78,7 +80,7 @@ def save_fp8(folder, source, block):
     settings = transformers.FineGrainedFP8Config(weight_block_size=block)
     quantize = Fp8Quantize(SimpleNamespace(quantization_config=settings)).convert
     tensors = tensors_of(source)
-    tensors |= quantize({name: tensor for name, tensor in tensors.items() if "_proj" in name})
+    tensors |= quantize({name: tensor for name, tensor in tensors.items() if _IN_FP8.search(name)})
     config = json.loads((source / "config.json").read_text())
     write(folder, tensors, config | {"quantization_config": settings.to_dict()})
 

@@ -144,10 +144,11 @@ def check_that_only_the_experts_codes_change_and_for_the_better(folder):
     tokens = jnp.array([TextEncoder(model.config, "").start(words(200, 2), 512)])
     assert np.isfinite(forward(model, tokens)).all()
     # One layer's experts alone, since a tiny model's logits turn on which experts it picks.
-    x = exact.embed(tokens, None)
+    x, indices = exact.embed(tokens, None), None
     for block in exact.blocks[:-1]:
-        x, _ = block.feed_forward(block.attend(x, None, None, None).out, None)
-    x = exact.blocks[-1].ffn_norm(exact.blocks[-1].attend(x, None, None, None).out)
+        x, indices, _ = block.attend(x, None, None, indices)
+        x, _ = block.feed_forward(x, None)
+    x = exact.blocks[-1].ffn_norm(exact.blocks[-1].attend(x, None, None, indices).out)
     wanted, *others = (jax.jit(lambda ffn: ffn(x))(m.blocks[-1].ffn) for m in (exact, model, plain))
     assert relative_error(others[0], wanted) < relative_error(others[1], wanted)
 

@@ -40,17 +40,27 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def version(parent, number, **changes):
-    """A shard for each layer, one of them a predictor. The logits grow with `number`."""
-    folder = add_tokenizer(copy_of("deepseek_v2", parent / str(number), note=number, **changes))
+def sharded(folder, edit=lambda _: None):
+    """With a shard for each layer."""
     tensors = load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()
-    tensors["model.norm.weight"] *= number
-    tensors["model.layers.2.enorm.weight"] = tensors["model.norm.weight"].copy()
+    edit(tensors)
     shard_of = {n: f"{n.split('.')[2] if '.layers.' in n else 'ends'}.safetensors" for n in tensors}
     for shard in set(shard_of.values()):
         save_file({n: t for n, t in tensors.items() if shard_of[n] == shard}, folder / shard)
     (folder / INDEX).write_text(json.dumps({"weight_map": shard_of}))
+    return folder
+
+
+def version(parent, number, **changes):
+    """One shard has a part of a predictor. The logits grow with `number`."""
+
+    def edit(tensors):
+        tensors["model.norm.weight"] *= number
+        tensors["model.layers.2.enorm.weight"] = tensors["model.norm.weight"].copy()
+
+    folder = copy_of("deepseek_v2", parent / str(number), note=number, **changes)
+    sharded(add_tokenizer(folder), edit)
     for name in ("modeling.py", "pytorch_model.bin", "results.json"):
         (folder / name).write_text(name)
     return folder
@@ -82,6 +92,18 @@ def test_only_what_is_read_is_downloaded(hub, tmp_path):
     model = mj.load(REPOSITORY)
     assert shards(hub) == ["0", "1", "ends"] and len(hub.downloads) == len(small) + 4
     assert model.config == config and model.config.files == config.files
+
+
+def test_the_prediction_layer_is_downloaded_only_if_wanted_and_whole(hub, tmp_path):
+    hub.push(version(tmp_path, 1))
+    with pytest.raises(ValueError, match="has no multi-token-prediction layer"):
+        LoadPlan(REPOSITORY, mtp=True)
+    assert not shards(hub)
+    hub.push(sharded(copy_of("version_2_mtp", tmp_path)))
+    LoadPlan(REPOSITORY)
+    assert shards(hub) == ["0", "ends"]
+    LoadPlan(REPOSITORY, mtp=True)
+    assert shards(hub) == ["0", "1", "ends"]
 
 
 def test_all_files_come_from_one_commit(hub, tmp_path):

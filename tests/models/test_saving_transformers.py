@@ -21,7 +21,7 @@ from tests.models.helpers import (
     relative_error,
 )
 from tests.models.test_quantized_checkpoints import QUANTIZED, dequantized
-from tests.models.test_saving import INT4, assert_same_weights
+from tests.models.test_saving import INT4, assert_same_weights, saved
 
 transformers = pytest.importorskip("transformers", reason="needs the parity extra")
 torch = pytest.importorskip("torch", reason="needs the parity extra")
@@ -60,6 +60,7 @@ def assert_same_logits_once_trained(model, folder):
     [
         ("deepseek_v3", {"tie_word_embeddings": True}, {}),
         ("glm4_moe_lite", {}, {"num_layers": 1}),
+        ("glm_moe_dsa", {}, {"num_layers": 1}),
         ("granitemoe", {}, {}),
         ("kimi_k25", {}, {}),
         ("minimax_m2", {}, {}),
@@ -129,6 +130,15 @@ def test_a_model_in_int8(name, tmp_path):
 @pytest.mark.parametrize("name", sorted(set(SAVED_TYPES) - {"granitemoe"}))
 def test_a_model_in_int4_and_int8(name, tmp_path):
     assert_same_logits_but_for_activations(loaded(name, **INT4), tmp_path)
+
+
+def test_a_quantized_model_with_a_prediction_layer(tmp_path):
+    model = mj.init(CHECKPOINTS / "deepseek_v3", mtp=True)
+    model = mj.load(saved(model, tmp_path / "float"), mtp=True, **INT4)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(saved(model, tmp_path / "int4"))
+    with torch.no_grad():
+        logits = theirs(torch.tensor(TOKENS)).logits.numpy()
+    assert relative_error(forward(dequantized(model), TOKENS), logits) < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")

@@ -1,5 +1,6 @@
 """Parity with the installed transformers, in variants that the saved checkpoints lack."""
 
+import jax
 import pytest
 
 import moe_jax as mj
@@ -11,6 +12,9 @@ import torch
 
 from tests.models.make_checkpoints import CONFIGS, save, yarn
 from tests.models.make_quantized import dequantize_fp8, save_fp8
+from tests.models.make_version_2_mtp import save_as_published, their_logits
+from tests.models.test_mtp_checkpoints import mtp_logits
+from tests.models.test_quantized_checkpoints import dequantized
 
 VARIANTS = {
     "deepseek_v2": {
@@ -55,6 +59,29 @@ def test_logits_match_in_both_tensor_layouts(name, tmp_path):
         save(folder, CONFIGS[name] | VARIANTS[name], seed=1, save_original_format=original)
         tokens, logits = expected(folder)
         assert relative_error(forward(mj.load(folder), tokens), logits) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe"])
+def test_the_prediction_layer_matches_as_published_and_as_saved(name, tmp_path):
+    published = save_as_published(tmp_path / name, CONFIGS[name] | {"num_hidden_layers": 1})
+    model, (tokens, _) = mj.load(published, mtp=True), expected(published)
+    mj.save(model, tmp_path / "saved")
+    for folder in (published, tmp_path / "saved"):
+        assert relative_error(mtp_logits(model, tokens), their_logits(folder, tokens)[1]) < 1e-5
+
+
+def test_fp8_with_shared_indices_and_a_prediction_layer(tmp_path):
+    """As in the releases, `eh_proj` and `weights_proj` are floats."""
+    settings = CONFIGS["glm_moe_dsa"] | {"indexer_types": ["full", "shared", "full"]}
+    save_fp8(folder := tmp_path / "fp8", save_as_published(tmp_path / "float", settings), (2, 2))
+    model, (tokens, _) = mj.load(folder, mtp=True), expected(tmp_path / "float")
+    with torch.no_grad():
+        logits = dequantize_fp8(folder)(torch.tensor(tokens)).logits.numpy()
+    assert relative_error(forward(model, tokens), logits) < 1e-5
+    indexer, floats = model.mtp.block.attention.indexer, mj.load(tmp_path / "float", mtp=True)
+    assert {linear.kernel.get_value().kind for linear in (indexer.q, indexer.k)} == {"fp8"}
+    pairs = zip(*(jax.tree.leaves(m.mtp) for m in (dequantized(model), floats)), strict=True)
+    assert 0 < max(relative_error(*pair) for pair in pairs) < 2**-4  # e4m3's rounding.
 
 
 def test_fp8_in_blocks_of_128_gives_transformers_logits(tmp_path):

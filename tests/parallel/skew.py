@@ -16,3 +16,12 @@ def skewed_copy(parent, favoured):
     tensors[BIAS][list(favoured)] += 10
     save_file(tensors, path)
     return folder
+
+
+def sharing_model(parent):
+    """Indices of 2 tokens go from a dense layer to experts, and from experts to both kinds."""
+    kinds = ["dense", "sparse", "sparse", "sparse", "dense"]
+    changes = {"num_hidden_layers": 5, "mlp_layer_types": kinds, "index_topk_pattern": "FSFSS"}
+    changes |= {"index_topk": 2, "initializer_range": 0.3, "indexer_types": ..., "layer_types": ...}
+    mj.save(mj.init(copy_of("glm_moe_dsa", parent, **changes)), parent / "sharing")
+    return parent / "sharing"

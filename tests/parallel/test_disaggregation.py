@@ -18,7 +18,7 @@ from tests.models.helpers import (
     loaded,
     relative_error,
 )
-from tests.parallel.skew import skewed_copy
+from tests.parallel.skew import sharing_model, skewed_copy
 
 V3 = CHECKPOINTS / "deepseek_v3"
 LENGTH = 32
@@ -138,6 +138,12 @@ def test_dense_layers_between_and_after_experts_with_two_kinds_of_attention(tmp_
     config["layer_types"] = ["sliding_attention", *["full_attention"] * 3]
     (path := tmp_path / "config.json").write_text(json.dumps(config))
     assert_logits_equal(engine_of(path, 6, random_weights=True), mj.load(path, random_weights=True))
+
+
+@pytest.mark.slow
+def test_layers_share_indices_across_dense_layers_and_turns(tmp_path):
+    folder = sharing_model(tmp_path)
+    assert_logits_equal(engine_of(folder, 6), mj.load(folder))
 
 
 def test_prompts_wait_their_turn_and_sample_as_on_one_device():
