@@ -32,7 +32,7 @@ def tokens_are_checksums(monkeypatch):
     library.limit_threads(limits.cpu_count())
 
 
-def assert_neighbours_change_no_bit(model, page):
+def assert_neighbours_change_no_bit(model, page, **cache):
     rng = np.random.default_rng(0)
     start = rng.integers(model.config.vocab_size, size=2 * page).tolist()
     tails = (rng.integers(model.config.vocab_size, size=n).tolist() for n in (page, page - 1, 1))
@@ -40,15 +40,13 @@ def assert_neighbours_change_no_bit(model, page):
     options = {"max_tokens": page + 2, "stop_at_eos": False}
 
     library.limit_threads(1)
-    alone = [
-        mj.Engine(model, max_batch=1, page_size=8 * page, num_pages=1).generate([p], **options)[0]
-        for p in prompts
-    ]
+    one_page = {"max_batch": 1, "page_size": 8 * page, "num_pages": 1, **cache}
+    alone = [mj.Engine(model, **one_page).generate([p], **options)[0] for p in prompts]
     assert len({tuple(completion.tokens) for completion in alone}) == len(prompts)
 
     # The prompts share pages, go in chunks, and outgrow the cache together.
     library.limit_threads(limits.cpu_count())
-    engine = mj.Engine(model, max_batch=3, page_size=page, num_pages=8)
+    engine = mj.Engine(model, max_batch=3, page_size=page, num_pages=8, **cache)
     engine._loop._step_tokens = 2 * page
     preempt = Scheduler._preempt
     with mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=preempt) as spy:
@@ -75,6 +73,12 @@ def test_small_models(name, options):
 def test_nsa():
     """The prompts are long enough that blocks are chosen, and entries span the shared pages."""
     assert_neighbours_change_no_bit(loaded("version_2_nsa", quantize="int8"), page=8)
+
+
+@pytest.mark.slow
+def test_shared_indices_in_an_int8_cache():
+    model = loaded("glm_moe_dsa", quantize="int8")
+    assert_neighbours_change_no_bit(model, page=4, quantize_cache="int8")
 
 
 @pytest.mark.granite
