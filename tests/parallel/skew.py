@@ -1,17 +1,15 @@
-import json
-
 from safetensors.numpy import load_file, save_file
 
+import moe_jax as mj
 from tests.models.helpers import copy_of
 
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 
 
-def skewed_copy(parent, favoured):
-    """The saved DeepSeek-V3, with a routing bias under which only `favoured` experts are picked."""
-    folder = copy_of("deepseek_v3", parent)
-    index = json.loads((folder / "model.safetensors.index.json").read_text())
-    path = folder / index["weight_map"][BIAS]
+def skewed_copy(parent, favoured, name="deepseek_v3"):
+    """A saved checkpoint, with a routing bias under which only `favoured` experts are picked."""
+    folder = copy_of(name, parent)
+    path = next(path for path in folder.glob("*.safetensors") if BIAS in load_file(path))
     tensors = load_file(path)
     tensors[BIAS][list(favoured)] += 10
     save_file(tensors, path)

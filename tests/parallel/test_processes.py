@@ -53,7 +53,8 @@ def wait_for_results(processes, log):
 def launch(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("processes")
     # In the copy, all tokens pick experts of one process when sharded, and of one worker otherwise.
-    folders = [CHECKPOINTS / "deepseek_v3", skewed_copy(scratch, favoured=range(4))]
+    # The dense layer chooses tokens for the next, and the process with the experts never runs it.
+    folders = [CHECKPOINTS / "glm_moe_dsa", skewed_copy(scratch, range(4), "glm_moe_dsa")]
     logs = [scratch / f"{rank}.log" for rank in range(2)]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
