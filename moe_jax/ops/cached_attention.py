@@ -14,8 +14,7 @@ from moe_jax.ops import checks, xla
 from moe_jax.ops.core.apply import apply
 from moe_jax.ops.core.call import Implementation, Op
 from moe_jax.ops.float16 import overflow_to_nan
-from moe_jax.ops.indexing import on_any_sharding
-from moe_jax.ops.xla.tiles import query_positions
+from moe_jax.ops.token_slots import selected_slots
 from moe_jax.quant import QArray, quantize
 from moe_jax.quant.layouts import tpu_pages
 
@@ -119,7 +118,7 @@ def mla_attention(
         indices = checks.integers("indices", indices)
         checks.shapes(q_latent=(q_latent, "T N L"), indices=(indices, "T K"))
         pages = (sizes["P"], sizes["S"])
-        slots, lens = _selected_slots(indices, *sequences, pages=pages, causal=bool(causal))
+        slots, lens = selected_slots(indices, *sequences, pages=pages, causal=bool(causal))
         how = {"implementation": implementation, "scale": options["scale"]}
         out, lse = apply(_MLA_SELECTED, *operands, slots, lens, **how)
         return (out, lse_without_keys(lse, slots)) if return_lse else out
@@ -128,38 +127,6 @@ def mla_attention(
         _MLA_ATTENTION, *operands, *sequences, implementation=implementation, **options
     )
     return (out, lse_without_keys(lse, sequences[0])) if return_lse else out
-
-
-@on_any_sharding
-def _selected_slots(
-    indices: Int[Array, "T K"],
-    block_table: Array,
-    kv_lens: Array,
-    q_lens: Array | None,
-    *,
-    pages: tuple[int, int],
-    causal: bool,
-) -> tuple[Int[Array, "T K"], Int[Array, " T"]]:
-    """Where in the cache each query's tokens are, by ascending position, and how many it has."""
-    if block_table.size == 0:
-        return jnp.zeros((len(indices), 0), jnp.int32), jnp.zeros(len(indices), jnp.int32)
-    (num_pages, page_size), skipped = pages, jnp.iinfo(jnp.int32).max
-    kv_lens = kv_lens.clip(0, block_table.shape[1] * page_size)
-    sequences, last = query_positions(len(indices), kv_lens, q_lens)
-    if not causal:
-        queries = len(indices) if q_lens is None else q_lens.clip(0, len(indices)).sum()
-        last = jnp.where(jnp.arange(len(indices)) < queries, kv_lens[sequences] - 1, -1)
-    keys = jnp.where((indices >= 0) & (indices <= last[:, None]), indices, skipped)
-
-    def in_order(keys: Array) -> Array:
-        keys = jnp.sort(keys)
-        return jnp.sort(jnp.where(jnp.diff(keys, prepend=-1) == 0, skipped, keys))
-
-    is_in_order = ((keys[:, :-1] < keys[:, 1:]) | (keys[:, 1:] == skipped)).all()
-    keys = lax.cond(is_in_order, lambda keys: keys, in_order, keys)
-    entries, offsets = jnp.divmod(jnp.where(keys == skipped, 0, keys), page_size)
-    slots = block_table[sequences[:, None], entries].clip(0, num_pages - 1) * page_size + offsets
-    return slots, (keys != skipped).sum(axis=1, dtype=jnp.int32)
 
 
 def paged_attention(
@@ -279,6 +246,7 @@ _MLA_SELECTED = Op(
     _MLA_ATTENTION.results,
     reference.mla_selected_attention,
     xla.mla_selected_attention,
+    xla.mla_selected_attention_backward,
 )
 _PAGED_ATTENTION = Op(
     "paged_attention",

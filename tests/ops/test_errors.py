@@ -28,9 +28,14 @@ def attend(**changes):
     return mj.paged_attention(**arguments | {"kv_lens": i(2), "scale": 1.0} | changes)
 
 
-def mla(rope_cache, latent=None):
+def mla(rope_cache, latent=None, **options):
     caches = latent or f(3, 4, 8), rope_cache
-    return mj.mla_attention(f(2, 4, 8), f(2, 4, 2), *caches, i(2, 1), i(2), scale=1)
+    return mj.mla_attention(f(2, 4, 8), f(2, 4, 2), *caches, i(2, 1), i(2), scale=1, **options)
+
+
+def choose(**changes):
+    arguments = {"weights": f(2, 4), "k_cache": f(3, 4, 8), "block_table": i(2, 1), "top_k": 2}
+    return mj.choose_tokens(f(2, 4, 8), kv_lens=i(2), **arguments | changes)
 
 
 def ffn(**changes):
@@ -107,6 +112,13 @@ CASES = {
     "got int8[3, 4, 8] with axis=-2": lambda: mla(f(3, 4, 2), q(3, 4, 8)),
     "and group_size=4": lambda: mla(f(3, 4, 2), q(3, 4, 8, axis=-1, group_size=4)),
     "rope_cache must be an array, got QArray": lambda: mla(q(3, 4, 2, axis=-1)),
+    "indices must be integers": lambda: mla(f(3, 4, 2), indices=f(2, 1)),
+    "indices must have shape [T, K] with T=2": lambda: mla(f(3, 4, 2), indices=i(3, 1)),
+    "weights must have shape [T, J] with J=4": lambda: choose(weights=f(2, 3)),
+    "k_cache must be an array, got QArray": lambda: choose(k_cache=q(3, 4, 8, axis=-1)),
+    "starts must have shape [T] with T=2": lambda: choose(starts=i(3)),
+    "top_k must be a positive integer known at trace time, got -1": lambda: choose(top_k=-1),
+    "queries x top_k must fit in int32": lambda: choose(top_k=2**30),
     "a quantized cache must be int8": lambda: mj.write_cache(q(2, 2, axis=-1), f(1), i(1)),
     "D0=8 as in cache, got (1, 4)": lambda: mj.write_cache(q(3, 4, 8, axis=-1), f(1, 4), i(1)),
 }

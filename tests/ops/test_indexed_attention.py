@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
+from jax.sharding import AxisType
 
 import moe_jax as mj
+from moe_jax.ops.token_slots import selected_slots
 from moe_jax.quant import to_layout
 from tests.ops.harness import FLOATS, Runner, as_float32, as_int8, assert_close, normal, paged
 from tests.ops.test_sparse_attention import assert_dense, queries_of
+from tests.ops.test_transformations import cpu_mesh, mapped
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 PAGE, SCALE = 64, 0.1
@@ -288,6 +291,38 @@ def test_attention_over_all_tokens_is_dense_attention_with_its_gradients():
         return jax.jit(jax.value_and_grad(loss, range(4)))(*floats)
 
     assert_close(gradients(np.tile(np.arange(45), (6, 1)), None), gradients(None, "reference"))
+
+
+def test_slots_at_the_end_of_int32():
+    size = INT_MAX // 7  # With seven pages.
+    indices = np.int32([[7 * size - 1, INT_MAX, size, INT_MIN, 7 * size, 7 * size - 1]])
+    paging = np.int32([[0, INT_MIN, 0, 0, 0, 0, INT_MAX]]), np.int32([INT_MAX]), None
+    slots, lens = selected_slots(indices, *paging, pages=(7, size), causal=True)
+    assert lens.tolist() == [2] and slots.tolist() == [[0, 7 * size - 1, 0, 0, 0, 0]]
+
+
+def choose_and_attend(q, cache, kv_lens, *, implementation):
+    """Each row of the cache is a sequence of one page, as in training."""
+    paging = np.arange(len(cache))[:, None], kv_lens
+    how = {"q_lens": kv_lens, "implementation": implementation}
+    indices = mj.choose_tokens(q, q[..., 0], cache, *paging, top_k=3, **how)
+    return mj.mla_attention(q, q, cache, cache, *paging, indices=indices, scale=0.3, **how)
+
+
+@pytest.mark.slow
+def test_vmap_over_lengths(quick):
+    operands = np.rint(normal(0, 14, 2, 4)), np.rint(normal(1, 2, 7, 4)), np.int32([[7, 7], [2, 0]])
+    quick.check(mapped(choose_and_attend, (None, None, 0)), *operands)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_sequences(axis_type):
+    operands = np.rint(normal(0, 14, 2, 4)), np.rint(normal(1, 2, 7, 4)), np.int32([7, 5])
+    sharded = jax.device_put(operands, jax.NamedSharding(cpu_mesh(axis_type=axis_type), jax.P("x")))
+    attend = jax.jit(choose_and_attend, static_argnames="implementation")
+    expected = attend(*operands, implementation="reference")
+    assert_close(attend(*sharded, implementation=None), expected)
 
 
 @pytest.mark.parametrize(("tokens", "width", "count"), [(0, 2, 3), (2, 0, 3), (2, 2, 0)])

@@ -14,9 +14,10 @@ from moe_jax.ops import xla
 from moe_jax.ops.core.gradient import pull_through
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.mla_prefill import mla_prefill
-from moe_jax.ops.xla import latent_forms, tile_sizes
+from moe_jax.ops.xla import latent_forms, tile_sizes, token_choice
 from moe_jax.ops.xla.bounded_loops import looped
 from moe_jax.ops.xla.tiles import Schedule
+from moe_jax.quant import to_layout
 from tests.ops.harness import as_int8, assert_close, normal, paged
 
 GPU = Target("cuda", "NVIDIA A100")
@@ -61,6 +62,29 @@ def test_an_int8_cache_is_not_dequantized_whole_even_for_gradients():
 
     # The codes are 128 MiB.
     assert temporary_bytes(jax.grad(total), *jax.eval_shape(operands)) < 16 * MIB
+
+
+def test_the_choice_of_tokens_holds_neither_the_cache_nor_queries_by_keys():
+    def choose(*operands):
+        return mj.choose_tokens(*operands, q_lens=operands[-1], top_k=2048, implementation="xla")
+
+    # The cache is 1 GiB, and the scores would be 2 GiB.
+    floats = [Spec(s, jnp.bfloat16) for s in [(4096, 64, 128), (4096, 64), (2**16, 64, 128)]]
+    integers = Spec((1, 2048), jnp.int32), Spec((1,), jnp.int32)
+    assert temporary_bytes(choose, *floats, *integers) < 32 * MIB
+
+
+def test_attention_over_chosen_tokens_copies_no_part_of_an_int8_cache():
+    def attend(*operands, indices):
+        return mj.mla_attention(*operands, indices=indices, scale=1.0, implementation="xla")
+
+    def operands():
+        latent = to_layout(mj.quantize(jnp.zeros((2**16, 64, 128)), "int8", axis=2), "tpu_pages")
+        q, rope = jnp.zeros((1, 16, 128), jnp.bfloat16), jnp.zeros((2**16, 64, 2), jnp.bfloat16)
+        return q, q[..., :2], latent, rope, jnp.zeros((1, 99), int), jnp.array([9])
+
+    attend = functools.partial(attend, indices=np.arange(2048)[None])
+    assert temporary_bytes(attend, *jax.eval_shape(operands)) < 4 * MIB  # The scales are 16 MiB.
 
 
 def test_nested_loops_take_each_step_once_and_in_order():
@@ -152,6 +176,41 @@ def test_sparse_attention_on_an_accelerator(monkeypatch, sequences):
     pages = rng.choice(table[0, :34], (len(q), 2, 3))
     lens = rng.integers(0, 97, (len(q), 2), np.int32)
     check("nsa_selected_attention", q, *caches, pages, lens, scale=0.5)
+
+
+@pytest.mark.parametrize("q_lens", [(2, 0, 1), pytest.param((40, 0, 3), marks=pytest.mark.slow)])
+def test_the_choice_of_tokens_on_an_accelerator(monkeypatch, q_lens):
+    """With no loop or in several batches: all tokens, then each width of the search."""
+    monkeypatch.setattr(tile_sizes, "_MOST_SCORES", 2**14)
+    monkeypatch.setattr(token_choice, "_NARROWEST", 100)
+    tokens = sum(q_lens) + 1
+    cache, table, _ = paged(2, [380 if tokens < 9 else 2500, 9, 200], 16, (2,))
+    q, weights, cache = map(np.rint, (normal(0, tokens, 3, 2), normal(1, tokens, 3), cache))
+    cache[table[0, 0], 3:9, 0] = [np.nan, np.inf, -np.inf] * 2
+    table = np.pad(table, [(0, 0), (0, 2)])
+    starts = np.int32(np.arange(tokens) * 19 % 150 - 20)
+    options = {"top_k": 50, "max_q_len": max(q_lens)}
+    actual = jax.jit(functools.partial(xla.choose_tokens, target=GPU, **options))
+    expected = jax.jit(functools.partial(reference.choose_tokens, **options))
+    for longest in (40, 90, 200, 380, 2500):
+        lens = np.int32([longest, 9, min(longest, 200)]), np.int32(q_lens)
+        operands = (q, weights, cache, table, *lens, starts)
+        assert_close(actual(*operands), expected(*operands))
+
+
+@pytest.mark.slow
+def test_attention_over_chosen_tokens_and_its_gradients_on_an_accelerator(monkeypatch):
+    """Several batches, and two chunks of keys, from pages of a prime size."""
+    monkeypatch.setattr(tile_sizes, "_UNROLLED_BYTES", 2**18)
+    rng, q = np.random.default_rng(0), normal(0, 70, 2, 4)
+    chosen = rng.integers(0, 2 * 131, (70, 1100), np.int32), rng.integers(0, 1101, 70, np.int32)
+    operands = (q, normal(1, 70, 2, 2), normal(2, 2, 131, 4), normal(3, 2, 131, 2), *chosen)
+    forward = functools.partial(reference.mla_selected_attention, scale=0.5)
+    results, cotangents = jax.jit(forward)(*operands), (q, q[..., 0])
+    assert_close(on_gpu("mla_selected_attention", *operands, scale=0.5), results)
+    expected = jax.jit(functools.partial(pull_through, forward))(operands, cotangents)
+    actual = on_gpu("mla_selected_attention_backward", operands, results, cotangents, scale=0.5)
+    assert_close(actual[:4], expected[:4])
 
 
 @pytest.mark.slow

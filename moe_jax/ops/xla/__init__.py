@@ -15,7 +15,10 @@ from moe_jax.ops.xla.compression import nsa_compress, nsa_compress_backward
 from moe_jax.ops.xla.dense import matmul, post_projection
 from moe_jax.ops.xla.experts import grouped_matmul, transposed_matmul, weight_gradient
 from moe_jax.ops.xla.ffn import moe_ffn, moe_ffn_backward, moe_ffn_keeping
-from moe_jax.ops.xla.indexed_attention import choose_tokens, mla_selected_attention
+from moe_jax.ops.xla.indexed_attention import (
+    mla_selected_attention,
+    mla_selected_attention_backward,
+)
 from moe_jax.ops.xla.latent_forms import mla_prefill
 from moe_jax.ops.xla.permute import combine, dispatch, dispatch_backward
 from moe_jax.ops.xla.routing import choose_experts, route, route_backward
@@ -27,3 +30,4 @@ from moe_jax.ops.xla.sparse_attention import (
     nsa_selected_attention,
     nsa_selected_attention_backward,
 )
+from moe_jax.ops.xla.token_choice import choose_tokens

@@ -181,7 +181,9 @@ class Attention:
     def _in_spans(self, cache: Array | QArray) -> Any:
         if not isinstance(cache, QArray):
             return self.schedule.in_spans(cache)
-        codes, scales = map(self.schedule.in_spans, (cache.codes, cache.scales))
+        # A layout may pad each page's scales, and cropping them is a copy.
+        scales = cache.stored_scales if self.schedule.sizes.span == 1 else cache.scales
+        codes, scales = map(self.schedule.in_spans, (cache.codes, scales))
         return QArray(codes, scales, cache.kind, cache.axis)
 
     def _dots(self, rows: Array, keys: Array | QArray, chunk: Chunk) -> Array:

@@ -1,16 +1,23 @@
-"""DeepSeek Sparse Attention's choice of tokens, and attention over them."""
+"""Latent attention over chosen tokens, as a case of paged attention."""
 
 from typing import Any
 
 from jaxtyping import Array
 
-from moe_jax import reference
-from moe_jax.ops.core.target import Target
+from moe_jax.ops.xla.attention import Attention
 
 
-def choose_tokens(*operands: Any, target: Target, **options: Any) -> Array:
-    return reference.choose_tokens(*operands, **options)
+def mla_selected_attention(*operands: Any, **options: Any) -> tuple[Array, Array]:
+    return _selected(operands, options).forward()
 
 
-def mla_selected_attention(*operands: Any, target: Target, scale: float) -> tuple[Array, Array]:
-    return reference.mla_selected_attention(*operands, scale=scale)
+def mla_selected_attention_backward(
+    operands: Any, results: Any, cotangents: Any, **options: Any
+) -> Any:
+    return *_selected(operands, options).backward(*results, *cotangents), None, None
+
+
+def _selected(operands: Any, options: dict[str, Any]) -> Attention:
+    """Each query is a sequence of its own."""
+    masking = {"lists_slots": True, "max_q_len": 1, "causal": False, "window": None}
+    return Attention(operands[:2], operands[2:4], 0, (*operands[4:], None), **masking, **options)

@@ -1,14 +1,12 @@
 """Draws tokens. Nothing here sorts the vocabulary."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Int32, UInt32
 
 from moe_jax.ops.core.target import Target
+from moe_jax.ops.xla.floors import top_k_floors, weight_floors
 from moe_jax.reference.sampling import NO_TOKEN, gumbel_noise
-
-_SIGN = np.uint32(1 << 31)
 
 
 def draw(
@@ -29,7 +27,7 @@ def draw(
         ks = jnp.where(is_drawn, top_ks, 0)
         if target.platform != "cpu":
             return _draw_without_loops(logits, scores, temperatures, top_ps, ks)
-        floors = _top_k_floors(logits, ks)[:, None]
+        floors = top_k_floors(logits, ks)[:, None]
         kept = jnp.where(logits < floors, -jnp.inf, logits)
         scores = jnp.where(logits < floors, -jnp.inf, scores)
         return _draw_in_nucleus(kept, scores, temperatures, top_ps)
@@ -38,22 +36,6 @@ def draw(
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0]
     is_sound = jnp.all(logits < jnp.inf, axis=-1) & (chosen > -jnp.inf)
     return jnp.where(is_sound, tokens, NO_TOKEN)
-
-
-def _top_k_floors(logits: Float[Array, "B vocab"], ks: Int[Array, " B"]) -> Float[Array, " B"]:
-    """A value that only the k largest logits reach, or NaN, which no logit is below, for k = 0.
-
-    It is found a bit at a time, from the highest, among integers that are ordered like floats.
-    """
-
-    def try_bit(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        bit, floors, is_open = state
-        counts = jnp.sum(logits >= _as_float(floors | bit)[:, None], axis=-1, dtype=jnp.int32)
-        floors = jnp.where(is_open & (counts >= ks), floors | bit, floors)
-        return bit >> 1, floors, is_open & (counts != ks) & (bit > 1)
-
-    start = (jnp.asarray(_SIGN), jnp.zeros(len(ks), jnp.uint32), (ks > 0) & (ks < logits.shape[-1]))
-    return _as_float(lax.while_loop(lambda state: jnp.any(state[2]), try_bit, start)[1])
 
 
 def _draw_in_nucleus(
@@ -92,7 +74,7 @@ def _draw_without_loops(
 
     def above_floor(logits: Array, is_cut: Array, weights: Array, least: Array) -> Array:
         def cut() -> Array:
-            is_below = is_cut[:, None] & (logits < _floors(logits, weights, least))
+            is_below = is_cut[:, None] & (logits < weight_floors(logits, weights, least))
             return jnp.where(is_below, -jnp.inf, logits)
 
         return lax.cond(is_cut.any(), cut, lambda: logits)
@@ -101,25 +83,6 @@ def _draw_without_loops(
     weights = jnp.exp((kept - kept.max(-1, keepdims=True)) / temperatures[:, None])
     kept = above_floor(kept, (temperatures > 0) & (top_ps < 1), weights, top_ps * weights.sum(-1))
     return _argmax(jnp.where(kept == -jnp.inf, -jnp.inf, scores))
-
-
-def _floors(
-    logits: Float[Array, "B vocab"], weights: Array, least: Float[Array, " B"]
-) -> Float[Array, "B 1"]:
-    """The highest value that logits of the `least` total weight reach, found four bits a pass."""
-    floors = jnp.zeros((len(logits), 1), jnp.uint32)
-    for shift in range(28, -1, -4):
-        tried = floors | np.arange(1, 16, dtype=np.uint32) << shift
-        is_above = logits[:, None] >= _as_float(tried)[..., None]
-        totals = jnp.where(is_above, weights[:, None], 0).sum(-1)
-        is_reached = (totals > 0) & (totals >= least[:, None])
-        floors = jnp.where(is_reached, tried, floors).max(-1, keepdims=True)
-    return _as_float(floors)
-
-
-def _as_float(ordered: UInt32[Array, "..."]) -> Float[Array, "..."]:
-    bits = jnp.where(ordered >= _SIGN, ordered ^ _SIGN, ~ordered)
-    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def _argmax(scores: Array) -> Array:

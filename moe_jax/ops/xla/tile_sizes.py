@@ -10,6 +10,7 @@ _LOOPED_BYTES = 2**28  # A chunk's keys and logits, in a loop.
 _UNROLLED_BYTES = 2**30  # The same without a loop, where each chunk adds to the program.
 _MOST_UNROLLED = 16
 _ALWAYS_UNROLLED = 32  # Queries.
+_MOST_SCORES = 2**24  # That a batch of tiles keeps until it has seen all its keys.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +63,8 @@ class Sizes:
     loops: Literal["dynamic", "fixed", "none"]
 
     @classmethod
-    def for_cpu(cls, extent: Extent) -> "Sizes":
-        queries, longest_span, keys = extent.queries(most_rows=256), 256, 256
+    def for_cpu(cls, extent: Extent, keys: int = 256) -> "Sizes":
+        queries, longest_span = extent.queries(most_rows=256), 256
         if window := extent.short_window(keys):
             queries, longest_span, keys = min(queries, 2 * window), window, 4 * window
         span = extent.span(longest_span)
@@ -112,6 +113,17 @@ class Sizes:
         keys = 512 if queries * extent.heads > 2**15 else 1024
         spans = min(keys // span, reach)
         return cls(queries, tiles, 1, span, spans, -(-reach // spans), "fixed")
+
+    def keeping_scores(self, extent: Extent) -> "Sizes":
+        """For queries that keep a score for each key: fewer at a time, in longer chunks."""
+        if self.loops == "none":  # Its logits are bounded, and outnumber the scores.
+            return self
+        most = max(_MOST_SCORES // extent.capacity, 1)
+        queries = min(self.queries, most)
+        tiles, batch = _in_even_batches(extent.tiles(queries), min(self.batch, most // queries))
+        reach = extent.reach(queries, self.span)
+        spans = min(self.spans * (self.batch * self.queries // (batch * queries)), reach)
+        return Sizes(queries, tiles, batch, self.span, spans, -(-reach // spans), self.loops)
 
     def short_chunks(self) -> list[int]:
         """Doubling numbers of spans, for when less than a chunk is needed."""

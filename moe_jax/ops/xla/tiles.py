@@ -97,6 +97,7 @@ class Schedule:
     block_table: Int[Array, "B W"]
     num_pages: int
     page_size: int
+    entry_size: int  # The keys that an entry of the table stands for: a page's, or one.
     kv_heads: int  # That a tile reads.
     own_heads: Int[Array, " B"] | None
 
@@ -115,10 +116,15 @@ class Schedule:
         target: Target,
         compression: Compression = Compression(),  # noqa: B008
         own_heads: Array | None = None,
+        lists_slots: bool = False,
         choose_sizes: Callable[[Extent], Sizes] | None = None,
     ) -> "Schedule":
-        """With `own_heads`, each sequence reads only that key head of the cache."""
+        """With `own_heads`, each sequence reads only that key head of the cache.
+
+        With `lists_slots`, the table has a slot for each key in place of pages.
+        """
         num_pages, page_size = caches[0].shape[:2]
+        entry_size = 1 if lists_slots else page_size
         kv_heads = key_heads(caches[0]) if own_heads is None else 1
         extent = Extent(
             tokens=len(q),
@@ -127,8 +133,8 @@ class Schedule:
             heads=q.shape[1],
             kv_heads=kv_heads,
             key_bytes=kv_heads * sum(cache.shape[-1] for cache in caches) * q.dtype.itemsize,
-            page_size=page_size,
-            capacity=block_table.shape[1] * page_size,
+            page_size=entry_size,
+            capacity=block_table.shape[1] * entry_size,
             window=window,
         )
         usual = Sizes.for_cpu if target.platform == "cpu" else Sizes.for_accelerator
@@ -143,12 +149,12 @@ class Schedule:
         if sizes.tiles > sizes.batch > 1:
             order = jnp.argsort(starts[:, 0] - ends.max(-1))
             tiles = jax.tree.map(lambda field: field[order], tiles)
-        return cls(sizes, tiles, block_table, num_pages, page_size, kv_heads, own_heads)
+        return cls(sizes, tiles, block_table, num_pages, page_size, entry_size, kv_heads, own_heads)
 
     @property
     def capacity(self) -> int:
         """The most keys that a sequence can have."""
-        return self.block_table.shape[1] * self.page_size
+        return self.block_table.shape[1] * self.entry_size
 
     def fold_batches(self, visit: Callable[[Tiles, Any], Any], state: Any) -> Any:
         """Visits the batches up to the last that sees a key."""
@@ -169,16 +175,17 @@ class Schedule:
         first = tiles.starts[:, :1] // span * span
         needed = (largest(tiles.ends - first) + span - 1) // span
         heads = None if self.own_heads is None else self.own_heads[tiles.sequences, None]
+        last_entry = self.num_pages * self.page_size // self.entry_size - 1
 
         def step(index: Array | int, state: Any, spans: int = sizes.spans) -> Any:
             offset = index * span * spans
             keys = first + offset + jnp.arange(span * spans)
             leaders = keys[:, ::span]
-            pages = self.block_table.at[tiles.sequences[:, None], leaders // self.page_size]
-            slots = pages.get(mode="clip").clip(0, self.num_pages - 1) * self.page_size
+            entries = self.block_table.at[tiles.sequences[:, None], leaders // self.entry_size]
+            slots = entries.get(mode="clip").clip(0, last_entry) * self.entry_size
             keys = keys[:, None, :]
             is_seen = (keys >= tiles.starts[..., None]) & (keys < tiles.ends[..., None])
-            chunk = Chunk(offset, (slots + leaders % self.page_size) // span, heads, is_seen)
+            chunk = Chunk(offset, (slots + leaders % self.entry_size) // span, heads, is_seen)
             return visit(chunk, state)
 
         count = (needed + sizes.spans - 1) // sizes.spans
@@ -195,21 +202,25 @@ class Schedule:
         return looped(count, most, step, state)
 
     def in_spans(self, cache: Array) -> Array:
-        return cache.reshape(-1, self.sizes.span, *cache.shape[2:])
+        """Single keys stay in their pages: an axis of one could make XLA copy the cache."""
+        span = self.sizes.span
+        return cache if span == 1 else cache.reshape(-1, span, *cache.shape[2:])
 
     def read(self, cache: Array, chunk: Chunk) -> Array:
         """Keys `[X, C, G, D]` from a cache in spans. Unseen ones may be NaN, so become zero."""
         # The barrier keeps a conversion of the keys from being hoisted onto the whole cache.
         cache, spans = lax.optimization_barrier((cache, chunk.spans))
-        keys = _at(cache, spans, chunk.heads).get(mode="clip")
+        keys = self._at(cache, spans, chunk.heads).get(mode="clip")
         keys = keys.reshape(len(spans), -1, self.kv_heads, cache.shape[-1])
         return jnp.where(chunk.is_seen.any(1)[:, :, None, None], keys, 0)
 
     def add(self, cache: Array, chunk: Chunk, keys: Array) -> Array:
         """The transpose of `read`."""
+        span = () if self.sizes.span == 1 else (self.sizes.span,)
         row = cache.shape[2:] if chunk.heads is None else cache.shape[3:]
-        return _at(cache, chunk.spans, chunk.heads).add(keys.reshape(*chunk.spans.shape, -1, *row))
+        keys = keys.reshape(*chunk.spans.shape, *span, *row)
+        return self._at(cache, chunk.spans, chunk.heads).add(keys)
 
-
-def _at(cache: Array, spans: Array, heads: Array | None) -> Any:
-    return cache.at[spans] if heads is None else cache.at[spans, :, heads]
+    def _at(self, cache: Array, spans: Array, heads: Array | None) -> Any:
+        place = divmod(spans, self.page_size) if self.sizes.span == 1 else (spans, slice(None))
+        return cache.at[place if heads is None else (*place, heads)]
