@@ -42,10 +42,11 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     """Those that `start_engine` reads."""
     parser.add_argument(
         "--speculate",
-        choices=["ngram", "none"],
+        choices=["ngram", "mtp", "none"],
         default="ngram",
         help="ngram verifies guesses from the earlier text, so that an answer which copies it "
-        "comes sooner (default: %(default)s)",
+        "comes sooner; mtp loads the model's multi-token-prediction layer and verifies its "
+        "guesses (default: %(default)s)",
     )
     parser.add_argument(
         "--quantize-cache", choices=["int8"], help="halve the latent cache of an MLA model"

@@ -16,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens", type=int, metavar="N", help="that the cache holds in all (default: 2048)"
     )
     parser.add_argument("--quantize-cache", choices=["int8"], help="of an MLA model")
+    parser.add_argument(
+        "--mtp", action="store_true", help="count the multi-token-prediction layer and its cache"
+    )
     add_model_arguments(parser, adapters=False)
 
 
@@ -28,11 +31,11 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--tokens must be at least 1, got {args.tokens}")
     name, options = args.name or args.model, load_options(args)
     del options["random_weights"]  # A bare config will do here in any case.
-    model = abstract_model(name, **options)
+    model = abstract_model(name, mtp=args.mtp, **options)
     config, devices = model.config, memory.devices_of(model)
     tokens = args.tokens or memory.smallest_cache_tokens(model)
     weights = memory.weight_bytes(model)
-    cache = memory.cache_bytes(model, tokens, args.quantize_cache)
+    cache = memory.cache_bytes(model, tokens, args.quantize_cache, mtp=args.mtp)
 
     experts = "".join(f"{moe.top_k} of {moe.num_experts} experts, " for moe in config.moes[:1])
     print(f"{name}: {config.model_type}, {len(config.layers)} layers, ", end="")

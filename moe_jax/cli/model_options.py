@@ -78,6 +78,7 @@ def plan_model(args: argparse.Namespace) -> "LoadPlan":
 
     hints.suggest_tuning()
     options: dict[str, Any] = load_options(args) | {"check_memory": True}
+    options["mtp"] = getattr(args, "speculate", None) == "mtp"
     if args.adapters is None:
         return LoadPlan(args.model, **options)
     return AdaptedPlan(args.model, args.adapters, **options)

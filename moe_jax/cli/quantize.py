@@ -39,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_conversion_arguments(parser)
     parser.add_argument(
+        "--mtp",
+        action="store_true",
+        help="keep the multi-token-prediction layer, which --speculate mtp needs",
+    )
+    parser.add_argument(
         "--random-weights",
         action="store_true",
         help="read only the config; MODEL may then be a shipped config's name or a config.json",
@@ -54,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     from moe_jax.models.memory import in_units
 
     started = time.perf_counter()
-    options = load_options(args)
+    options = load_options(args) | {"mtp": args.mtp}
     options["quantize"] = args.quantize or ("int4" if args.calibration else "int8")
     if args.calibration:
         options["calibration"] = [_start_of(file) for file in args.calibration]

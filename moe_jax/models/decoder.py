@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,40 +13,23 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.models.block import Block, Context, traced_once
+from moe_jax.models import cached, uncached
+from moe_jax.models.block import Block, traced_once
+from moe_jax.models.cached import Cache
 from moe_jax.models.config import Config
 from moe_jax.models.distributed.sharding import Sharding, share
+from moe_jax.models.losses import Losses, all_terms, next_token_term
 from moe_jax.models.mtp import MTP
+from moe_jax.models.uncached import Rows
 from moe_jax.nn import MoE
 from moe_jax.nn.basic import DEFAULT_INIT, Linear, RMSNorm
-from moe_jax.nn.causal import per_token
 from moe_jax.nn.losses import cross_entropy_in_chunks
 from moe_jax.nn.moe import count_loads
 from moe_jax.nn.own_rows import is_split, on_own_rows
-from moe_jax.nn.paging import LayerCache, StepPlan, integers, plan_step
-from moe_jax.ops import Routing
+from moe_jax.nn.paging import integers
+from moe_jax.ops import Routing, checks
 from moe_jax.ops.float16 import activation_dtype
 from moe_jax.quant import QArray, dequantize_columns
-
-Cache = tuple[LayerCache, ...]
-
-_PADDING = -(2**31)  # Its segment id.
-
-
-class Losses(NamedTuple):
-    """Each is a mean over tokens, and zero if the model lacks the part.
-
-    Attributes:
-        next_token: the cross-entropy that `loss` gives.
-        mtp: the multi-token-prediction layer's cross-entropy on the token after next.
-        indexer: the indexers' KL losses, summed over the layers. It trains nothing else.
-        routings: of each layer that has experts, the multi-token-prediction layer last.
-    """
-
-    next_token: Float[Array, ""]
-    mtp: Float[Array, ""]
-    indexer: Float[Array, ""]
-    routings: tuple[Routing, ...]
 
 
 class Decoder(nnx.Module):
@@ -137,8 +120,8 @@ class Decoder(nnx.Module):
                 are -1, and its logits are zero.
             return_routing: also return a `Routing` for each layer that has experts.
         """
-        batch = _checked_batch(tokens, positions, segment_ids, mask=mask)
-        return self._run_batch(Decoder._forward, *batch, return_routing=return_routing)
+        rows = Rows.checked(tokens, positions, segment_ids, mask=mask)
+        return self._run_rows(uncached.logits, rows, return_routing=return_routing)
 
     def loss(
         self,
@@ -155,13 +138,15 @@ class Decoder(nnx.Module):
         It never holds all the logits. Padding is not predicted, nor is a token that follows padding
         or another segment. If nothing is predicted, the loss is zero.
 
+        It trains neither the multi-token-prediction layer nor the indexers: `losses` does.
+
         Args:
             loss_mask: false for tokens that are read but not predicted, such as a prompt's.
             positions, segment_ids, mask, return_routing: as in a call.
         """
-        batch = _checked_batch(tokens, positions, segment_ids, mask=mask, loss_mask=loss_mask)
-        losses = _means(*self._run_batch(Decoder._losses, *batch, is_all=False, dense=False))
-        return (losses.next_token, losses.routings) if return_routing else losses.next_token
+        rows = Rows.checked(tokens, positions, segment_ids, mask=mask, loss_mask=loss_mask)
+        term, routings = self._run_rows(next_token_term, rows)
+        return (term.mean(), routings) if return_routing else term.mean()
 
     def losses(
         self,
@@ -175,15 +160,19 @@ class Decoder(nnx.Module):
     ) -> Losses:
         """`loss`, and from the same pass those of multi-token prediction and of the indexers.
 
+        The multi-token-prediction layer predicts each token that `loss` does, except the second of
+        a text. DeepSeek-V3 minimizes `next_token + 0.3 * mtp`.
+
         Args:
             dense: attend to all tokens, whatever the indexers would choose, as while they learn.
         """
-        batch = _checked_batch(tokens, positions, segment_ids, mask=mask, loss_mask=loss_mask)
-        return _means(*self._run_batch(Decoder._losses, *batch, is_all=True, dense=bool(dense)))
+        rows = Rows.checked(tokens, positions, segment_ids, mask=mask, loss_mask=loss_mask)
+        (next_token, mtp, indexer), routings = self._run_rows(all_terms, rows, dense=bool(dense))
+        return Losses(next_token.mean(), mtp.mean(), indexer.mean(), routings)
 
     def mtp_logits(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T-1 vocab"]:
         """Row i is the guess at token i + 2, from the tokens up to i + 1."""
-        return self._run_batch(Decoder._mtp_forward, *_checked_batch(tokens, mask=None))
+        return self._run_rows(uncached.mtp_logits, Rows.checked(tokens))
 
     def update_bias(
         self,
@@ -192,7 +181,10 @@ class Decoder(nnx.Module):
         rate: ArrayLike = 1e-3,
         axis_name: Hashable | None = None,
     ) -> None:
-        """`Router.update_bias` in every layer that has experts, from a call's `routings`."""
+        """`Router.update_bias` in every layer that has experts, from a call's `routings`.
+
+        The multi-token-prediction layer's bias moves only if they come from `losses`.
+        """
         routers = [layer.router for layer in self.moe_layers]
         without_mtp = sum(bool(spec.moe) for spec in self.config.layers)
         if isinstance(routings, Sequence) and len(routings) == without_mtp:
@@ -208,7 +200,7 @@ class Decoder(nnx.Module):
 
     def expert_loads(self, tokens: Int[Array, "B T"]) -> Int[Array, "layers E"]:
         """How many of these tokens pick each expert, in each layer that has experts."""
-        routings = self._run_batch(Decoder._routings, *_checked_batch(tokens, mask=None))
+        routings = self._run_rows(uncached.all_routings, Rows.checked(tokens))
         experts = max((moe.num_experts for moe in self.config.moes), default=0)
         loads = [count_loads(routing, experts) for routing in routings]
         return jnp.array(loads, jnp.int32).reshape(len(loads), experts)
@@ -225,7 +217,7 @@ class Decoder(nnx.Module):
 
         `quantize="int8"` about halves an MLA model's.
         """
-        blocks = self._stack(mtp)
+        blocks = [self.require_mtp().block] if mtp else self.blocks
 
         def empty() -> Cache:
             return tuple(block.init_cache(num_pages, page_size, quantize) for block in blocks)
@@ -256,8 +248,12 @@ class Decoder(nnx.Module):
         It returns (logits, cache). With `return_hidden`, the normed state `[T, H]` at every token
         comes third, for `mtp_step`.
         """
+        tokens = integers("tokens", tokens, ("T",))
         sequences = (block_table, kv_lens, q_lens, max_q_len, logits_at)
-        (logits, hidden), cache = self._run_step(tokens, None, cache, sequences, return_hidden)
+        plan = cached.checked_plan(len(tokens), cache, len(self.blocks), *sequences)
+        (logits, hidden), cache = self._run_step(
+            cached.step, tuple(cache), tokens, plan, return_hidden=bool(return_hidden)
+        )
         return (logits, cache, hidden) if return_hidden else (logits, cache)
 
     def mtp_step(
@@ -277,126 +273,46 @@ class Decoder(nnx.Module):
         At each position it takes the state there and the token that follows, and guesses the token
         after that. The states that it returns with the logits can be fed back for a further guess.
         """
+        self.require_mtp()
+        tokens, hidden = (
+            integers("next_tokens", next_tokens, ("T",)),
+            checks.floats("hidden", hidden),
+        )
+        if hidden.shape != (wanted := (len(tokens), self.config.hidden)):
+            raise ValueError(f"hidden must have shape {wanted}, got {hidden.shape}")
         sequences = (block_table, kv_lens, q_lens, max_q_len, logits_at)
-        (logits, hidden), cache = self._run_step(next_tokens, hidden, cache, sequences, False)
+        plan = cached.checked_plan(len(tokens), cache, 1, *sequences)
+        (logits, hidden), cache = self._run_step(
+            cached.mtp_step, tuple(cache), tokens, hidden, plan
+        )
         return logits, cache, hidden
 
-    def _stack(self, is_mtp: bool) -> Sequence[Block]:
-        if not is_mtp:
-            return list(self.blocks)
+    def require_mtp(self) -> MTP:
         if self.mtp is None:
-            raise ValueError("the model has no multi-token-prediction layer: pass mtp=True to load")
-        return [self.mtp.block]
+            raise ValueError(
+                "the model has no multi-token-prediction layer: pass mtp=True to load or init"
+            )
+        return self.mtp
 
-    def _run_step(
-        self, tokens: Any, hidden: Any, cache: Cache, sequences: tuple[Any, ...], every_token: bool
-    ) -> Any:
-        tokens, blocks = integers("tokens", tokens, ("T",)), self._stack(hidden is not None)
-        if len(cache) != len(blocks):
-            raise ValueError(f"cache has {len(cache)} layers but the model has {len(blocks)}")
-        if len(pages := {layer.pages for layer in cache}) > 1:
-            raise ValueError(f"the cache's layers differ in (pages, page size): {sorted(pages)}")
-        plan = plan_step(len(tokens), pages.pop(), *sequences)
-        run = self._step if self.sharding is None else self._step_on_mesh
-        return run(tuple(cache), tokens, hidden, plan, every_token=bool(every_token))
+    def _run_step(self, function: Callable[..., Any], *args: Any, **static: Any) -> Any:
+        if self.sharding is None:
+            return function(self, *args, **static)
+        return self._run_step_on_mesh(*args, function=function, **static)
 
     @traced_once
-    def _step_on_mesh(self, *args: Any, every_token: bool) -> Any:
+    def _run_step_on_mesh(self, *args: Any, function: Callable[..., Any], **static: Any) -> Any:
         assert self.sharding is not None
-        step = functools.partial(Decoder._step, every_token=every_token)
-        return self.sharding.run_step(step, self, *args)
+        return self.sharding.run_step(functools.partial(function, **static), self, *args)
 
-    def _run_batch(self, method: Callable[..., Any], *batch: Any, **static: Any) -> Any:
-        if self.sharding is None and not is_split(batch[0]):
-            return method(self, *batch, **static)
-        return self._run_batch_on_mesh(*batch, method=method, **static)
+    def _run_rows(self, function: Callable[..., Any], rows: Rows, **static: Any) -> Any:
+        if self.sharding is None and not is_split(rows.tokens):
+            return function(self, rows, **static)
+        return self._run_rows_on_mesh(rows, function=function, **static)
 
     @traced_once
-    def _run_batch_on_mesh(self, *batch: Any, method: Callable[..., Any], **static: Any) -> Any:
+    def _run_rows_on_mesh(self, rows: Rows, *, function: Callable[..., Any], **static: Any) -> Any:
         run = self.sharding.run_batch if self.sharding else on_own_rows
-        return run(functools.partial(method, **static), self, *batch)
-
-    def _forward(self, tokens: Array, *given: Any, return_routing: bool) -> Any:
-        x, routings, _ = self._through(self.blocks, tokens, None, _context(tokens, *given))
-        return (self.logits(x), routings) if return_routing else self.logits(x)
-
-    def _mtp_forward(self, tokens: Array, *given: Any) -> Array:
-        blocks, context = self._stack(True), _context(tokens, *given)
-        x, *_ = self._through(self.blocks, tokens, None, context)
-        x, *_ = self._through(blocks, _following(tokens), self.norm(x), context)
-        assert self.mtp is not None
-        return self._head(self.mtp.norm(x))[:, :-1]
-
-    def _routings(self, tokens: Array, *given: Any) -> tuple[Routing, ...]:
-        return self._losses(tokens, *given, None, is_all=True, dense=False)[1]
-
-    def _losses(self, tokens: Array, *given: Any, is_all: bool, dense: bool) -> Any:
-        """For each of `Losses`, its value at every token and whether that counts; and routings."""
-        *given, loss_mask = given  # type: ignore[assignment]
-        context, how = _context(tokens, *given), {"dense": dense, "with_loss": is_all}
-        x, routings, kl = self._through(self.blocks, tokens, None, context, **how)
-        has_next = jnp.ones_like(tokens, bool).at[:, -1].set(False)
-        if context.segment_ids is not None:
-            has_next &= context.segment_ids == _following(context.segment_ids)
-        is_token = jnp.ones_like(has_next) if context.mask is None else context.mask
-        has_next &= is_token
-        is_counted = has_next if loss_mask is None else has_next & _following(loss_mask)
-        hidden, targets = self.norm(x), _following(tokens)
-        next_token = self._cross_entropy(hidden, targets, is_counted)
-        mtp = jnp.zeros_like(kl), is_counted
-        if is_all and self.mtp is not None:
-            context = _context(tokens, *given[:2], has_next)
-            x, own, own_kl = self._through([self.mtp.block], targets, hidden, context, **how)
-            is_counted = has_next & _following(is_counted)
-            mtp = self._cross_entropy(self.mtp.norm(x), _following(targets), is_counted)
-            routings, kl = routings + own, kl + own_kl
-        return (next_token, mtp, (kl, is_token)), routings
-
-    @jax.named_scope("head")
-    def _cross_entropy(self, hidden: Array, targets: Array, is_counted: Array) -> Any:
-        operands = (hidden, self.head.kernel.get_value(), targets, is_counted)
-        return cross_entropy_in_chunks(*operands, to_logits=self._to_logits), is_counted
-
-    def _through(
-        self, blocks: Any, tokens: Array, hidden: Array | None, context: Context, **how: bool
-    ) -> tuple[Array, tuple[Routing, ...], Float[Array, "B T"]]:
-        """The stream after these blocks, their routings, and their indexers' loss."""
-        x, routings, indices = self._stream(tokens, hidden, context.mask), [], None
-        kl = jnp.zeros_like(tokens, jnp.float32)
-        for block in blocks:
-            (x, indices, loss), routing = block(x, context, indices, remat=self.remat, **how)
-            routings += [] if routing is None else [routing]
-            kl = kl if loss is None else kl + loss
-        if (mask := context.mask) is not None:
-            x, kl = jnp.where(mask[..., None], x, 0), jnp.where(mask, kl, 0)
-        return x, tuple(routings), kl
-
-    def _step(
-        self,
-        cache: Cache,
-        tokens: Array,
-        hidden: Array | None,
-        plan: StepPlan,
-        *,
-        every_token: bool,
-    ) -> tuple[tuple[Array, Array], Cache]:
-        """With `hidden`, of the multi-token-prediction layer."""
-        is_token, new_cache = plan.is_token, []
-        x = self._stream(tokens, hidden, is_token)
-        for block, pages in zip(self._stack(hidden is not None), cache, strict=True):
-            x, pages, plan = block.attend_cached(pages, x, plan)
-            new_cache.append(pages)
-            if len(new_cache) == len(cache) and not every_token:
-                # Nothing after the last attention looks at other tokens.
-                x, is_token = plan.output_rows(x), plan.is_output
-            x, _ = block.feed_forward(x, is_token)
-        norm = self.mtp.norm if self.mtp and hidden is not None else self.norm
-        outputs = norm(plan.blank_other_outputs(plan.output_rows(x) if every_token else x))
-        return (self._head(outputs), norm(x) if every_token else outputs), tuple(new_cache)
-
-    def _stream(self, tokens: Array, hidden: Array | None, mask: Array | None) -> Array:
-        x = self.embed(tokens, mask)
-        return self.mtp.stream(x, hidden) if self.mtp and hidden is not None else x
+        return run(lambda model, *own: function(model, Rows(*own), **static), self, *rows)
 
     @jax.named_scope("embed")
     def embed(self, tokens: Array, mask: Array | None) -> Float[Array, "... H"]:
@@ -419,11 +335,20 @@ class Decoder(nnx.Module):
 
     def logits(self, x: Float[Array, "... H"]) -> Float[Array, "... vocab"]:
         """The last stage."""
-        return self._head(self.norm(x))
+        return self.project(self.norm(x))
 
     @jax.named_scope("head")
-    def _head(self, hidden: Array) -> Array:
+    def project(self, hidden: Float[Array, "... H"]) -> Float[Array, "... vocab"]:
+        """The logits of a state that is normed already."""
         return self._to_logits(self.head(hidden, jnp.float32))
+
+    @jax.named_scope("head")
+    def cross_entropy(
+        self, hidden: Float[Array, "B T H"], targets: Int[Array, "B T"], mask: Bool[Array, "B T"]
+    ) -> Float[Array, "B T"]:
+        """Of `project(hidden)`, without holding all of that. Zero where `mask` is false."""
+        head = self.head.kernel.get_value()
+        return cross_entropy_in_chunks(hidden, head, targets, mask, to_logits=self._to_logits)
 
     def _to_logits(self, product: Array) -> Array:
         logits = product / self.config.logits_divisor
@@ -432,35 +357,3 @@ class Decoder(nnx.Module):
         last = logits.ndim - 1
         logits = lax.all_gather(logits, self.vocab_axes, axis=last, tiled=True, to="invarying")
         return logits[..., : self.config.vocab_size]
-
-
-def _context(tokens: Array, positions: Any, segment_ids: Any, mask: Any) -> Context:
-    """Padding is a segment of its own."""
-    if mask is not None:
-        segments = jnp.zeros_like(tokens) if segment_ids is None else segment_ids
-        segment_ids = jnp.where(mask, segments.astype(jnp.int32), _PADDING)
-    return Context(positions, segment_ids, mask)
-
-
-def _following(values: Array) -> Array:
-    return jnp.roll(values, -1, axis=1)
-
-
-def _means(terms: Sequence[tuple[Array, Array]], routings: tuple[Routing, ...]) -> Losses:
-    next_token, mtp, indexer = (loss.sum() / jnp.maximum(counts.sum(), 1) for loss, counts in terms)
-    return Losses(next_token, mtp, indexer, routings)
-
-
-def _checked_batch(
-    tokens: Any, positions: Any = None, segment_ids: Any = None, **masks: Any
-) -> tuple[Any, ...]:
-    """The arguments in order, each None or [B, T], so that all can be split by rows."""
-    tokens = integers("tokens", tokens, ("B", "T"))
-    batch: list[Array | None] = [tokens]
-    for name, given in {"positions": positions, "segment_ids": segment_ids}.items():
-        batch.append(None if given is None else per_token(name, given, given, tokens))
-    for name, given in masks.items():
-        batch.append(mask := None if given is None else jnp.asarray(given).astype(bool))
-        if mask is not None and mask.shape != tokens.shape:
-            raise ValueError(f"{name} must have shape {tokens.shape}, got {mask.shape}")
-    return tuple(batch)

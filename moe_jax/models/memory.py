@@ -20,11 +20,19 @@ def weight_bytes(model: Any) -> int:
     return sum(map(_bytes_on_one_device, jax.tree.leaves(model)))
 
 
-def cache_bytes(model: Decoder, tokens: int, quantize: Any = None) -> int:
-    """On one device."""
-    # On a mesh, a layer is one device's share already. Small pages may be padded.
-    page = jax.eval_shape(lambda: [b.init_cache(1, _UNPADDED_PAGE, quantize) for b in model.blocks])
-    return weight_bytes(page) * tokens // _UNPADDED_PAGE
+def cache_bytes(
+    model: Decoder,
+    tokens: int,
+    quantize: Any = None,
+    *,
+    page_size: int = _UNPADDED_PAGE,
+    mtp: bool = False,
+) -> int:
+    """On one device. Small pages may be padded. `mtp` adds the multi-token-prediction layer's."""
+    # On a mesh, a layer is one device's share already.
+    blocks = [*model.blocks, model.require_mtp().block] if mtp else model.blocks
+    page = jax.eval_shape(lambda: [block.init_cache(1, page_size, quantize) for block in blocks])
+    return weight_bytes(page) * tokens // page_size
 
 
 def working_bytes(model: Decoder) -> int:
@@ -66,8 +74,8 @@ def agreed_free_bytes(devices: Sequence[Any], least: Callable[[np.ndarray], Any]
 def require_room(model: Decoder, what: object, is_new: bool = False) -> None:
     """Refuses a model, given as shapes, whose weights and smallest cache cannot fit."""
     devices, tokens = devices_of(model), smallest_cache_tokens(model)
-    weights, cache, free = weight_bytes(model), cache_bytes(model, tokens), free_bytes(devices)
-    working = working_bytes(model)
+    weights, cache = weight_bytes(model), cache_bytes(model, tokens, mtp=model.mtp is not None)
+    working, free = working_bytes(model), free_bytes(devices)
     if free is not None and weights + cache + working > free:
         to_run = f", {in_units(working)} to compile and run," if working else ""
         smaller = "Quantize it further (int4 is the smallest), keep fewer layers"
@@ -80,9 +88,9 @@ def require_room(model: Decoder, what: object, is_new: bool = False) -> None:
 
 
 def require_room_for_cache(
-    model: Decoder, num_pages: int, page_size: int, quantize: str | None, free: int | None
+    model: Decoder, num_pages: int, page_size: int, page_bytes: int, free: int | None
 ) -> None:
-    devices, needed = devices_of(model), cache_bytes(model, num_pages * page_size, quantize)
+    devices, needed = devices_of(model), num_pages * page_bytes
     if free is not None and needed > free:
         raise ValueError(
             f"a cache of {num_pages:,} pages of {page_size} tokens does not fit in memory: "

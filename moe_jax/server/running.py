@@ -24,7 +24,8 @@ def cache_pages(
             model.config.max_length or _TOKENS_PER_REQUEST, _TOKENS_PER_REQUEST
         )
         if (free := memory.free_bytes(memory.devices_of(model))) is not None:
-            fitting = tokens * free // (2 * memory.cache_bytes(model, tokens, quantize_cache))
+            needed = memory.cache_bytes(model, tokens, quantize_cache, mtp=model.mtp is not None)
+            fitting = tokens * free // (2 * needed)
             tokens = min(tokens, max(fitting, memory.smallest_cache_tokens(model)))
     return -(-tokens // DEFAULT_PAGE_SIZE)
 

@@ -37,7 +37,7 @@ class DisaggregatedEngine(Engine):
         page_size: as in `Engine`.
         num_pages: as in `Engine`, for each micro-batch of each attention device.
         quantize_cache: as in `Engine`.
-        speculate: as in `Engine`.
+        speculate: as in `Engine`, but only "ngram".
         **load_options: those of `load`, except `mesh`.
     """
 
@@ -58,6 +58,8 @@ class DisaggregatedEngine(Engine):
     ):
         check_sizes(micro_batches=micro_batches)
         check_settings(max_batch, page_size, num_pages, quantize_cache, speculate)
+        if speculate not in (None, "ngram"):
+            raise ValueError(f'DisaggregatedEngine speculates only with "ngram", got {speculate!r}')
         if micro_batches < 2:
             raise ValueError("micro_batches must be at least 2, so that each side has one, got 1")
         self._sides = Sides(attention_devices, ffn_devices)

@@ -11,10 +11,11 @@ from moe_jax.models import Decoder
 from moe_jax.nn.basic import check_sizes
 from moe_jax.serving.intake import Intake
 from moe_jax.serving.loop import Loop
+from moe_jax.serving.mtp_runner import runner_for
 from moe_jax.serving.options import Options, Prompt, checked_options, for_each_prompt, lists_options
 from moe_jax.serving.request import Request
 from moe_jax.serving.results import Completion, EngineStats, Update
-from moe_jax.serving.runner import Runner, WholeModelRunner
+from moe_jax.serving.runner import Runner
 from moe_jax.serving.speculation import DRAFTERS
 from moe_jax.text import ReplyFormat, check_messages
 from moe_jax.text.encoder import TextEncoder
@@ -53,8 +54,9 @@ class Engine:
             later resumes. By default the cache doubles when the tokens in use fill it, and each new
             size is compiled anew.
         quantize_cache: "int8" keeps a latent cache in about half the bytes.
-        speculate: "ngram" guesses a request's next tokens from its earlier ones, and verifies
-            several in a step. The answers are the same, and come sooner where they copy text.
+        speculate: guesses a request's next tokens, and verifies several in a step. The answers are
+            the same. "ngram" guesses from the request's earlier tokens, which helps where it copies
+            text. "mtp" guesses with the layer that `load(mtp=True)` keeps.
     """
 
     def __init__(
@@ -65,12 +67,12 @@ class Engine:
         page_size: int = DEFAULT_PAGE_SIZE,
         num_pages: int | None = None,
         quantize_cache: Literal["int8"] | None = None,
-        speculate: Literal["ngram"] | None = None,
+        speculate: Literal["ngram", "mtp"] | None = None,
     ):
         if not isinstance(model, Decoder):
             raise ValueError(f"model must come from moe_jax.load, got a {type(model).__name__}")
         check_settings(max_batch, page_size, num_pages, quantize_cache, speculate)
-        runner = WholeModelRunner(model, int(page_size), quantize_cache)
+        runner = runner_for(model, int(page_size), quantize_cache, speculate)
         self._start(runner, max_batch, num_pages, speculate)
 
     def _start(

@@ -45,7 +45,7 @@ class Loop:
         self._requests: dict[Request, None] = {}  # In order of arrival.
         self._totals = EngineStats()
         self._dealer = Dealer()
-        self._launched: tuple[Shape, list[list[Chunk]], Any] | None = None
+        self._launched: tuple[Shape, list[list[Chunk]], Any, list[Any]] | None = None
         self._has_arrivals = False
         self._is_torn = False
 
@@ -89,9 +89,10 @@ class Loop:
                     self._launch()
             if (launched := self._launched) is None:
                 return
-        shape, work, result = launched
+        shape, work, result, guessing = launched
         try:
             results = np.asarray(result).reshape(len(work), shape.outputs, -1)
+            guesses = [*map(np.asarray, guessing)]
         except Exception:  # The step failed on the device, and so did its cache.
             with self.lock:
                 if self._launched is launched:
@@ -102,6 +103,8 @@ class Loop:
                 self._launched = None
                 for chunks, rows in zip(work, results, strict=True):
                     self._hand_out(chunks, rows)
+                if self._speculator:
+                    self._speculator.drafter.receive(work, guesses)
 
     def warm_up(self) -> None:
         with self.lock:
@@ -133,8 +136,12 @@ class Loop:
         shape = shapes.of(work)
         goes_on = any(c.request.needs_second_pass for each in work for c in each if c.outputs)
         self._compile(shape, with_second_pass=goes_on)
+        if drafter := self._speculator and self._speculator.drafter:
+            drafter.prepare(lanes, work, shapes.most_outputs)
         result = self.runner.launch(shape, work)
-        self._launched = shape, work, self.runner.second_pass(shape, work) if goes_on else result
+        if goes_on:
+            result = self.runner.second_pass(shape, work)
+        self._launched = shape, work, result, drafter.launch(shape, work) if drafter else []
 
     def _hand_out(self, chunks: list[Chunk], rows: np.ndarray) -> None:
         """Each row has an output's token, and its scores if there was a second pass."""
@@ -156,9 +163,10 @@ class Loop:
             sizes = (self.size.num_pages, self.runner.page_size, self._max_batch)
             for request in self._requests:
                 request.leave_cache()
-            lanes = [Scheduler(*sizes, self._totals) for _ in range(self.runner.lanes)]
+            lookahead = int(self.runner.has_mtp)  # That layer's slots depend on the next token.
+            lanes = [Scheduler(*sizes, self._totals, lookahead) for _ in range(self.runner.lanes)]
             if self._speculate:
-                self._speculator = Speculator(self._speculate, self.runner.model.config)
+                self._speculator = Speculator(self._speculate, self.runner)
             self._dealer = Dealer(lanes, self._requests)
         self._dealer.deal()
         self._make_room()

@@ -4,8 +4,8 @@ import itertools
 import operator
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from moe_jax.serving.drafter import Drafter, Guess
 from moe_jax.serving.request import Request
 
 # How often the token after a match was right in Granite's answers, by the match's length in bits:
@@ -16,12 +16,7 @@ _MEMORY = 0.95  # What is left of an outcome's weight after each later one.
 _LONGEST_MATCH = 1 << len(_PRIOR_CHANCES) - 1
 
 
-class Guess(NamedTuple):
-    tokens: list[int]
-    chances: list[float]  # That each token and all before it are right.
-
-
-class NgramDrafter:
+class NgramDrafter(Drafter):
     def __init__(self) -> None:
         self._histories: dict[Request, History] = {}
 

@@ -10,9 +10,13 @@ _Key = tuple[int, tuple[int, ...]]
 
 
 class PagePool:
-    """Counts each page's users. A full page that has none is kept until its room is needed."""
+    """Counts each page's users. A full page that has none is kept until its room is needed.
 
-    def __init__(self, num_pages: int, page_size: int):
+    What a page holds depends on its tokens, those before, and the `lookahead` tokens after it.
+    """
+
+    def __init__(self, num_pages: int, page_size: int, lookahead: int = 0):
+        self.lookahead = lookahead
         self.num_pages = 0
         self._page_size = page_size
         self._users: list[int] = []
@@ -33,11 +37,15 @@ class PagePool:
     def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    def span(self, index: int) -> slice:
+        """Of the tokens that tell a sequence's page from others with the same prefix."""
+        return slice(index * self._page_size, (index + 1) * self._page_size + self.lookahead)
+
     def find(self, tokens: list[int], limit: int) -> tuple[list[int], int]:
         """The pages that hold the longest prefix of at most `limit` tokens, and that prefix."""
         pages, prefix = [], 0
-        for end in range(self._page_size, limit + 1, self._page_size):
-            found = self._contents.get((prefix, tuple(tokens[end - self._page_size : end])))
+        for index in range(limit // self._page_size):
+            found = self._contents.get((prefix, tuple(tokens[self.span(index)])))
             if found is None:
                 break
             page, prefix = found
@@ -79,10 +87,9 @@ class PagePool:
             elif self._users[page] == 0:
                 self._blank.append(page)
 
-
-def page_hashes(tokens: Sequence[int], page_size: int) -> Iterator[int]:
-    """One for each page that could be shared. They serve to count pages, never to find them."""
-    prefix = 0
-    for end in range(page_size, len(tokens), page_size):
-        prefix = hash((prefix, *tokens[end - page_size : end]))
-        yield prefix
+    def hashes(self, tokens: Sequence[int]) -> Iterator[int]:
+        """One for each page that could be shared. They serve to count pages, never to find them."""
+        prefix = 0
+        for index in range((len(tokens) - 1) // self._page_size):
+            prefix = hash((prefix, *tokens[self.span(index)]))
+            yield prefix

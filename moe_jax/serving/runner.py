@@ -3,7 +3,7 @@
 import abc
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -30,6 +30,7 @@ class Runner(abc.ABC):
     lanes = 1
     lanes_on_a_device = 1
     step_tokens = 512  # Of one lane.
+    has_mtp = False  # Whether pages also hold the multi-token-prediction layer's slots.
 
     def __init__(self, model: Decoder, page_size: int, quantize_cache: Literal["int8"] | None):
         if quantize_cache is not None:  # Refuses a model that has no such cache.
@@ -43,6 +44,12 @@ class Runner(abc.ABC):
         self._second_passes: set[tuple[int, int]] = set()  # Their outputs and draws.
         self._zero_counts: dict[int, Any] = {}  # On the devices, by their number of rows.
         self._drawn: Any = None  # The last step's logits and tokens, on the devices.
+
+    @functools.cached_property
+    def page_bytes(self) -> int:
+        """Of one page of one lane, on one device."""
+        size, quantize = self.page_size, self.quantize_cache
+        return memory.cache_bytes(self.model, size, quantize, page_size=size, mtp=self.has_mtp)
 
     def allocate(self, num_pages: int) -> None:
         """Makes sure of a cache of this size. An interrupted step may have consumed the last."""
@@ -69,7 +76,7 @@ class Runner(abc.ABC):
 
     def _with_more_pages(self, pages: Array, count: int) -> Array:
         per_page = pages.sharding.shard_shape(pages.shape)[0] // (self.num_pages - count)
-        return _padding(count * per_page, _abstract(pages).sharding)(pages).block_until_ready()
+        return _padding(count * per_page, abstract(pages).sharding)(pages).block_until_ready()
 
     def compile(self, shape: Shape) -> bool:
         """Returns whether there was anything to do."""
@@ -140,7 +147,7 @@ class WholeModelRunner(Runner):
 
     def __init__(self, model: Decoder, page_size: int, quantize_cache: Literal["int8"] | None):
         super().__init__(model, page_size, quantize_cache)
-        self._split = _split_of(model)
+        self._split = split_of(model)
         if self._split:
             self.lanes = self._split.mesh.size
         self._weights: list[Array] = []
@@ -156,7 +163,7 @@ class WholeModelRunner(Runner):
         is_alike = self._signature[:2] == (tree, table)
         if is_alike and all(map(operator.is_, weights, self._weights)):
             return False
-        signature = (tree, table, [*map(_abstract, weights)])
+        signature = (tree, table, [*map(abstract, weights)])
         if signature != self._signature:
             self._programs = {}
         self._on_devices = [weight for weight in weights if isinstance(weight, jax.Array)]
@@ -174,7 +181,7 @@ class WholeModelRunner(Runner):
             return self._split.from_each_device(parts.__getitem__)
         (whole,), sharding = parts, self.model.sharding
         if sharding is None:
-            return jax.device_put(whole, _abstract(self._drawn[0]).sharding)
+            return jax.device_put(whole, abstract(self._drawn[0]).sharding)
         everywhere = jax.NamedSharding(sharding.mesh, jax.P())
         return jax.make_array_from_callback(whole.shape, everywhere, whole.__getitem__)
 
@@ -186,36 +193,47 @@ class WholeModelRunner(Runner):
         return run(*self._drawn, edits, counts, scored)
 
     def _pack(self, shape: Shape, lanes: Sequence[Sequence[Chunk]]) -> Array | np.ndarray:
-        if self._split is None:
-            return shape.pack(*lanes)
-        return self._split.from_each_device(lambda lane: shape.pack(lanes[lane]))
+        return self._from_lanes(shape.pack, lanes)
 
-    def _new_cache(self) -> list[Array]:
-        model, sizes, quantize = self.model, (self.num_pages, self.page_size), self.quantize_cache
+    def _from_lanes(
+        self, pack: Callable[[Sequence[Chunk]], np.ndarray], lanes: Sequence[Sequence[Chunk]]
+    ) -> Array | np.ndarray:
         if self._split is None:
-            cache = model.init_cache(*sizes, quantize=quantize)
-        else:
-            cache = self._split.new_cache(
-                lambda: tuple(block.init_cache(*sizes, quantize) for block in model.blocks),
-                is_split=True,
-            )
-        pages, self._cache_tree = jax.tree.flatten(cache)
+            return pack(*lanes)
+        return self._split.from_each_device(lambda lane: pack(lanes[lane]))
+
+    def _new_cache(self) -> Any:
+        pages, self._cache_tree = jax.tree.flatten(self._empty_cache())
         return pages
 
+    def _empty_cache(self, *, mtp: bool = False) -> Cache:
+        model, sizes, quantize = self.model, (self.num_pages, self.page_size), self.quantize_cache
+        if self._split is None:
+            return model.init_cache(*sizes, quantize=quantize, mtp=mtp)
+        blocks = [model.require_mtp().block] if mtp else model.blocks
+        return self._split.new_cache(
+            lambda: tuple(block.init_cache(*sizes, quantize) for block in blocks), is_split=True
+        )
+
     def _compile(self, shape: Shape) -> Any:
+        return self._compile_step(shape, [*map(abstract, self.cache)])
+
+    def _compile_step(self, shape: Shape, pages: list[Any], *, return_hidden: bool = False) -> Any:
         tree, table, weights = self._signature
-        step = _jitted_step(tree, self._cache_tree, table)
+        step = _jitted_step(tree, self._cache_tree, table, return_hidden)
         padding = self._pack(shape, [[]] * self.lanes)
-        lowered = step.lower(weights, [*map(_abstract, self.cache)], padding, shape)
+        return self._compiled(step.lower(weights, pages, padding, shape))
+
+    def _compiled(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         return lowered.compile(compiler_options(self._split.mesh) if self._split else None)
 
 
-def _split_of(model: Decoder) -> Sharding | None:
+def split_of(model: Decoder) -> Sharding | None:
     """Its sharding, if that gives each device sequences of its own."""
     return model.sharding if model.sharding and model.sharding.splits_batch else None
 
 
-def _abstract(array: Array) -> jax.ShapeDtypeStruct:
+def abstract(array: Array) -> jax.ShapeDtypeStruct:
     sharding = array.sharding if getattr(array, "committed", False) else None
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
@@ -235,26 +253,32 @@ def _padding(count: int, sharding: jax.sharding.Sharding | None) -> Any:
 
 
 @functools.lru_cache(maxsize=8)
-def _jitted_step(model_tree: Any, cache_tree: Any, table: tuning.Snapshot) -> Any:
+def _jitted_step(
+    model_tree: Any, cache_tree: Any, table: tuning.Snapshot, return_hidden: bool = False
+) -> Any:
     """Cached, so that engines over like models share what is compiled under one tuning table."""
 
     def step(
         weights: list[Array], pages: list[Array], packed: Array, shape: Shape
-    ) -> tuple[Array, Array, list[Array]]:
-        model, run = model_tree.unflatten(weights), functools.partial(_step_lane, shape)
-        if split := _split_of(model):
+    ) -> tuple[Any, ...]:
+        model = model_tree.unflatten(weights)
+        run = functools.partial(_step_lane, shape, return_hidden)
+        if split := split_of(model):
             run = functools.partial(split.run_split_step, run)
-        tokens, (logits, cache) = run(model, cache_tree.unflatten(pages), packed)
-        return tokens, logits, jax.tree.leaves(cache)
+        tokens, (logits, cache, *hidden) = run(model, cache_tree.unflatten(pages), packed)
+        return tokens, logits, jax.tree.leaves(cache), *hidden
 
     return jax.jit(step, static_argnames="shape", donate_argnames="pages")
 
 
-def _step_lane(shape: Shape, model: Decoder, cache: Cache, packed: Array) -> tuple[Array, Any]:
+def _step_lane(
+    shape: Shape, return_hidden: bool, model: Decoder, cache: Cache, packed: Array
+) -> tuple[Array, Any]:
     """The tokens, and what stays on the device."""
     inputs = shape.unpack(packed)
     tokens, block_table, kv_lens, q_lens, _, logits_at = inputs
-    logits, cache = model.step(
-        tokens, cache, block_table, kv_lens, q_lens=q_lens, logits_at=logits_at
+    options = {"q_lens": q_lens, "logits_at": logits_at}
+    results = model.step(
+        tokens, cache, block_table, kv_lens, **options, return_hidden=return_hidden
     )
-    return draw_tokens(logits, inputs), (logits, cache)
+    return draw_tokens(results[0], inputs), results

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moe_jax.serving.pages import PagePool, page_hashes
+from moe_jax.serving.pages import PagePool
 from moe_jax.serving.request import Request
 from moe_jax.serving.results import EngineStats
 
@@ -25,6 +25,11 @@ class Chunk(NamedTuple):
         """Until the chunk is committed."""
         return self.tokens[len(self.request.tokens) - self.start :]
 
+    @property
+    def draws(self) -> bool:
+        """Whether its request gains a token by it. Likewise until it is committed."""
+        return self.outputs.stop >= len(self.request.tokens)
+
 
 class Scheduler:
     """First come, first served. Long prompts go in chunks, beside the others' decoding.
@@ -35,8 +40,15 @@ class Scheduler:
     which takes the tokens that decoding leaves.
     """
 
-    def __init__(self, num_pages: int, page_size: int, max_batch: int, totals: EngineStats):
-        self.pool = PagePool(num_pages, page_size)
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        max_batch: int,
+        totals: EngineStats,
+        lookahead: int = 0,
+    ):
+        self.pool = PagePool(num_pages, page_size, lookahead)
         self.page_size = page_size
         self.max_batch = max_batch
         self._totals = totals
@@ -116,6 +128,12 @@ class Scheduler:
             budget -= end - start
         return chunks
 
+    def lend_pages(self, request: Request, slots: int) -> None:
+        """Free ones, towards so many slots, until its chunk is committed."""
+        slots = min(slots, request.max_slots)
+        while len(request.pages) * self.page_size < slots and self.pool.num_free:
+            request.pages.append(self.pool.take())
+
     def commit(self, chunk: Chunk, drawn: list[int], scores: np.ndarray | None = None) -> None:
         """Gives a request its new tokens, and keeps in the cache only what agrees with them."""
         (request, start, tokens, outputs), size = chunk, self.page_size
@@ -127,9 +145,9 @@ class Scheduler:
         if draft:
             totals.drafted_tokens += len(draft)
             totals.accepted_tokens += sum(map(operator.eq, draft, request.tokens[known:]))
-            self._keep_pages(request, -(-len(request.tokens) // size))
+        self._keep_pages(request, -(-len(request.tokens) // size))
         for index in range(request.published, request.cached // size):
-            contents = request.tokens[index * size : (index + 1) * size]
+            contents = request.tokens[self.pool.span(index)]
             request.prefix = self.pool.publish(request.pages[index], request.prefix, contents)
             request.published += 1
 
@@ -191,13 +209,13 @@ class Scheduler:
         """The unpublished pages that a request can share once this chunk has run."""
         other, tokens, size = chunk.request, request.tokens, self.page_size
         end = min(chunk.start + len(chunk.tokens), len(other.tokens), request.first_output)
-        spans = (slice(i * size, (i + 1) * size) for i in range(other.published, end // size))
+        spans = map(self.pool.span, range(other.published, end // size))
         equal = itertools.takewhile(lambda span: other.tokens[span] == tokens[span], spans)
         return [other.pages[span.start // size] for span in equal]
 
     def _prompt_pages(self, request: Request) -> frozenset[int]:
         if request.prompt_pages is None:
-            request.prompt_pages = frozenset(page_hashes(request.group.prompt, self.page_size))
+            request.prompt_pages = frozenset(self.pool.hashes(request.group.prompt))
         return request.prompt_pages
 
     def _preempt(self) -> None:

@@ -1,7 +1,5 @@
 """How many pages the cache of each lane should have."""
 
-import functools
-
 from moe_jax.models import memory
 from moe_jax.models.memory import SMALLEST_CACHE_TOKENS
 from moe_jax.serving.inputs import next_power_of_two
@@ -39,7 +37,7 @@ class CacheSize:
         if needed > self.num_pages:
             more = (needed - runner.num_pages) * runner.lanes_on_a_device
             memory.require_room_for_cache(
-                runner.model, more, runner.page_size, runner.quantize_cache, runner.free_bytes()
+                runner.model, more, runner.page_size, runner.page_bytes, runner.free_bytes()
             )
             # Half of what memory has left, or it would grow and compile for every page.
             self.num_pages = self.fixed or max((needed + self._most(2 * needed)) // 2, needed)
@@ -63,13 +61,8 @@ class CacheSize:
             return num_pages
         if memory.devices_of(self._runner.model)[0].platform != "cpu":
             free -= min(_STEP_BYTES, free // 2)
-        return min(num_pages, self._runner.num_pages + free // self._page_bytes)
-
-    @functools.cached_property
-    def _page_bytes(self) -> int:
-        runner = self._runner
-        tokens = runner.page_size * runner.lanes_on_a_device
-        return memory.cache_bytes(runner.model, tokens, runner.quantize_cache)
+        page_bytes = self._runner.page_bytes * self._runner.lanes_on_a_device
+        return min(num_pages, self._runner.num_pages + free // page_bytes)
 
     def _pages(self, tokens: int) -> int:
         return -(-tokens // self._runner.page_size)

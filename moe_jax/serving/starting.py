@@ -9,7 +9,7 @@ from moe_jax.checkpoints.loading import LoadPlan
 from moe_jax.models.memory import smallest_cache_tokens
 from moe_jax.serving.engine import DEFAULT_PAGE_SIZE, Engine, check_settings
 from moe_jax.serving.loop import Loop
-from moe_jax.serving.runner import WholeModelRunner
+from moe_jax.serving.mtp_runner import runner_for
 
 
 def start(
@@ -27,7 +27,7 @@ def start(
     """
     check_settings(max_batch, DEFAULT_PAGE_SIZE, None, quantize_cache, speculate)
     shapes = jax.tree.map(lambda leaf: leaf, plan.model)  # A copy, which loading leaves alone.
-    runner = WholeModelRunner(shapes, DEFAULT_PAGE_SIZE, quantize_cache)
+    runner = runner_for(shapes, DEFAULT_PAGE_SIZE, quantize_cache, speculate)
     loop = Loop(runner, max_batch, None, speculate)
     with ThreadPoolExecutor(1) as pool:
         # It allocates a cache, and loading has made sure of room for the smallest only.

@@ -30,7 +30,7 @@ def asked(monkeypatch):
 
     monkeypatch.setattr(Intake, "requests", record)
     monkeypatch.setattr(
-        "moe_jax.serving.engine.WholeModelRunner", lambda model, *_: ToyRunner(model, 64, 512, 1)
+        "moe_jax.serving.engine.runner_for", lambda model, *_: ToyRunner(model, 64, 512, 1)
     )
     return calls
 

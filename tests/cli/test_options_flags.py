@@ -14,7 +14,7 @@ from tests.serving.helpers import ToyRunner, toy_completion
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "moe_jax.serving.engine.WholeModelRunner", lambda model, *_: ToyRunner(model, 64, 8, 1)
+        "moe_jax.serving.engine.runner_for", lambda model, *_: ToyRunner(model, 64, 8, 1)
     )
     monkeypatch.setattr(starting.Loop, "compile_first_step", lambda *_: None)
     return add_tokenizer(copy_of("granitemoe", tmp_path))

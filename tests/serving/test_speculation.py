@@ -6,8 +6,8 @@ import pytest
 from jax.sharding import AxisType
 
 import moe_jax as mj
+from moe_jax.serving.draft_costs import draft_lengths
 from moe_jax.serving.ngram import History
-from moe_jax.serving.speculation import draft_lengths
 from tests.models.helpers import add_tokenizer, copy_of, loaded
 from tests.serving.helpers import (
     VOCAB_SIZE,
@@ -112,7 +112,7 @@ def test_drafts_follow_their_chances_the_room_and_the_experts():
 
 
 def test_an_unknown_drafter_is_refused():
-    with pytest.raises(ValueError, match=r"speculate must be None or one of \['ngram'\]"):
+    with pytest.raises(ValueError, match=r"speculate must be None or one of \['ngram', 'mtp'\]"):
         mj.Engine(loaded("deepseek_v3"), speculate="tree")
 
 
