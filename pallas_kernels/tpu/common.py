@@ -26,7 +26,11 @@ def round_up(size: int, multiple: int) -> int:
 
 def divide(index: Any, divisor: int) -> Any:
     """`index // divisor` for an index that is not negative, without the scalar unit's sign fix."""
-    return index // divisor if isinstance(index, int) else lax.div(index, jnp.int32(divisor))
+    if isinstance(index, int):
+        return index // divisor
+    if divisor.bit_count() == 1:
+        return index >> divisor.bit_length() - 1
+    return lax.div(index, jnp.int32(divisor))
 
 
 def count_of(length: Array, size: int) -> Array:
@@ -62,6 +66,17 @@ def compiler_params(*, parallel: int, serial: int, **more: Any) -> pltpu.Compile
     """For a grid whose first `parallel` axes may be shared out between a chip's two cores."""
     semantics = (pltpu.PARALLEL,) * parallel + (pltpu.ARBITRARY,) * serial
     return pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=VMEM_LIMIT, **more)
+
+
+def by_step(x: Array, size: int) -> Array:
+    """`[steps, size, ...]`, padded with zeros."""
+    x = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
+    return x.reshape(-1, size, *x.shape[1:])
+
+
+def one_step(x: Any, **memory: Any) -> pl.BlockSpec:
+    """Gives step i of a grid `x[i]`."""
+    return pl.BlockSpec((None, *x.shape[1:]), lambda i, *_: (i,) + (0,) * (x.ndim - 1), **memory)
 
 
 def float_dot(lhs: Array, rhs: Array, *, transpose_rhs: bool = False) -> Array:

@@ -23,13 +23,18 @@ _SLOTS_PER_QUERY = 64
 
 
 def refusal(cache: Array, tokens: int) -> str | None:
-    pages, page_size, kv_heads, width = cache.shape
+    kv_heads, width = cache.shape[2:]
     if kv_heads % SUBLANES and SUBLANES % kv_heads:
         return f"there must be 1, 2, 4 or a multiple of 8 key heads, got {kv_heads}"
     if width % (LANES // 2):
         return f"the width of a head must be a multiple of {LANES // 2}, got {width}"
     if kv_heads == 1 and cache.dtype == jnp.float32 and width > LANES:
         return f"XLA would rearrange a lone float32 key head wider than {LANES}, got {width}"
+    return padding_refusal(cache, tokens)
+
+
+def padding_refusal(cache: Array, tokens: int) -> str | None:
+    pages, page_size, *_, width = cache.shape
     is_large = cache.size * cache.dtype.itemsize > _SMALL_CACHE
     if width % LANES and is_large and pages * page_size > _SLOTS_PER_QUERY * tokens:
         return (
@@ -74,28 +79,32 @@ class HeadLayout:
         words = (width // LANES, self.heads // self.packed, self.packed, LANES)
         return pltpu.VMEM((2, keys, *((width,) if self.is_matrix else words)), cache.dtype)
 
-    def source(self, view: Any, page: Array, keys: Any, head: Array) -> Any:
+    def source(self, view: Any, page: Any, keys: Any, head: Array) -> Any:
         """What to copy for the heads from `head`'s word on."""
         if self.is_matrix:
             return view.at[page, keys]
         tile = divide(head, self.tile)
-        words = pl.ds(divide(head - tile * self.tile, self.packed), self.heads // self.packed)
+        words = pl.ds(divide(head & (self.tile - 1), self.packed), self.heads // self.packed)
         return view.at[page, keys, tile, :, slice(None) if self.heads == self.tile else words]
 
     def read(self, buffer: Any, half: Array, head: Array) -> Float[Array, "keys D"]:
         """One of the copied heads, in float32."""
         if self.is_matrix:
             return buffer[half].astype(jnp.float32)
-        _, keys, columns, words = buffer.shape[:4]
-        first = half * (keys * columns * words) + divide(head, self.packed)
-        rows = [_words(buffer, first + c * words, keys, columns * words) for c in range(columns)]
-        bits = jnp.concatenate(rows, axis=1)
+        bits = self.words(buffer, half, divide(head, self.packed))
         if self.packed == 2:
             bits = (bits >> (16 * (head & 1)).astype(jnp.uint32)) << 16
         return lax.bitcast_convert_type(bits, jnp.float32)
 
+    def words(self, buffer: Any, half: Array, word: Any = 0) -> UInt32[Array, "keys D"]:
+        """One of the copied rows of words, from each key."""
+        _, keys, columns, words = buffer.shape[:4]
+        stride = columns * words
+        firsts = (half * (keys * stride) + word + column * words for column in range(columns))
+        return jnp.concatenate([strided_words(buffer, at, keys, stride) for at in firsts], axis=1)
 
-def _words(buffer: Any, first: Array, count: int, stride: int) -> UInt32[Array, "count 128"]:
+
+def strided_words(buffer: Any, first: Array, count: int, stride: int) -> UInt32[Array, "count 128"]:
     if not interpreting():
         rows = buffer.bitcast(jnp.uint32).reshape(2 * count * stride, LANES)
         return rows[pl.ds(first, count, stride), :]

@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Float32, Int32, Shaped
+from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
 
 from pallas_kernels.tpu import common, page_scales
 from pallas_kernels.tpu.common import LANES, SUBLANES, Visits, count_of, float_dot, iota, widen
 from pallas_kernels.tpu.page_stream import (
+    LONGEST_COPY,
     Keys,
     PageStream,
     Progress,
@@ -29,7 +30,6 @@ from pallas_kernels.tpu.page_stream import (
 from pallas_kernels.tpu.softmax import Softmax, merge
 
 _WIDEST_KEY = 1152
-_LONGEST_COPY = 512  # keys; a long page is read in pieces, and only as far as the length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,11 @@ def default_tiles(heads: int, max_q_len: int, cores: int) -> Tiles:
 
 
 def refusal(q_latent: Array, rope_cache: Array, table: Array) -> str | None:
-    (tokens, heads, latent), (_, page_size, rope) = q_latent.shape, rope_cache.shape
+    return size_refusal(q_latent, rope_cache) or table_refusal(table, len(q_latent))
+
+
+def size_refusal(q_latent: Array, rope_cache: Array) -> str | None:
+    (_, heads, latent), (_, page_size, rope) = q_latent.shape, rope_cache.shape
     if latent % LANES:
         return f"the latent rank must be a multiple of {LANES}, got {latent}"
     if heads > DECODE.rows or latent + rope > _WIDEST_KEY:
@@ -75,10 +79,10 @@ def refusal(q_latent: Array, rope_cache: Array, table: Array) -> str | None:
             f"at most {DECODE.rows} heads and keys of {_WIDEST_KEY} values fit VMEM, "
             f"got {heads} and {latent + rope}"
         )
-    return page_refusal(page_size) or table_refusal(table, tokens)
+    return page_refusal(page_size)
 
 
-class _Pair(NamedTuple):
+class Pair(NamedTuple):
     latent: Any
     rope: Any
 
@@ -113,14 +117,14 @@ def mla_attention(
     block_tokens = max(min(tiles.rows // block_heads, max_q_len, tokens), 1)
     rows = block_tokens * block_heads
     padding = ((0, 0), (0, padded_heads - heads), (0, 0))
-    queries = _Pair(jnp.pad(q_latent, padding), jnp.pad(q_rope, padding))
+    queries = Pair(jnp.pad(q_latent, padding), jnp.pad(q_rope, padding))
 
     # XLA stores a narrow array with its long axis along the lanes, so this swap moves nothing.
     keys_in_lanes = page_size % LANES == 0 and rope % LANES != 0
     rope_block = (rope, tiles.block_keys) if keys_in_lanes else (tiles.block_keys, rope)
     rope_cache = rope_cache.swapaxes(1, 2) if keys_in_lanes else rope_cache
     cache, scales_buffer = _Cache(latent_cache, rope_cache, None), None
-    piece = math.gcd(page_size, tiles.block_keys, _LONGEST_COPY)
+    piece = math.gcd(page_size, tiles.block_keys, LONGEST_COPY)
     if latent_scales is not None:
         cache = cache._replace(scales=page_scales.in_rows(latent_scales))
         scales_buffer = page_scales.buffer(tiles.block_keys, page_size)
@@ -183,7 +187,7 @@ def _kernel(
     visits: Visits,
     kv_lens: Any,
     table: Any,
-    queries: _Pair,
+    queries: Pair,
     cache: _Cache,
     out: Any,
     lse: Any,
@@ -201,9 +205,9 @@ def _kernel(
     block_tokens, heads, latent = out.shape
     page_size = cache.latent.shape[1]
 
-    def window(refs: _Cache, index: Array, keys: Any) -> _Pair:
+    def window(refs: _Cache, index: Array, keys: Any) -> Pair:
         rope = refs.rope.at[index, :, keys] if keys_in_lanes else refs.rope.at[index, keys]
-        return _Pair(refs.latent.at[index, keys], rope)
+        return Pair(refs.latent.at[index, keys], rope)
 
     scales = None
     if cache.scales is not None:
@@ -251,16 +255,12 @@ def _kernel(
                     pl.when(is_masked)(
                         lambda: _set_aside_nonfinite(k.latent, visible - position, state)
                     )
-                q = _Pair(*(ref[tokens].reshape(rows, -1) for ref in queries))
+                q = Pair(*(ref[tokens].reshape(rows, -1) for ref in queries))
                 values = k.latent[...] if scales is None else k.latent[...].astype(jnp.bfloat16)
-                scores = float_dot(q.latent, values, transpose_rhs=True)
                 factors = None if scales is None else scales.read(half, own_keys)
-                scores = scores if factors is None else scores * factors
-                scores += float_dot(q.rope, k.rope[...], transpose_rhs=not keys_in_lanes)
-                seen = iota(scores.shape, 1) < widen(visible - position, tiles.step_keys)
-                logits = jnp.where(seen, scores * scale, -jnp.inf)
-                factors = None if factors is None else jnp.where(seen, factors, 0)
-                state.update(logits, values, q.latent.dtype, factors)
+                seen = iota((rows, tiles.step_keys), 1) < widen(visible - position, tiles.step_keys)
+                k = Pair(values, k.rope[...])
+                attend_keys(state, q, k, factors, seen, scale=scale, keys_in_lanes=keys_in_lanes)
 
             left = jnp.minimum(keys.stop - block_start, tiles.block_keys)
             pl.loop(0, count_of(left, tiles.step_keys))(attend_step)
@@ -290,6 +290,25 @@ def _kernel(
     own_tokens = jnp.minimum(end, block_tokens) - first
     pl.when(own_tokens == 1)(lambda: attend(first, 1))
     pl.when(own_tokens > 1)(lambda: attend(0, block_tokens))
+
+
+def attend_keys(
+    state: Softmax,
+    q: Pair,
+    k: Pair,
+    factors: Float32[Array, "1 keys"] | None,
+    seen: Bool[Array, "rows keys"],
+    *,
+    scale: float,
+    keys_in_lanes: bool = False,
+) -> None:
+    """One step of the online softmax. `factors` are the scales of int8 latents."""
+    scores = float_dot(q.latent, k.latent, transpose_rhs=True)
+    scores = scores if factors is None else scores * factors
+    scores += float_dot(q.rope, k.rope, transpose_rhs=not keys_in_lanes)
+    logits = jnp.where(seen, scores * scale, -jnp.inf)
+    factors = None if factors is None else jnp.where(seen, factors, 0)
+    state.update(logits, k.latent, q.latent.dtype, factors)
 
 
 def _set_aside_nonfinite(latent: Any, visible: Array, state: Softmax) -> None:

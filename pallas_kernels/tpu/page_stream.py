@@ -20,6 +20,7 @@ from pallas_kernels.tpu import common
 from pallas_kernels.tpu.common import aligned, count_of, divide
 
 _PAGE_MULTIPLE = 16  # rows in a bfloat16 register
+LONGEST_COPY = 512  # keys; a long page is read in pieces, and only as far as the length
 
 # Calls its argument with each block's first position, and the half of the buffer that holds it.
 Walk = Callable[[Callable[[Array, Array], None]], None]
@@ -73,7 +74,7 @@ class PageStream:
     progress: Progress
     page_size: int
     block_keys: int
-    piece: int  # keys in one copy; it divides the page and the block
+    piece: int  # keys fetched at once: a part of a page, or whole pages; it divides the block
 
     def open(self, keys: Keys, next_keys: Keys, is_first: Array) -> Walk:
         """Unless there are no keys, the walk must be taken, once, before the next is opened."""
@@ -103,17 +104,24 @@ class PageStream:
         return walk
 
     def _start(self, keys: Keys, half: Array) -> None:
-        @pl.loop(0, self._pieces(keys))
-        def _(i: Array) -> None:
-            position = keys.start + i * self.piece
+        size = min(self.piece, self.page_size)
+
+        def start(i: Array) -> None:
+            position = keys.start + i * size
             page = divide(position, self.page_size)
-            is_whole = self.piece == self.page_size
-            offset = 0 if is_whole else pl.multiple_of(position - page * self.page_size, self.piece)
+            is_whole = size == self.page_size
+            offset = 0 if is_whole else pl.multiple_of(position - page * self.page_size, size)
             sources = self.sources(
-                self.page_at(keys.table_row + page), pl.ds(offset, self.piece), keys.head
+                self.page_at(keys.table_row + page), pl.ds(offset, size), keys.head
             )
-            for copy in self._copies(sources, self.targets(half, aligned(i, self.piece)), half):
+            for copy in self._copies(sources, self.targets(half, aligned(i, size)), half):
                 copy.start()
+
+        def start_pages(i: Array) -> None:
+            pages = self.piece // size
+            pl.loop(0, pages, unroll=True)(lambda page: start(i * pages + page))
+
+        pl.loop(0, self._pieces(keys))(start if size == self.piece else start_pages)
 
     def _wait(self, keys: Keys, half: Array) -> None:
         def wait_for(size: int) -> None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Spec
 
 import moe_jax as mj
+from moe_jax.quant import to_layout
 from moe_jax.quant.qarray import encode
 
 BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
@@ -118,6 +119,31 @@ def mla(m, sequences, max_q_len, page_size, tokens=None, dtype=BF16):
     return attend, (*queries, *caches, Spec((sequences, pages), I32), lens, lens), {"mla_attention"}
 
 
+def choice(heads, sequences, max_q_len, length=163840, page_size=64, dtype=BF16, top_k=2048):
+    def choose(*args):
+        return mj.choose_tokens(*args[:-1], q_lens=args[-1], top_k=top_k, max_q_len=max_q_len)
+
+    tokens, pages, lens = max(sequences, max_q_len), length // page_size, Spec((sequences,), I32)
+    queries = Spec((tokens, heads, 128), dtype), Spec((tokens, heads), F32)
+    cache, table = Spec((sequences * pages, page_size, 128), dtype), Spec((sequences, pages), I32)
+    return choose, (*queries, cache, table, lens, lens), {"choose_tokens"}
+
+
+def chosen_mla(heads, tokens, page_size=64, *, is_int8=False, dtype=BF16, top_k=2048):
+    def attend(*args):
+        return mj.mla_attention(*args[:-2], q_lens=args[-2], indices=args[-1], scale=0.1)
+
+    pages, lens = 163840 // page_size, Spec((8,), I32)
+    queries = [Spec((tokens, heads, n), dtype) for n in (512, 128)]
+    latent, rope = (Spec((8 * pages, page_size, n), dtype) for n in (512, 128))
+    if is_int8:
+        latent = jax.eval_shape(
+            lambda x: to_layout(mj.quantize(x, "int8", axis=-1), "tpu_pages"), latent
+        )
+    paging = Spec((8, pages), I32), lens, lens, Spec((tokens, top_k), I32)
+    return attend, (*queries, latent, rope, *paging), {"mla_selected_attention"}
+
+
 def post_projection(m, tokens, kind, group=None, value=128):
     w_o = weight((m.heads * value, m.hidden), kind, group)
     return (
@@ -134,6 +160,14 @@ def route(tokens, experts, top_k, **rule):
     return choose, (Spec((tokens, experts), F32), Spec((experts,), F32)), {"route"}
 
 
+DSA = {
+    "v3.2 choice decode": lambda: choice(64, 32, 1),
+    "v3.2 choice prefill": lambda: choice(64, 8, 512),
+    "glm-5 choice prefill": lambda: choice(32, 2, 2048, 2**20, 256),
+    "v3.2 chosen decode": lambda: chosen_mla(128, 8),
+    "glm-5 chosen int8 prefill": lambda: chosen_mla(64, 512, is_int8=True),
+    "v3.2 chosen int8 small pages": lambda: chosen_mla(128, 8, 16, is_int8=True),
+}
 V3_UP, V3_DOWN = (7168, 2048), (2048, 7168)
 CASES = {
     "v3 int8 decode": lambda: moe_ffn(V3, 16, "int8", 128),
@@ -158,6 +192,7 @@ CASES = {
     "lite post decode": lambda: post_projection(LITE, 4, "int8", 128),
     "v3 route": lambda: route(4096, 256, 8, num_groups=8, top_groups=4),
     "lite route": lambda: route(32, 64, 6, scoring="softmax", normalize=False),
+    **DSA,
 }
 
 
@@ -178,6 +213,8 @@ RARER = {
     "odd heads": lambda: mla(ODD, 3, 5, 48, dtype=F32),
     "odd values": lambda: post_projection(ODD, 70, "int8", value=12),
     "odd groups": lambda: route(3, 160, 6, num_groups=8, top_groups=3, group_score="max"),
+    "odd choice": lambda: choice(3, 3, 5, 4800, 48, F32, top_k=100),
+    "odd chosen": lambda: chosen_mla(3, 5, 48, dtype=F32, top_k=100),
 }
 
 

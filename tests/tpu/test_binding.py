@@ -34,6 +34,22 @@ def mla(latent=128, page_size=64, pages=4, heads=8):
     return fn, *queries, *caches, Spec((2, pages), I32), Spec((2,), I32)
 
 
+def chosen(pages=4, count=8):
+    fn, *args = mla(pages=pages)
+    args[2:4] = (Spec((2 * pages, *cache.shape[1:]), BF16) for cache in args[2:4])
+    return lambda *xs, **how: fn(*xs[1:], indices=xs[0], **how), Spec((2, count), I32), *args
+
+
+def indexer(heads=8, pages=4, page_size=64):
+    args = Spec((2, heads, 128), BF16), Spec((2, heads), F32), Spec((9, page_size, 128), BF16)
+    return (
+        functools.partial(mj.choose_tokens, top_k=8),
+        *args,
+        Spec((2, pages), I32),
+        Spec((2,), I32),
+    )
+
+
 def attention(op, kv_heads=2, width=128, page_size=64, pages=4, shared=8, dtype=BF16, **options):
     """Two sequences decode."""
     cache = Spec((2 * pages, page_size, kv_heads, width), dtype)
@@ -95,6 +111,11 @@ REFUSED = {
     "page size .*, got 24": lambda: mla(page_size=24),
     "at most 512 heads": lambda: mla(heads=1024),
     r"\(2, 131072\), .* does not fit SMEM": lambda: mla(pages=2**17),
+    "65536 tokens that one query selects": lambda: chosen(count=2**16),
+    "pad it .* to a width of 128": lambda: chosen(pages=2048),
+    "at most 128 heads .*, got 256": lambda: indexer(heads=256),
+    "page size .*, got 40": lambda: indexer(page_size=40),
+    "scores for 16777216 tokens": lambda: indexer(pages=2**12, page_size=2**12),
     "multiple of 8 key heads, got 6": lambda: paged(kv_heads=6),
     "multiple of 64, got 80": lambda: paged(width=80),
     "pad it .* to a width of 256": lambda: paged(width=192, pages=1024),
@@ -171,6 +192,8 @@ def test_moe_ffn_leaves_only_the_moves_to_xla_when_tokens_outgrow_vmem():
         mla,
         paged,
         selected,
+        chosen,
+        indexer,
         lambda: moe_ffn(4, quantized(2, 128, 128)),
         lambda: matmul(quantized(128, 128)),
         lambda: post_projection(Spec((16, 128, 128), BF16)),
@@ -179,7 +202,20 @@ def test_moe_ffn_leaves_only_the_moves_to_xla_when_tokens_outgrow_vmem():
         lambda: transposed(quantized(128, 128, group=32)),
         lambda: weight_gradient(BF16),
     ],
-    ids=["mla", "paged", "selected", "ffn", "matmul", "post", "dispatch", "combine", "dx", "dw"],
+    ids=[
+        "mla",
+        "paged",
+        "selected",
+        "chosen",
+        "indexer",
+        "ffn",
+        "matmul",
+        "post",
+        "dispatch",
+        "combine",
+        "dx",
+        "dw",
+    ],
 )
 @pytest.mark.pallas
 def test_every_candidate_tiling_is_accepted(make):

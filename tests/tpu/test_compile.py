@@ -21,7 +21,7 @@ from jax.experimental import topologies
 
 import moe_jax as mj
 from tests.models.helpers import deepseek_v3_in_two_layers
-from tests.tpu.cases import BF16, CASES, I32, LITE, RARER, compression, matmul, mla
+from tests.tpu.cases import BF16, CASES, DSA, I32, LITE, RARER, compression, matmul, mla
 
 pytestmark = [pytest.mark.compile_tpu, pytest.mark.usefixtures("every_tpu_kernel")]
 TOPOLOGIES = {"v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "7x": "tpu7x:2x2x1"}
@@ -91,6 +91,14 @@ def test_a_weight_of_awkward_width_is_not_copied(kind, group):
 def test_a_rope_cache_with_long_pages_is_not_copied():
     fn, args, _ = mla(LITE, 4, 1, 128)
     assert max(copied_sizes(compile_for("v6e", fn, *args)), default=0) <= args[0].size
+
+
+@pytest.mark.parametrize("case", DSA)
+@pytest.mark.parametrize("chip", ["v6e", "7x"])
+def test_sparse_attention_copies_no_cache(chip, case):
+    fn, args, _ = DSA[case]()
+    cache = jax.tree.leaves(args[2])[0]
+    assert compile_for(chip, fn, *args).memory_analysis().temp_size_in_bytes < cache.size
 
 
 @pytest.mark.parametrize("width", [192, 128])  # XLA stores the first with tokens along the lanes.
