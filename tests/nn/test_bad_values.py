@@ -107,11 +107,11 @@ def test_float16_experts_do_not_overflow_on_the_way(has_adapters):
 @pytest.mark.parametrize("kind", KINDS)
 def test_nan_reaches_only_the_tokens_that_see_it(kind):
     """Nor does it reach the gradient of another segment's tokens."""
-    x, segments = normal(2, 10, HIDDEN), np.arange(10)[None] // 5
+    layer, x, segments = layer_of(kind), normal(2, 10, HIDDEN), np.arange(10)[None] // 5
 
     @jax.jit
     def with_gradient(x):
-        y, pull_back = jax.vjp(lambda x: layer_of(kind)(x, segment_ids=segments), x)
+        y, pull_back = jax.vjp(lambda x: layer(x, segment_ids=segments), x)
         return y, pull_back(y)[0]
 
     clean, clean_gradient = map(np.asarray, with_gradient(x))

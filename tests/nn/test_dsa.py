@@ -5,7 +5,6 @@ import re
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -217,7 +216,7 @@ def test_a_layer_without_an_indexer_reads_only_the_given_tokens_that_it_may_see(
 
 def test_nan_stays_in_its_document():
     clean, (_, clean_gradient), _ = jax.device_get(trained(make_layer(), X, COUNTING, SEGMENTS))
-    x, is_near = X.copy(), SEGMENTS == SEGMENTS[:, :1]
+    x, is_near = X.copy(), SEGMENTS[:, :1] == SEGMENTS
     x[0, 0], x[1, 40] = np.nan, np.inf
     is_near[1] = SEGMENTS[1] == SEGMENTS[1, 40]
     is_spoiled = is_near & (COUNTING >= [[0], [40]])
@@ -240,7 +239,7 @@ def stepped(layer, cache, chunks, x=X):
     """Two sequences with an empty one between them: first the chunks, then token by token."""
     y, lens = np.zeros(x.shape, np.float32), np.zeros(3, np.int32)
     for counts in [*chunks, *[None] * (LENGTH - sum(chunk[0] for chunk in chunks))]:
-        is_new = (COUNTING >= lens[::2, None]) & (COUNTING < (lens[::2] + (counts or 1))[:, None])
+        is_new = (lens[::2, None] <= COUNTING) & ((lens[::2] + (counts or 1))[:, None] > COUNTING)
         lens[::2] += counts or 1
         rows = np.arange(is_new.sum()) if counts else [0, 2]
         packed = np.full((80 if counts else 3, HIDDEN), np.nan, np.float32)
