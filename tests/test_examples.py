@@ -51,13 +51,26 @@ def test_the_training_example_learns_and_the_bias_update_evens_the_load(tmp_path
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.fixture
+def retrieval_task(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_the_retrieval_example_finds_what_the_window_cannot(tmp_path):
+def test_the_retrieval_example_finds_what_the_window_cannot(tmp_path, retrieval_task):
     main = runpy.run_path(ROOT / "examples/nsa_retrieval.py")["main"]
     right, window_right, found = main(path=tmp_path / "plot.png")
     assert min(right, found) > 0.98 and window_right < 0.1
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_a_trained_indexer_keeps_the_dense_layers_accuracy(retrieval_task):
+    main = runpy.run_path(ROOT / "examples/dsa_retrieval.py")["main"]
+    dense, untrained, warmed_up, sparse = main(sparse_steps=8)
+    assert min(dense, warmed_up, sparse) > 0.98 and untrained < 0.2
 
 
 def test_the_decode_loop_equals_the_engine():

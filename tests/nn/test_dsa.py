@@ -27,10 +27,10 @@ SEGMENTS = np.random.default_rng(1).choice(
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
 
 
-def new_layer(indexer=INDEXER, heads=HEADS, **options):
+def new_layer(indexer=INDEXER, **options):
     sizes = {"q_rank": Q_RANK, "kv_rank": LATENT, "nope_dim": NOPE, "rope_dim": ROPE}
     options = {"kernel_init": numpy_init, "v_dim": VALUE, **sizes, **options}
-    return mj.nn.MLA(HIDDEN, heads, indexer=indexer, rngs=nnx.Rngs(0), **options)
+    return mj.nn.MLA(HIDDEN, HEADS, indexer=indexer, rngs=nnx.Rngs(0), **options)
 
 
 @functools.cache
@@ -340,7 +340,7 @@ def test_a_split_batch(kind):
 def test_with_partitioning(kind):
     with jax.set_mesh(mesh_of(kind)):
         init = nnx.with_partitioning(numpy_init, (None, "devices"))
-        layer = jax.jit(lambda: new_layer(heads=3, kv_rank=8, nope_dim=4, kernel_init=init))()
+        layer = jax.jit(lambda: new_layer(kv_rank=8, nope_dim=4, kernel_init=init))()
         assert layer.indexer.q.kernel[...].sharding.spec == P(None, "devices")
         actual = jax.device_get(attend(layer, X, segment_ids=SEGMENTS, with_loss=True))
         whole = jax.device_get(layer)
@@ -372,9 +372,8 @@ def test_the_loss_over_heads_that_are_split_unevenly():
     np.testing.assert_allclose(actual, plain()[0].indexer_loss, **CLOSE)
 
 
-@pytest.mark.parametrize("implementation", ["xla"])
-def test_every_op_takes_the_layers_implementation_and_64_bit_mode_changes_no_dtype(implementation):
-    layer, lens = make_layer(implementation=implementation), np.ones(3, np.int32)
+def test_every_op_takes_the_layers_implementation_and_64_bit_mode_changes_no_dtype():
+    layer, lens = make_layer(implementation="xla"), np.ones(3, np.int32)
 
     def both(layer, cache):
         attended = layer.attend(X, segment_ids=SEGMENTS, with_loss=True)
@@ -383,7 +382,7 @@ def test_every_op_takes_the_layers_implementation_and_64_bit_mode_changes_no_dty
     with jax.enable_x64(True):
         choices = mj.explain(both, layer, cache_of_nan(layer))
         results = jax.eval_shape(both, layer, cache_of_nan(layer))
-    assert {choice.implementation for choice in choices} == {implementation}
+    assert {choice.implementation for choice in choices} == {"xla"}
     assert {"choose_tokens", "mla_selected_attention"} < {choice.op for choice in choices}
     assert {leaf.dtype.name for leaf in jax.tree.leaves(results)} == {"float32", "int32"}
 
