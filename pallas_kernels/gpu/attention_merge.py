@@ -24,15 +24,15 @@ def _piece_slot(worker: Array, *, opens_tile: Array) -> Array:
 
 
 class Rows(NamedTuple):
-    """The part of a tile that one warpgroup holds in its 64 rows."""
+    """The part of a tile that one warpgroup holds in its rows, which are usually 64."""
 
     first: Array  # in the queries and the results
     size: Array
-    top: Array  # the start of 64 in-bounds rows around ours
+    top: Array  # the start of that many in-bounds rows around ours
 
     @classmethod
-    def at(cls, first: Array, remaining: Array, total: int) -> "Rows":
-        return cls(first, jnp.minimum(remaining, BLOCK), jnp.minimum(first, total - BLOCK))
+    def at(cls, first: Array, remaining: Array, total: int, held: int = BLOCK) -> "Rows":
+        return cls(first, jnp.minimum(remaining, held), jnp.minimum(first, total - held))
 
     def write(self, target: Ref, value: Array, row: Array, *left: Scalar) -> None:
         """Stores our rows of `value`, the first of them at `row`."""

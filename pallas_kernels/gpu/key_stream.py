@@ -1,7 +1,7 @@
 """The core of grouped-query attention: streams paged keys past tiles of queries.
 
 A tile's rows are the query heads of one key head, times tokens. Each multiprocessor has one or two
-teams, which are warpgroups with 64 of the rows each, and a copier. The copier walks the worker's
+teams, which are warpgroups with 64 or more rows each, and a copier. The copier walks the worker's
 share of the schedule ahead of the teams, across tiles, and fills a ring with blocks of 64 keys of
 that head alone. A block is put together from as many pages as it takes.
 """
@@ -45,6 +45,7 @@ class Plan:
     tokens: int
     group: int  # query heads per key head
     teams: int
+    team_rows: int
     is_packed: bool  # whether a tile may have several tokens
 
     @classmethod
@@ -59,6 +60,7 @@ class Plan:
         max_q_len: int,
         mask: Mask,
         tiling: Tiling,
+        most_team_rows: int = BLOCK,
     ) -> "Plan":
         """With a table for each key head, each of those is a sequence with one query."""
         (tokens, heads, _), (_, page_size, key_heads, _) = q.shape, cache.shape
@@ -67,12 +69,13 @@ class Plan:
             tokens, key_heads = tokens * key_heads, 1
             block_table, kv_lens = lax.collapse(block_table, 0, 2), kv_lens.ravel()
         teams = 1 if max_q_len * group <= BLOCK else 2
+        team_rows = min(max(pl.next_power_of_2(max_q_len * group) // 2, BLOCK), most_team_rows)
         schedule = make_schedule(
             jnp.clip(kv_lens, 0, mask.most_tokens(block_table.shape[1] * page_size)),
             q_lens,
             tokens=tokens,
             heads=group,
-            tile_rows=teams * BLOCK,
+            tile_rows=teams * team_rows,
             page_size=BLOCK,
             mask=mask,
             workers=max(tiling.blocks // key_heads, 1),
@@ -81,7 +84,7 @@ class Plan:
         is_packed = q_lens is not None
         strides = (1, tokens * group) if is_packed else (key_heads, group)
         schedule = dataclasses.replace(schedule, key_heads=key_heads, row_strides=strides)
-        return cls(schedule, block_table, mask, tokens, group, teams, is_packed)
+        return cls(schedule, block_table, mask, tokens, group, teams, team_rows, is_packed)
 
     @property
     def rows(self) -> int:
@@ -91,7 +94,7 @@ class Plan:
         """Brings each tile's rows together, and pads them to one team's."""
         x = x.reshape(self.tokens, -1, self.group, *x.shape[2:])
         x = lax.collapse(x.swapaxes(0, 1) if self.is_packed else x, 0, 3)
-        return jnp.pad(x, [(0, max(BLOCK - len(x), 0))] + [(0, 0)] * (x.ndim - 1))
+        return jnp.pad(x, [(0, max(self.team_rows - len(x), 0))] + [(0, 0)] * (x.ndim - 1))
 
     def by_token(self, x: Float[Array, "rows ..."], tokens: int) -> Float[Array, "T N ..."]:
         rest = x.shape[1:]
@@ -128,15 +131,16 @@ class Worker:
 
     def first_row(self, piece: Piece) -> Array:
         """This team's, among the rows of its key head."""
-        return piece.tile.first_row + self.team * BLOCK
+        return piece.tile.first_row + self.team * self.plan.team_rows
 
     def rows(self, piece: Piece) -> Rows:
-        first = self.plan.schedule.address(piece.tile, self.key_head) + self.team * BLOCK
+        held = self.plan.team_rows
+        first = self.plan.schedule.address(piece.tile, self.key_head) + self.team * held
         remaining = piece.tile.end_row - self.first_row(piece)
-        return Rows.at(first, remaining, self._inputs.queries.shape[0])
+        return Rows.at(first, remaining, self._inputs.queries.shape[0], held)
 
     def queries(self, rows: Rows) -> Array:
-        ours = self._inputs.queries.at[pl.ds(rows.top, BLOCK)]
+        ours = self._inputs.queries.at[pl.ds(rows.top, self.plan.team_rows)]
         return plgpu.load(ours, layout=MATRIX, optimized=False)
 
     def each_tile(self, visit: Callable[[Array, Array], Array]) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
@@ -18,6 +19,7 @@ plgpu: Any = mosaic_gpu  # its signatures vary with the version of jax
 WARPS, LANES = 4, 32
 THREADS = WARPS * LANES
 FEW_BLOCKS = 256  # up to here a kernel's time is that of its slowest block
+BARRED = np.int32(-(2**31))  # below the `ordered_bits` of -inf: padding, excluded or already taken
 
 
 def launch(name: str, body: Callable[..., None], out_type: Any, **grid: int) -> Any:
@@ -131,6 +133,25 @@ def along_row(width: int, vector: int) -> tuple[ThreadMap, int]:
     threads = min(THREADS, floor_power_of_two(width // vector))
     lanes = min(threads, LANES)
     return ThreadMap((threads // lanes,), (lanes,), vector), threads * vector
+
+
+def _flip_negatives(bits: jax.Array) -> jax.Array:
+    return bits ^ ((bits >> 31) & np.int32(2**31 - 1))
+
+
+def ordered_bits(x: jax.Array, *, nan: float) -> jax.Array:
+    """Integers ordered as the floats are, with both zeros equal and NaN counted as `nan`."""
+    x = jnp.where(x == x, jnp.where(x == 0, 0.0, x), nan)
+    return _flip_negatives(lax.bitcast_convert_type(x, jnp.int32))
+
+
+def from_ordered_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(_flip_negatives(bits), jnp.float32)
+
+
+def bar(bits: jax.Array, where: jax.Array) -> jax.Array:
+    # Bits first: Mosaic GPU treats `where(mask, scalar, array)` as unsigned, and so its maximum.
+    return jnp.where(~where, bits, BARRED)
 
 
 def load(ref: Any, layout: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Paged MLA attention on Hopper, for decode and ragged prefill alike.
+"""MLA attention on Hopper, over pages or chosen tokens, for decode and ragged prefill alike.
 
 Each multiprocessor takes 64 rows (heads of queries) through its share of the keys, 64 at a time,
 with three warpgroups working on successive blocks:
@@ -19,6 +19,7 @@ and the scorer applies them to the scores and the probabilities.
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -28,6 +29,15 @@ from pallas_kernels.gpu import attention_schedule, softmax
 from pallas_kernels.gpu import warpgroup as wg
 from pallas_kernels.gpu.attention_merge import Rows, merge_pieces, result_types, store_piece
 from pallas_kernels.gpu.attention_schedule import BLOCK, Mask, Piece, Schedule, Shares, Tiling
+from pallas_kernels.gpu.mla_loaders import (
+    CODE_TILE_BYTES,
+    Cache,
+    Loader,
+    PageLoader,
+    Part,
+    Ring,
+    SlotLoader,
+)
 from pallas_kernels.gpu.warpgroup import MATRIX, PER_ROW, Ref, Scalar, plgpu
 
 LATENT_RANKS = (128, 256, 384, 512)
@@ -44,12 +54,9 @@ _RUNS = plgpu.Layout.TILED(
 
 class _Inputs(NamedTuple):
     schedule: Schedule
-    block_table: Ref
     q_latent: Ref
     q_rope: Ref
-    latent: Ref
-    rope: Ref
-    scales: Ref  # None unless the latents are int8
+    cache: Cache
 
 
 class _Int8(NamedTuple):
@@ -70,16 +77,29 @@ class _Shared(NamedTuple):
     int8: _Int8 | None
 
 
+def _rings(cache: Cache, shared: _Shared) -> dict[Part, Ring]:
+    if (int8 := shared.int8) is None:
+        return {
+            "latent": Ring((cache.latent,), (shared.latent,), shared.latent_loaded),
+            "rope": Ring((cache.rope,), (shared.rope,), shared.rope_loaded),
+        }
+    return {
+        "latent": Ring((cache.latent,), (int8.codes,), int8.codes_loaded),
+        "rope": Ring((cache.rope, cache.scales), (shared.rope, int8.scales), shared.rope_loaded),
+    }
+
+
 class _Worker:
     """One multiprocessor's view of the call."""
 
-    def __init__(self, inputs: _Inputs, shared: _Shared, heads: int) -> None:
+    def __init__(self, inputs: _Inputs, shared: _Shared, heads: int, loader: type[Loader]) -> None:
         self.inputs, self.shared, self.heads = inputs, shared, heads
         self.index, self.lane = lax.axis_index("worker"), lax.axis_index("lane")
         self.shares = Shares(inputs.schedule)
         self.first_tile = self.shares.first_tile(self.index)
         self.end_tile = self.shares.end_tile(self.index)
-        self.pages, self.page_size, self.rank = inputs.latent.shape
+        self.rank = inputs.q_latent.shape[1]
+        self.loader = loader(inputs.cache.table, _rings(inputs.cache, shared))
 
     def piece(self, tile: Scalar) -> Piece:
         return self.shares.piece(self.index, tile)
@@ -88,43 +108,17 @@ class _Worker:
         first = piece.tile.first_row + self.lane * BLOCK
         return Rows.at(first, piece.tile.end_row - first, self.inputs.q_latent.shape[0])
 
-    def locate(self, block: Array) -> tuple[Array, Array]:
-        """A block's column in the block table and its offset in that page."""
-        per_page = pl.cdiv(self.page_size, BLOCK)
-        return lax.div(block, per_page), lax.rem(block, per_page) * BLOCK
-
-    def page_of(self, sequence: Array, block: Array) -> Array:
-        table = self.inputs.block_table
-        column = jnp.minimum(self.locate(block)[0], table.shape[1] - 1)
-        return jnp.clip(table[sequence, column], 0, self.pages - 1)
-
-    def fetch(self, part: str, piece: Piece, page: Array, block: Array, stage: Scalar) -> None:
-        """Starts to copy a block's "latent" or "rope" part, if the piece goes that far."""
-        inputs, shared, int8 = self.inputs, self.shared, self.shared.int8
-        copies = [(getattr(inputs, part), getattr(shared, part))]
-        loaded = getattr(shared, f"{part}_loaded")
-        if int8 is not None and part == "latent":
-            copies, loaded = [(inputs.latent, int8.codes)], int8.codes_loaded
-        elif int8 is not None:
-            copies.append((inputs.scales, int8.scales))
-
-        @pl.when(block < piece.end_block)
-        def _() -> None:
-            keys = pl.ds(self.locate(block)[1], BLOCK)
-            for cache, ring in copies:
-                plgpu.copy_gmem_to_smem(cache.at[page, keys], ring.at[stage], loaded.at[stage])
-
     def stages(self, step: Array) -> tuple[Array, Array]:
         return lax.rem(step, self.shared.latent.shape[0]), lax.rem(step, _ROPE_STAGES)
 
     def fill_rings(self, tile: Array) -> None:
         piece = self.piece(tile)
         blocks = [piece.first_block + stage for stage in range(self.shared.latent.shape[0])]
-        pages = [self.page_of(piece.tile.sequence, block) for block in blocks]
-        for stage, (page, block) in enumerate(zip(pages, blocks, strict=True)):
-            self.fetch("latent", piece, page, block, stage)
+        places = [self.loader.look_up(piece.tile.sequence, block) for block in blocks]
+        for stage, (place, block) in enumerate(zip(places, blocks, strict=True)):
+            self.loader.fetch("latent", piece, place, block, stage)
             if stage < _ROPE_STAGES:
-                self.fetch("rope", piece, page, block, stage)
+                self.loader.fetch("rope", piece, place, block, stage)
 
     def store(self, piece: Piece, value: Array, final: Ref, partial: Ref, *left: Scalar) -> None:
         place = (self.index, self.lane, pl.cdiv(self.heads, BLOCK))
@@ -150,9 +144,9 @@ def _widen(worker: _Worker, piece: Piece, block: Array, stage: Scalar, half: Arr
 
         @pl.when(half == 1)
         def _() -> None:
-            page = worker.page_of(piece.tile.sequence, block + _INT8_STAGES)
+            place = worker.loader.look_up(piece.tile.sequence, block + _INT8_STAGES)
             plgpu.barrier_wait(shared.latent_loaded.at[stage])
-            worker.fetch("latent", piece, page, block + _INT8_STAGES, stage)
+            worker.loader.fetch("latent", piece, place, block + _INT8_STAGES, stage)
 
 
 def _times_scales(x: Float32[Array, "rows keys"], scales: Ref) -> Array:
@@ -172,7 +166,7 @@ def _score_tile(
     worker: _Worker, index: Array, lse: Ref, piece_lse: Ref, scale: float, causal: bool
 ) -> None:
     inputs, shared, piece = worker.inputs, worker.shared, worker.piece(index)
-    top = worker.rows(piece).top
+    top, page_size = worker.rows(piece).top, worker.loader.page_size
     square = (BLOCK, BLOCK)
 
     in_registers, rest = pl.ds(0, worker.rank - BLOCK), pl.ds(worker.rank - BLOCK, BLOCK)
@@ -209,9 +203,9 @@ def _score_tile(
         if scales is not None:
             scores = pl.run_state(add_rope)(plgpu.ACC.init(_times_scales(scores, scales)))
 
-        column, offset = worker.locate(block)
-        position = column * worker.page_size + offset
-        valid = jnp.minimum(piece.tile.keys - position, worker.page_size - offset)
+        column, offset = worker.loader.locate(block)
+        position = column * page_size + offset
+        valid = jnp.minimum(piece.tile.keys - position, page_size - offset)
         seen = jnp.minimum(visible - position, valid) if causal else valid
         scores = softmax.keep(softmax.in_bits(scores, scale), None, seen, -jnp.inf)
         state, weights, shrink = softmax.update(state, scores)
@@ -220,7 +214,7 @@ def _score_tile(
         rope[...] = weights.astype(rope.dtype)
         shared.statistics[rope_stage, 0] = shrink
         shared.statistics[rope_stage, 1] = state.total
-        if scales is None:
+        if scales is None and not worker.loader.gathers:
             seen_by_all = jnp.minimum(first_sees - position, valid) if causal else valid
             pl.when(seen_by_all < BLOCK)(lambda: _make_finite(latent))
         plgpu.commit_smem()
@@ -238,7 +232,9 @@ def _sum_tile(worker: _Worker, index: Array, out: Ref, piece_out: Ref, half: Arr
 
     def step(block: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         stage, rope_stage = worker.stages(block - piece.first_block)
-        pages = [worker.page_of(piece.tile.sequence, block + n) for n in (_ROPE_STAGES, _STAGES)]
+        places = [
+            worker.loader.look_up(piece.tile.sequence, block + n) for n in (_ROPE_STAGES, _STAGES)
+        ]
         plgpu.barrier_wait(shared.scored.at[rope_stage])
         shrink, total = (
             plgpu.load(shared.statistics.at[rope_stage, i], layout=PER_ROW, optimized=False)
@@ -255,9 +251,9 @@ def _sum_tile(worker: _Worker, index: Array, out: Ref, piece_out: Ref, half: Arr
         @pl.when(half == 1)
         def _() -> None:
             plgpu.barrier_wait(shared.summed.at[rope_stage])
-            worker.fetch("rope", piece, pages[0], block + _ROPE_STAGES, rope_stage)
+            worker.loader.fetch("rope", piece, places[0], block + _ROPE_STAGES, rope_stage)
             if shared.int8 is None:
-                worker.fetch("latent", piece, pages[1], block + _STAGES, stage)
+                worker.loader.fetch("latent", piece, places[1], block + _STAGES, stage)
 
         if shared.int8 is not None:
             _widen(worker, piece, block + _INT8_STAGES, stage, half)
@@ -274,9 +270,9 @@ def _sum_tile(worker: _Worker, index: Array, out: Ref, piece_out: Ref, half: Arr
     worker.store(worker.piece(index), result, out, piece_out, left)
 
 
-def _attend(*refs: Any, heads: int, scale: float, causal: bool) -> None:
+def _attend(*refs: Any, heads: int, scale: float, causal: bool, loader: type[Loader]) -> None:
     inputs, out, lse, piece_out, piece_lse, shared = refs
-    worker, role = _Worker(inputs, shared, heads), lax.axis_index("role")
+    worker, role = _Worker(inputs, shared, heads, loader), lax.axis_index("role")
     each_tile = pl.loop(worker.first_tile, worker.end_tile)
 
     def scorer() -> None:
@@ -316,12 +312,51 @@ def mla_attention(
     tiling: Tiling,
 ) -> tuple[Float[Array, "T N L"], Float32[Array, "T N"]]:
     """The output and the log-sum-exp. All but int8 latents share a 16-bit dtype; 8 divides S."""
-    (tokens, heads, rank), page_size, dtype = q_latent.shape, latent_cache.shape[1], q_latent.dtype
+    cache = Cache(latent_cache, latent_scales, rope_cache, block_table)
+    options: dict[str, Any] = {"scale": scale, "causal": causal, "tiling": tiling}
+    return _attention(PageLoader, q_latent, q_rope, cache, kv_lens, q_lens, **options)
+
+
+def mla_selected_attention(
+    q_latent: Float[Array, "T N L"],
+    q_rope: Float[Array, "T N R"],
+    latent_cache: Shaped[Array, "P S L"],
+    latent_scales: Float32[Array, "P S"] | None,
+    rope_cache: Float[Array, "P S R"],
+    slots: Int32[Array, "T K"],
+    lens: Int32[Array, " T"],
+    *,
+    scale: float,
+    tiling: Tiling,
+) -> tuple[Float[Array, "T N L"], Float32[Array, "T N"]]:
+    """Each query is a sequence of the first `lens` of its slots, which are all in range."""
+    by_slot = jax.tree.map(
+        lambda x: lax.collapse(x, 0, 2), (latent_cache, latent_scales, rope_cache)
+    )
+    table = jnp.pad(slots, ((0, 0), (0, -slots.shape[1] % BLOCK))).reshape(len(slots), -1, BLOCK)
+    options: dict[str, Any] = {"scale": scale, "causal": False, "tiling": tiling}
+    return _attention(SlotLoader, q_latent, q_rope, Cache(*by_slot, table), lens, None, **options)
+
+
+def _attention(
+    loader: type[Loader],
+    q_latent: Float[Array, "T N L"],
+    q_rope: Float[Array, "T N R"],
+    cache: Cache,
+    kv_lens: Int32[Array, " B"],
+    q_lens: Int32[Array, " B"] | None,
+    *,
+    scale: float,
+    causal: bool,
+    tiling: Tiling,
+) -> tuple[Float[Array, "T N L"], Float32[Array, "T N"]]:
+    (tokens, heads, rank), dtype = q_latent.shape, q_latent.dtype
+    page_size, causal = loader.page_size_of(cache.rope), causal and q_lens is not None
     # Lanes take 64 heads each through the same keys at the same time, so L2 serves all but one.
     lanes = pl.cdiv(heads, BLOCK)
     workers = max(tiling.blocks // lanes, 1)
     schedule = attention_schedule.make_schedule(
-        jnp.clip(kv_lens, 0, block_table.shape[1] * page_size),
+        jnp.clip(kv_lens, 0, cache.table.shape[1] * page_size),
         q_lens,
         tokens=tokens,
         heads=heads,
@@ -338,10 +373,10 @@ def mla_attention(
         for q in (q_latent, q_rope)
     ]
     stages, arrivals, int8 = _STAGES, 1, None
-    if latent_scales is not None:
-        stages, arrivals = _INT8_STAGES, 2  # both summers; rope keys and scales
+    if cache.scales is not None:
+        stages, arrivals = _INT8_STAGES, 2  # both summers; copies of rope keys and of scales
         int8 = _Int8(
-            codes=wg.operand_buffer((stages, BLOCK, rank), jnp.int8, tile_bytes=BLOCK),
+            codes=wg.operand_buffer((stages, BLOCK, rank), jnp.int8, tile_bytes=CODE_TILE_BYTES),
             scales=plgpu.SMEM((_ROPE_STAGES, BLOCK), jnp.float32),
             codes_loaded=plgpu.Barrier(num_barriers=stages),
         )
@@ -351,13 +386,15 @@ def mla_attention(
         queries=wg.operand_buffer((2, BLOCK, BLOCK), dtype),
         statistics=plgpu.SMEM((_ROPE_STAGES, 2, BLOCK), jnp.float32),
         latent_loaded=plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages),
-        rope_loaded=plgpu.Barrier(num_arrivals=arrivals, num_barriers=_ROPE_STAGES),
+        rope_loaded=plgpu.Barrier(
+            num_arrivals=1 if loader.gathers else arrivals, num_barriers=_ROPE_STAGES
+        ),
         scored=plgpu.Barrier(num_barriers=_ROPE_STAGES),
         summed=plgpu.Barrier(num_arrivals=2, num_barriers=_ROPE_STAGES),
         int8=int8,
     )
     results = plgpu.kernel(
-        functools.partial(_attend, heads=heads, scale=scale, causal=causal and q_lens is not None),
+        functools.partial(_attend, heads=heads, scale=scale, causal=causal, loader=loader),
         out_type=result_types(schedule, rows, lanes * BLOCK, rank, dtype),
         scratch_types=[shared],
         grid=(workers, lanes),
@@ -366,10 +403,6 @@ def mla_attention(
         thread_name="role",
         kernel_name="mla_attention",
         compiler_params=wg.compiler_params(approx_math=True),
-    )(
-        _Inputs(
-            schedule, block_table, latent_rows, rope_rows, latent_cache, rope_cache, latent_scales
-        )
-    )
+    )(_Inputs(schedule, latent_rows, rope_rows, cache))
     out, lse = merge_pieces(schedule, *results)
     return out.reshape(q_latent.shape), lse.reshape(tokens, heads)

@@ -4,6 +4,7 @@ The interpreter has no threads, so each has a whole-array twin that runs there. 
 card checks the register forms, which `moe-jax check` does with ragged sizes.
 """
 
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,14 +14,48 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mosaic
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
-from jaxtyping import Array, BFloat16, Int8
+from jaxtyping import Array, BFloat16, Int8, Int32
 
+from pallas_kernels.gpu.lanes import ThreadMap
 from pallas_kernels.gpu.warpgroup import BYTE_MATRIX, MATRIX, PER_ROW, Ref, Scalar, plgpu
 from pallas_kernels.jax_private import FragmentedArray
 from pallas_kernels.mode import interpreting
 
 mgpu: Any = mosaic
+SCALAR = plgpu.Layout.WG_SPLAT(())
 _BITS_OF_136 = 0x4308  # in bfloat16
+
+_ADD_LOWER = "shfl.sync.up.b32 other|exists, sum, {}, 0, -1; @exists add.s32 sum, sum, other;"
+_LOWER_LANES = f""".reg .b32 sum, other; .reg .pred exists; mov.b32 sum, $1;
+    {"".join(map(_ADD_LOWER.format, (1, 2, 4, 8, 16)))} sub.s32 $0, sum, $1;"""
+_LAST_LANE = "shfl.sync.idx.b32 $0, $1, 31, 31, -1;"
+_STORE_IF = """.reg .pred wanted; .reg .b64 to;
+    setp.ne.s32 wanted, $3, 0; mad.wide.s32 to, $1, 4, $0; @wanted st.global.b32 [to], $2;"""
+
+
+def ptx(code: str, *operands: Any, returns: bool = False) -> Any:
+    """Emits instructions where they stand. $0 is the 32-bit result, if any; the operands follow."""
+    words = [x if mgpu.bytewidth(x.type) == 8 else _word(x) for x in operands]
+    constraints = ["=r"] * returns + ["l" if x.type.width == 64 else "r" for x in words]
+    result = ir.Type.parse("i32" if returns else "!llvm.void")
+    block = f"{{ {code} }}"
+    return llvm.inline_asm(result, words, block, ",".join(constraints), has_side_effects=True)
+
+
+def emit(code: str) -> None:
+    """Instructions without operands, which mean nothing to the interpreter."""
+
+    def instructions(_: Any) -> None:
+        ptx(code)
+
+    if not interpreting():
+        plgpu.inline_mgpu()(instructions)()
+
+
+def address(ref: Any) -> Any:
+    """Of a buffer's first element: 32 bits in shared memory, and 64 in global memory."""
+    bits = 32 if mgpu.utils.is_smem_ref(ref) else 64
+    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.utils.memref_ptr(ref))
 
 
 def store_rows(
@@ -40,7 +75,7 @@ def store_rows(
         return _store_rows_as_arrays(target, value.T if transposed else value, *scalars)
 
     layout = MATRIX if value.ndim == 2 else PER_ROW
-    argument_types = (plgpu.RefType(), layout, *[plgpu.Layout.WG_SPLAT(())] * len(scalars))
+    argument_types = (plgpu.RefType(), layout, *[SCALAR] * len(scalars))
 
     @plgpu.inline_mgpu(arg_types=argument_types)
     def store(_: Any, target: Any, value: Any, *scalars: Any) -> None:
@@ -150,6 +185,54 @@ def _store_rows_as_arrays(
         store_piece(1 << bit)
 
 
+def _elements(register: Any) -> list[Any]:
+    return [vector.extract(register, [], [i]) for i in range(register.type.shape[0])]
+
+
+def sums_before(x: Int32[Array, "warps n"], threads: ThreadMap) -> Int32[Array, "warps n"]:
+    """The sum of the elements to the left of each. A row lies across the lanes of one warp."""
+    if interpreting():
+        return jnp.cumsum(x, axis=1) - x
+
+    result = plgpu.ShapeDtypeStruct(x.shape, jnp.int32, layout=threads.layout)
+
+    @plgpu.inline_mgpu(arg_types=(threads.layout,), return_type=result)
+    def scan(_: Any, x: Any) -> Any:
+        registers, earlier = np.empty_like(x.registers), _constant(0)
+        for at, register in np.ndenumerate(x.registers):
+            *within, own = itertools.accumulate(_elements(register), arith.addi)
+            first = arith.addi(earlier, ptx(_LOWER_LANES, own, returns=True))
+            sums = [first, *(arith.addi(first, partial) for partial in within)]
+            registers[at] = vector.from_elements(register.type, sums)
+            earlier = ptx(_LAST_LANE, arith.addi(first, own), returns=True)
+        return FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=True)
+
+    return scan(x)
+
+
+def store_where(
+    target: Ref,
+    places: Int32[Array, "m n"],
+    values: Int32[Array, "m n"],
+    wanted: Int32[Array, "m n"],
+    threads: ThreadMap,
+) -> None:
+    """Scatters into a vector in global memory the values whose `wanted` is not zero."""
+    if interpreting():
+        places = jnp.where(wanted != 0, places, target.shape[0])
+        target[...] = target[...].at[places].set(values, mode="drop")
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[threads.layout] * 3))
+    def scatter(_: Any, target: Any, *arrays: Any) -> None:
+        start = address(target)
+        for registers in zip(*(x.registers.flat for x in arrays), strict=True):
+            for operands in zip(*map(_elements, registers), strict=True):
+                ptx(_STORE_IF, start, *operands)
+
+    scatter(target, places, values, wanted)
+
+
 def split_nibbles(packed: Int8[Array, "m k"]) -> tuple[Int8[Array, "m k"], Int8[Array, "m k"]]:
     """Sixteen times the low and the high nibbles of a BYTE_MATRIX: three instructions for eight."""
     if interpreting():
@@ -185,7 +268,7 @@ def nibbles_as_floats(packed: Int8[Array, "m k"], nibble: Scalar) -> BFloat16[Ar
 
     result = plgpu.ShapeDtypeStruct(packed.shape, jnp.bfloat16, layout=MATRIX)
 
-    @plgpu.inline_mgpu(arg_types=(MATRIX, plgpu.Layout.WG_SPLAT(())), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(MATRIX, SCALAR), return_type=result)
     def biased(_: Any, packed: Any, shift: Any) -> Any:
         registers, word = np.empty_like(packed.registers), ir.IntegerType.get_signless(32)
         for at, pair in np.ndenumerate(packed.registers):
@@ -205,16 +288,7 @@ def end_basic_block() -> None:
     If a basic block has three products whose operands are computed while the one before runs,
     ptxas serializes every product of the kernel, with warning C7513.
     """
-    if interpreting():
-        return
-    branch = """{
-        .reg .pred taken; .reg .b32 blocks;
+    branch = """.reg .pred taken; .reg .b32 blocks;
         mov.u32 blocks, %nctaid.x; setp.ne.b32 taken, blocks, 0;
-        @taken bra.uni NEXT; fence.proxy.async.shared::cta; NEXT:
-    }"""
-
-    @plgpu.inline_mgpu()
-    def emit(_: Any) -> None:
-        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], branch, "", has_side_effects=True)
-
-    emit()
+        @taken bra.uni NEXT; fence.proxy.async.shared::cta; NEXT:"""
+    emit(branch)

@@ -8,17 +8,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.gpu.lanes import (
+    BARRED,
     LANES,
     WARPS,
     ThreadMap,
+    bar,
+    from_ordered_bits,
     launch,
     load,
+    ordered_bits,
     share,
     store,
     tile_for,
@@ -26,7 +29,6 @@ from pallas_kernels.gpu.lanes import (
 
 MAX_EXPERTS = 1024  # with each group padded to whole warps; more would spill registers
 MAX_TOP_K = 32
-_BARRED = np.int32(-(2**31))  # below the key of -inf: padding, excluded or already taken
 
 
 def padded_experts(num_experts: int, num_groups: int) -> int:
@@ -84,7 +86,7 @@ def route(
         if bias_ref is not None:
             shared = load(bias_ref, thread_map.layout.reduce(0))
             biased += thread_map.broadcast(shared.astype(jnp.float32), shape, 1, 2)
-        keys = jnp.where(is_expert, _to_key(biased), _BARRED)
+        keys = jnp.where(is_expert, ordered_bits(biased, nan=-jnp.inf), BARRED)
         if top_groups < num_groups:
             keys = _keep_best_groups(
                 keys, thread_map, top_groups, group_score == "top2" and group_size > 1
@@ -96,11 +98,11 @@ def route(
         score_bits = lax.bitcast_convert_type(scores, jnp.int32)
         for k in range(top_k):
             is_best = keys == over_experts(highest(keys))
-            best = -highest(jnp.where(is_best, -expert, _BARRED))
+            best = -highest(jnp.where(is_best, -expert, BARRED))
             taken = is_expert & (expert == over_experts(best))
-            keys = _bar(keys, taken)
+            keys = bar(keys, taken)
             weight = lax.bitcast_convert_type(
-                highest(jnp.where(taken, score_bits, _BARRED)), jnp.float32
+                highest(jnp.where(taken, score_bits, BARRED)), jnp.float32
             )
             experts = jnp.where(slot == k, per_token.broadcast(best, picks, 0), experts)
             weights = jnp.where(slot == k, per_token.broadcast(weight, picks, 0), weights)
@@ -121,25 +123,6 @@ def route(
     return kernel(by_group(logits), None if bias is None else by_group(bias))
 
 
-def _bar(keys: Array, where: Array) -> Array:
-    # Keys first: Mosaic GPU treats `where(mask, scalar, array)` as unsigned, and so its maximum.
-    return jnp.where(~where, keys, _BARRED)
-
-
-def _flip_negatives(bits: Array) -> Array:
-    return bits ^ ((bits >> 31) & np.int32(2**31 - 1))
-
-
-def _to_key(x: Array) -> Array:
-    """Integers ordered as the floats are, with NaN as -inf and both zeros equal."""
-    x = jnp.where(x == x, jnp.where(x == 0, 0.0, x), -jnp.inf)
-    return _flip_negatives(lax.bitcast_convert_type(x, jnp.int32))
-
-
-def _from_key(key: Array) -> Array:
-    return lax.bitcast_convert_type(_flip_negatives(key), jnp.float32)
-
-
 def _keep_best_groups(
     keys: Array, thread_map: ThreadMap, top_groups: int, sum_top_two: bool
 ) -> Array:
@@ -149,8 +132,9 @@ def _keep_best_groups(
     if sum_top_two:
         is_first = keys == thread_map.broadcast(group_keys, shape, 0, 1)
         tied = jnp.where(is_first, 1, 0).sum(axis=2) > 1
-        second = jnp.where(tied, group_keys, _bar(keys, is_first).max(axis=2))
-        group_keys = _to_key(_from_key(group_keys) + _from_key(second))
+        second = jnp.where(tied, group_keys, bar(keys, is_first).max(axis=2))
+        both = from_ordered_bits(group_keys) + from_ordered_bits(second)
+        group_keys = ordered_bits(both, nan=-jnp.inf)
 
     # Every lane now has all the groups' keys, so the rest needs no communication.
     by_group = ThreadMap(thread_map.warps[:2], (1, 1))
@@ -158,5 +142,5 @@ def _keep_best_groups(
     for _ in range(top_groups):
         is_best = group_keys == by_group.broadcast(group_keys.max(axis=1), shape[:2], 0)
         best = jnp.where(is_best, group, shape[1]).min(axis=1)
-        group_keys = _bar(group_keys, group == by_group.broadcast(best, shape[:2], 0))
-    return jnp.where(thread_map.broadcast(group_keys, shape, 0, 1) == _BARRED, keys, _BARRED)
+        group_keys = bar(group_keys, group == by_group.broadcast(best, shape[:2], 0))
+    return jnp.where(thread_map.broadcast(group_keys, shape, 0, 1) == BARRED, keys, BARRED)

@@ -38,10 +38,14 @@ def compiler_params(**options: Any) -> Any:
     return plgpu.CompilerParams(lowering_semantics=lane, reduction_scratch_bytes=0, **options)
 
 
+def operand_transforms(dtype: DTypeLike, tile_bytes: int) -> tuple[Any, ...]:
+    tiling = plgpu.TilingTransform((8, tile_bytes // jnp.dtype(dtype).itemsize))
+    return tiling, plgpu.SwizzleTransform(tile_bytes)
+
+
 def operand_buffer(shape: tuple[int, ...], dtype: DTypeLike, tile_bytes: int = 128) -> Any:
     """Shared memory as wgmma reads it: swizzled tiles of 8 rows, which a product takes whole."""
-    tiling = plgpu.TilingTransform((8, tile_bytes // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(tile_bytes)))
+    return plgpu.SMEM(shape, dtype, transforms=operand_transforms(dtype, tile_bytes))
 
 
 def fits_shared_memory(buffers: Any, residents: int) -> bool:
