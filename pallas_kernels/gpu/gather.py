@@ -33,7 +33,10 @@ _SINGLE_WORDS = f"""{_THREAD}
 def _swizzled_rows(row_bytes: int, tile_bytes: int) -> str:
     """A warp copies its 16 rows four at a time, into tiles of 8 rows of `tile_bytes`."""
     parts = tile_bytes // 16
-    code = f"{_THREAD} and.b32 part, thread, 7;"
+    code = f"""{_THREAD} .reg .b32 across;
+        and.b32 part, thread, 7;
+        shr.u32 t, part, {parts.bit_length() - 1}; mul.lo.u32 across, t, {8 * tile_bytes};
+        and.b32 t, part, {parts - 1}; mad.lo.u32 across, t, 16, across;"""
     for first in range(0, 16, 4):
         code += f"""
             bfe.u32 row, thread, 3, 2; add.u32 row, row, {first};
@@ -42,10 +45,8 @@ def _swizzled_rows(row_bytes: int, tile_bytes: int) -> str:
             setp.lt.s32 counts, row, $3; selp.b32 size, 16, 0, counts;
             mad.wide.u32 from, number, {row_bytes}, $1; mad.wide.u32 from, part, 16, from;
 
-            shr.u32 t, row, 3; mul.lo.u32 to, t, {8 * row_bytes};
+            shr.u32 t, row, 3; mad.lo.u32 to, t, {8 * row_bytes}, across;
             and.b32 t, row, 7; mad.lo.u32 to, t, {tile_bytes}, to;
-            div.u32 t, part, {parts}; mad.lo.u32 to, t, {8 * tile_bytes}, to;
-            rem.u32 t, part, {parts}; mad.lo.u32 to, t, 16, to;
             shr.u32 t, to, 3; and.b32 t, t, {tile_bytes - 16}; xor.b32 to, to, t;
             add.u32 to, to, $0;"""
         for left in range(0, row_bytes, LINE):
@@ -84,6 +85,5 @@ def end_group() -> None:
 
 
 def finish_earlier_groups() -> None:
-    """Waits for all but the last group, and shows their rows to the tensor cores."""
+    """Waits for all but the last group. Tensor cores see the rows after a `commit_smem`."""
     emit("cp.async.wait_group 1;")
-    plgpu.commit_smem()

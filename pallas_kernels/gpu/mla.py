@@ -166,7 +166,7 @@ def _score_tile(
     worker: _Worker, index: Array, lse: Ref, piece_lse: Ref, scale: float, causal: bool
 ) -> None:
     inputs, shared, piece = worker.inputs, worker.shared, worker.piece(index)
-    top, page_size = worker.rows(piece).top, worker.loader.page_size
+    top, page_size, gathers = worker.rows(piece).top, worker.loader.page_size, worker.loader.gathers
     square = (BLOCK, BLOCK)
 
     in_registers, rest = pl.ds(0, worker.rank - BLOCK), pl.ds(worker.rank - BLOCK, BLOCK)
@@ -190,7 +190,8 @@ def _score_tile(
         def products(acc: Ref) -> Array:
             plgpu.wgmma(acc, q_latent, latent.at[:, in_registers].transpose((1, 0)))
             plgpu.wgmma(acc, shared.queries.at[0], latent.at[:, rest].transpose((1, 0)))
-            plgpu.barrier_wait(shared.rope_loaded.at[rope_stage])
+            if not gathers:
+                plgpu.barrier_wait(shared.rope_loaded.at[rope_stage])
             if scales is None:
                 add_rope(acc)
             return acc[...]
@@ -199,6 +200,9 @@ def _score_tile(
             plgpu.wgmma(acc, shared.queries.at[1], rope.transpose((1, 0)))
 
         plgpu.barrier_wait(shared.latent_loaded.at[stage])
+        if gathers:  # In the summer, this fence could wait for the gathers still in flight.
+            plgpu.barrier_wait(shared.rope_loaded.at[rope_stage])
+            plgpu.commit_smem()
         scores = pl.run_scoped(products, plgpu.ACC(square, jnp.float32))
         if scales is not None:
             scores = pl.run_state(add_rope)(plgpu.ACC.init(_times_scales(scores, scales)))
@@ -214,7 +218,7 @@ def _score_tile(
         rope[...] = weights.astype(rope.dtype)
         shared.statistics[rope_stage, 0] = shrink
         shared.statistics[rope_stage, 1] = state.total
-        if scales is None and not worker.loader.gathers:
+        if scales is None and not gathers:
             seen_by_all = jnp.minimum(first_sees - position, valid) if causal else valid
             pl.when(seen_by_all < BLOCK)(lambda: _make_finite(latent))
         plgpu.commit_smem()

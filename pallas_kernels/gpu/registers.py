@@ -118,7 +118,8 @@ def _spans(value: Any, transposed: bool) -> tuple[Any, Any, dict[int, list[tuple
     In every case a warp's store fills whole 32-byte sectors.
     """
     # A thread holds rows `stripe + down` and 8 below, and two of every 8 columns from `across`.
-    thread = mgpu.thread_idx()
+    # Its number is read here, or LLVM would work out the addresses early and run out of registers.
+    thread = ptx("mov.u32 $0, %tid.x;", returns=True)
     stripe, down = _bits(thread, 5, 2, times=16), _bits(thread, 2, 3)
     across = _bits(thread, 0, 2, times=2)
     pairs = value.registers.reshape(-1, 2)  # [8 columns, upper or lower row]

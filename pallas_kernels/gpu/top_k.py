@@ -63,6 +63,11 @@ def padded_length(length: int, k: int, segment: int) -> int:
     return _Cut.of(length, min(k, length), segment).width
 
 
+def _count_up(size: int, axis: int) -> Int32[Array, " size"]:
+    """Along one axis. An iota of both would cost a division for each register."""
+    return plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=_THREADS.layout.reduce(1 - axis))
+
+
 def _threshold(scores: Int32[Array, "warps n"], k: int) -> Int32[Array, ""]:
     """A bound that fewer than k scores exceed and k reach, or else just the best k or all reach."""
 
@@ -86,8 +91,7 @@ def _threshold(scores: Int32[Array, "warps n"], k: int) -> Int32[Array, ""]:
 
 
 def _in_earlier_warps(counts: Int32[Array, " warps"]) -> Int32[Array, " warps"]:
-    warp = plgpu.broadcasted_iota(jnp.int32, (WARPS,), 0, layout=_THREADS.layout.reduce(1))
-    earlier = counts * 0
+    warp, earlier = _count_up(WARPS, 0), counts * 0
     for n in range(WARPS - 1):
         earlier += jnp.where(warp > n, 1, 0) * jnp.where(warp == n, counts, 0).sum(axis=0)
     return earlier
@@ -98,13 +102,14 @@ def _keep_best(
 ) -> None:
     """One segment, which starts at `offset`. Inputs and outputs are scores and positions."""
     (scores_in, positions_in), (scores_out, positions_out) = inputs, outputs
-    shape = (WARPS, cut.strip)
+    (start, end), shape = bounds, (WARPS, cut.strip)
 
     def read(left: Any, width: int) -> tuple[Array, Array]:
-        index = _THREADS.iota((WARPS, width), 0) * cut.per_warp + _THREADS.iota((WARPS, width), 1)
-        first, end = (bound - offset - left for bound in bounds)
+        columns = _THREADS.broadcast(_count_up(width, 1), (WARPS, width), 1)
+        first = _count_up(WARPS, 0) * cut.per_warp + (offset + left)
+        positions = columns + _THREADS.broadcast(first, (WARPS, width), 0)
         scores = _THREADS.load(scores_in.at[:, pl.ds(left, width)])
-        return bar(scores, (index < first) | (index >= end)), index + (offset + left)
+        return bar(scores, (positions < start) | (positions >= end)), positions
 
     held, _ = read(0, cut.per_warp)
     threshold = _threshold(held, k)
@@ -135,7 +140,7 @@ def _keep_best(
             if target is not None:
                 store_where(target, place, values, is_written, _THREADS)
 
-    strips = jnp.clip(ceil_div(bounds[1] - offset, cut.strip), 0, cut.strips)
+    strips = jnp.clip(ceil_div(end - offset, cut.strip), 0, cut.strips)
     lax.fori_loop(0, strips, write_strip, _in_earlier_warps(counts))
 
     chosen = chosen_among(total)
