@@ -54,10 +54,12 @@ STAGES = {
         *("mla*x4096", "moe_ffn/*int8g32", "moe_ffn/*int4g32", "moe_ffn/*bf16", "mla*x4096-int8"),
         # Dense int8 weights are packed once the experts' are, so they need their kernels too.
         *("matmul/*int8g32", "post*int8g32", "moe_ffn/*fp8", "matmul/*fp8", "post*fp8"),
-        *("mla*x*", "mla*ragged*", "grouped_matmul/v3*-int8", "moe_ffn/*"),
+        *("mla_attention/*x*", "mla*ragged*", "grouped_matmul/v3*-int8", "moe_ffn/*"),
     ],
     "whole models": ["model/*"],
-    "the other kernels": ["mla*", "route/*", "paged*granite*", "matmul/*", "post*", "*"],
+    "the other kernels": [
+        *("mla*", "choose_tokens/*", "route/*", "paged*granite*", "matmul/*", "post*", "*"),
+    ],
 }
 
 # Each gives the most seconds that meet the target, from the work and the copy bandwidth.
