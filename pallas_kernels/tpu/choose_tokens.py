@@ -108,9 +108,9 @@ def choose_tokens(
     all_seen = starts[:, None] + jnp.arange(top_k, dtype=jnp.int32)
     all_seen = jnp.where(all_seen < stops[:, None], all_seen, -1)
     chooses = stops - starts > top_k
-    bounds = [by_step(jnp.where(chooses, x, 0), tile) for x in (starts, stops)]
-    runs = _runs(by_step(sequences * block_table.shape[1], tile), *bounds, piece, has_runs)
-    bounds = [_across_lanes(x) for x in bounds]
+    starts, stops = (by_step(jnp.where(chooses, x, 0), tile) for x in (starts, stops))
+    runs = _runs(by_step(sequences * block_table.shape[1], tile), starts, stops, piece, has_runs)
+    bounds = _across_lanes(starts), _across_lanes(stops)
 
     rows = _Rows(by_step(head_layout.pad_lanes(q), tile), _across_lanes(by_step(weights, tile)))
     padding = ((0, 0), (0, 0), (0, -heads % SUBLANES), (0, 0))

@@ -157,7 +157,9 @@ def test_a_chip_with_too_little_vmem_is_refused():
     assert "TPU v4 has 16" in choice.reason
 
 
-@pytest.mark.parametrize("name", [name for name in workloads.ACCELERATOR if "attention/" in name])
+@pytest.mark.parametrize(
+    "name", [name for name in workloads.ACCELERATOR if "attention/" in name or "tokens/" in name]
+)
 def test_the_kernels_take_the_surveys_attention(name):
     case, chip = workloads.ACCELERATOR[name], "TPU v6 lite"
     operands = jax.eval_shape(lambda: case.operands(jax.random.key(0), chip))
