@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from sparse_rig import DEVIATION, PAGE_SIZE, assert_close, race, random_floats
 
 import moe_jax as mj
 from moe_jax.cli.arguments import add_rounds
 from moe_jax.measure.nsa_cases import BLOCK, NSA, NUM_SELECTED, SELECT_BLOCK, STRIDE
-from moe_jax.measure.timing import Timer, seconds_of
+from moe_jax.measure.timing import seconds_of
 
 HEADS, KV_HEADS, WIDTHS = NSA["heads"], NSA["kv_heads"], (NSA["head_size"], NSA["value_size"])
-WINDOW, PAGE_SIZE = 512, 64
-SCALE = 2 / WIDTHS[0] ** 0.5 / 74**2  # Random bytes have a deviation of 74.
+WINDOW = 512
+SCALE = 2 / WIDTHS[0] ** 0.5 / DEVIATION**2
 LENGTHS = (2048, 4096, 8192, 16384, 32768, 65536)
 
 Pair = tuple[Any, ...]  # Keys and values.
@@ -72,17 +73,14 @@ class Layer:
 
     def __init__(self, length: int, queries: int = 1, sequences: int = 1) -> None:
         rng, pages, count = np.random.default_rng(0), length // PAGE_SIZE, sequences * queries
-
-        def random(*shape: int) -> jax.Array:
-            return jnp.array(rng.integers(-127, 128, shape, np.int8).astype(jnp.bfloat16))
-
+        random = functools.partial(random_floats, rng)
         tables = rng.permutation(3 * sequences * pages).reshape(3, sequences, -1)
         entries = rng.permutation(sequences * -(-pages // STRIDE)).reshape(sequences, -1)
         self.tokens, self.entries = (
             tuple(random(table.size, PAGE_SIZE, KV_HEADS, width) for width in WIDTHS)
             for table in (tables, entries)
         )
-        self.weights = tuple(random(BLOCK, KV_HEADS) / (74 * BLOCK**0.5) for _ in WIDTHS)
+        self.weights = tuple(random(BLOCK, KV_HEADS) / (DEVIATION * BLOCK**0.5) for _ in WIDTHS)
         q, gates = random(count, HEADS, WIDTHS[0]), rng.random((3, count, HEADS, 1), np.float32)
         lens = np.full(sequences, length), None if queries == 1 else np.full(sequences, queries)
         self.x = jax.device_put(Inputs(q, gates, *lens, entries, *tables))
@@ -107,9 +105,7 @@ class Layer:
         if with_full:
             pairs.append((self.dense[-1:], full(self.tokens, x, implementation="reference")))
         for actual, expected in pairs:
-            actual, expected = np.float32(actual), np.float32(expected)
-            tolerance = np.abs(expected).max() / 100  # A few roundings to bfloat16.
-            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+            assert_close(actual, expected)
 
 
 def decode(lengths: list[int], batches: list[int], rounds: int) -> None:
@@ -117,13 +113,9 @@ def decode(lengths: list[int], batches: list[int], rounds: int) -> None:
     print("|---|---|---|---|---|---|")
     for sequences, length in itertools.product(batches, lengths):
         layer = Layer(length, sequences=sequences)
-        runs = {"full": layer.full, "nsa": layer.nsa}
-        jax.block_until_ready([run() for run in runs.values()])
-        layer.check()
-        dense, sparse = (1e3 * s.median for s in Timer().in_turns(runs, rounds).values())
+        cells = race(layer.full, layer.nsa, layer.check, rounds)
         ratio = length / (length // STRIDE + NUM_SELECTED * SELECT_BLOCK + WINDOW)
-        cells = f"{dense:.2f} ms | {sparse:.2f} ms | {dense / sparse:.1f} | {ratio:.1f}"
-        print(f"| {length:,} | {sequences} | {cells} |", flush=True)
+        print(f"| {length:,} | {sequences} | {cells} | {ratio:.1f} |", flush=True)
 
 
 def peak_bytes() -> int:
