@@ -254,6 +254,7 @@ def choose_tokens(
         jnp.zeros(len(q), jnp.int32) if starts is None else starts,
         *_paging(block_table, kv_lens, q_lens),
         kv_heads=1,
+        page_size=k_cache.shape[1],
         rows=_CHOOSING_QUERIES * q.shape[1],
     )
 
@@ -267,11 +268,9 @@ def mla_selected_attention(
     lens: Array,
     **options: Any,
 ) -> tuple[Array, Array]:
-    """Every slot is a page of one token."""
-    caches = (*_latents(latent_cache), rope_cache)
-    *values, rope = (jax.lax.collapse(cache, 0, 2)[:, None] for cache in caches)
-    key_parts = [(q_latent, values[0]), (q_rope, rope)]
-    return _attention("selected_attention", key_parts, values, (slots[:, None], lens), **options)
+    values = _latents(latent_cache)
+    key_parts = [(q_latent, values[0]), (q_rope, rope_cache)]
+    return _attention("selected_attention", key_parts, values, (slots, lens), span=1, **options)
 
 
 def _latents(cache: Array | QArray) -> list[Array]:
@@ -291,8 +290,10 @@ def _attention(
     scale: float,
     tiles: Tiles,
     max_q_len: int = 1,
+    span: int | None = None,
     **mask: int,
 ) -> Any:
+    """With `span`, a page is so many tokens of the cache, which XLA might copy to reshape."""
     q = key_parts[0][0]
     out = ShapeDtypeStruct((*q.shape[:2], values[0].shape[-1]), q.dtype)
     return call(
@@ -303,6 +304,7 @@ def _attention(
         *paging,
         key_parts=len(key_parts),
         kv_heads=math.prod(values[0].shape[2:-1]),  # A latent cache has no axis for its one head.
+        page_size=span or values[0].shape[1],
         scale=np.float32(scale),
         **mask,
         rows=_tile(tiles, "rows", _ATTENTION_ROWS),

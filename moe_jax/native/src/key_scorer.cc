@@ -25,8 +25,8 @@ KeyScorer::KeyScorer(Call& call, Mask mask, const Array& rows, const Array& cach
       mask_(mask),
       tokens_(rows.dim(0)),
       query_heads_(rows.dim(1)),
-      pages_(cache.dim(0)),
-      page_size_(cache.dim(1)),
+      page_size_(call.integer("page_size")),
+      pages_(cache.dim(0) * cache.dim(1) / std::max<int64_t>(page_size_, 1)),
       kv_heads_(call.integer("kv_heads")),
       tile_rows_(call.integer("rows")),
       // In decode a block of every head, and the next, must fit in L2.

@@ -94,7 +94,7 @@ class KeyScorer {
   AttentionKernels simd_;
   const Pool& pool_;
   const Mask mask_;
-  const int64_t tokens_, query_heads_, pages_, page_size_, kv_heads_;
+  const int64_t tokens_, query_heads_, page_size_, pages_, kv_heads_;
   const int64_t tile_rows_, block_keys_;
   int64_t sharing_;        // query heads per key/value head
   int64_t key_width_ = 0;  // of all parts, each rounded up to kKeyPadding

@@ -64,6 +64,7 @@ bool attends_in_bfloat16(const Kernels& kernels, const Kernels& trusted) {
   Trial trial(kernels, trusted);
   for (const char* name : {"key_parts", "kv_heads", "causal"}) trial.set_integer(name, 1);
   trial.set_integer("window", 0);
+  trial.set_integer("page_size", kKeys);
   trial.set_integer("rows", kTokens * kHeads);
   trial.set_real("scale", 1);
   trial.add_floats({1, kKeys, kWidth}, DType::kBFloat16);

@@ -66,7 +66,7 @@ void selected_attention(Call& call) {
   const Attention attention(call, {/*is_causal=*/true});
   const int64_t tokens = attention.tokens(), heads = attention.kv_heads();
   const Array table = call.operand();
-  const int64_t width = table.dim(2);
+  const int64_t width = table.dim(table.rank - 1);
   const int32_t* pages = table.as<int32_t>(tokens * heads * width);
   const int32_t* lens = call.operand().as<int32_t>(tokens * heads);
   std::vector<QueryTile> tiles;
