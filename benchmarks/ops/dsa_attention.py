@@ -78,7 +78,9 @@ def compare(
     cells = race(lambda: run(0), lambda: run(1), check, rounds)
     seen, per_key = np.arange(length - queries, length) + 1, heads * (sum(WIDTHS) + WIDTHS[0])
     scoring = seen[seen > TOP_K].sum() * index_heads * INDEX_WIDTH
-    return f"{cells} | {seen.sum() * per_key / (scoring + seen.clip(max=TOP_K).sum() * per_key):.1f}"
+    return (
+        f"{cells} | {seen.sum() * per_key / (scoring + seen.clip(max=TOP_K).sum() * per_key):.1f}"
+    )
 
 
 def main() -> None:

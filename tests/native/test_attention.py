@@ -165,12 +165,12 @@ def test_later_tokens_change_no_bit_of_earlier_results(heads):
             assert np.asarray(new)[:21].tobytes() == np.asarray(old)[:21].tobytes()
 
 
-@pytest.mark.parametrize("window", [None, 100])
-def test_many_bfloat16_queries_keep_nan_from_those_that_do_not_see_it(window):
+@pytest.mark.parametrize(("window", "key_width"), [(None, 75), (100, 64)])
+def test_many_bfloat16_queries_keep_nan_from_those_that_do_not_see_it(window, key_width):
     """Where there are bfloat16 instructions, probabilities are rounded as the result is."""
     rng = np.random.default_rng(0)
-    q = normal(rng, (70, 36, 75), jnp.bfloat16)
-    k, v = (normal(rng, (60, 16, 2, width), jnp.bfloat16) for width in (75, 99))
+    q = normal(rng, (70, 36, key_width), jnp.bfloat16)
+    k, v = (normal(rng, (60, 16, 2, width), jnp.bfloat16) for width in (key_width, 99))
     v[:, 12, 0, 5] = np.where(rng.random(60) < 0.1, np.nan, 0)
     ours, theirs = (
         attention(mj.paged_attention, i, window=window) for i in ("native", "reference")
@@ -191,7 +191,7 @@ def small_integers(rng, shape, dtype):
 
 @pytest.mark.parametrize(
     ("heads", "width", "page_size", "top_k", "dtype"),
-    [(2, 5, 7, 3, jnp.float16), (20, 40, 64, 130, jnp.bfloat16), (16, 9, 1, 1, jnp.float32)],
+    [(2, 5, 7, 3, jnp.float16), (20, 32, 64, 130, jnp.bfloat16), (16, 9, 1, 1, jnp.float32)],
 )
 def test_choose_tokens_is_exact(heads, width, page_size, top_k, dtype):
     rng = np.random.default_rng(0)

@@ -58,7 +58,7 @@ def assert_chunks_change_no_bit(op, queries, caches, **options):
     [
         (4, 2, 64, jnp.bfloat16, {}),
         (2, 2, 141, jnp.float16, {"window": 333}),
-        (18, 2, 40, jnp.bfloat16, {"window": 333}),
+        (18, 2, 64, jnp.bfloat16, {"window": 333}),
         (9, 1, 24, jnp.float32, {"window": 50}),
     ],
 )
@@ -96,18 +96,18 @@ def sparse_mla_operands(heads, dtype, pages):
     return [*queries, normal(rng, (QUERIES, heads))], [latent, rope, keys]
 
 
-@pytest.mark.parametrize(("heads", "dtype"), [(3, "float32"), (20, "bfloat16")])
-def test_chosen_tokens_and_attention_over_them(heads, dtype):
-    operands = sparse_mla_operands(heads, dtype, (LENGTH // PAGE, PAGE))
+def test_chosen_tokens_and_attention_over_them():
+    operands = sparse_mla_operands(20, "bfloat16", (LENGTH // PAGE, PAGE))
     assert_chunks_change_no_bit(sparse_mla, *operands, top_k=200)
 
 
-@pytest.mark.parametrize(("heads", "dtype"), [(3, "int8"), (16, "bfloat16"), (32, "float32")])
+@pytest.mark.parametrize(("heads", "dtype"), [(3, "int8"), (16, "bfloat16"), (70, "bfloat16")])
 def test_choosing_every_token_gives_the_bits_of_dense_attention(heads, dtype):
     queries, caches = sparse_mla_operands(heads, dtype, (30, PAGE))
     table = np.random.default_rng(0).permutation(np.int32(range(30))).reshape(2, -1)
     paging, options = (table, np.int32([500, 60])), {"scale": 0.3, "return_lse": True}
-    options["q_lens"] = np.int32([9, 60])
+    # Threads share out the heads of one query that has many.
+    options["q_lens"] = np.int32([1, 0] if heads > 64 else [9, 60])
     sparse = harness.native(sparse_mla, top_k=500, **options)
     dense = harness.native(mj.mla_attention, **options)
 

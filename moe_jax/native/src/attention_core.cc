@@ -9,7 +9,8 @@ namespace {
 
 // A split packs the queries again and starts with nothing prefetched. Short ones are worth that
 // to occupy every thread, but only long ones to even out the threads' loads.
-constexpr int64_t kKeysPerSpareSplit = 256;
+constexpr int64_t kKeysPerSpareSplit = 256, kManyHeadsCost = 8;
+constexpr int64_t kMostKeysToHalve = 4096;
 // More tasks than this are handed out in runs, each of which allocates once.
 constexpr int64_t kRunsPerThread = 64;
 // Stretches double in length with the position, so that a long sequence has few to keep and merge.
@@ -63,6 +64,30 @@ Attention::Task Attention::whole(const QueryTile& tile) const {
   return {&tile, begin, mask_.end(tile, tile.tokens - 1), 0};
 }
 
+// A few short tiles have too few stretches to share out evenly. They are cut by heads instead,
+// which also leaves nothing to merge.
+void Attention::halve(std::vector<QueryTile>& tiles, bool keeps_sharing) const {
+  const size_t threads = pool_.threads();
+  for (size_t before = 0; tiles.size() > before && tiles.size() % threads != 0 &&
+                          tiles.size() < kTasksPerThread * threads;) {
+    before = tiles.size();
+    for (size_t i = 0; i < before; ++i) {
+      QueryTile &tile = tiles[i], rest = tile;
+      if (whole(tile).keys() > kMostKeysToHalve) continue;
+      if (tile.heads > 1) {
+        tile.heads /= 2;
+        rest.first_head += tile.heads, rest.heads -= tile.heads;
+      } else if (!keeps_sharing && tile.sharing >= 2 * kManyHeads) {
+        tile.sharing = round_up(tile.sharing / 2, kPanel);
+        rest.first_sharer += tile.sharing, rest.sharing -= tile.sharing;
+      } else {
+        continue;
+      }
+      tiles.push_back(rest);
+    }
+  }
+}
+
 // Appends about `wanted` tasks of equal length. Returns how many partials they need.
 int64_t Attention::split(const QueryTile& tile, int64_t wanted, std::vector<Task>& tasks) const {
   const auto [_, begin, end, none] = tasks.emplace_back(whole(tile));
@@ -81,7 +106,7 @@ int64_t Attention::split(const QueryTile& tile, int64_t wanted, std::vector<Task
 
 void Attention::reserve(const QueryTile& tile, int64_t partials, bool keeps_logits,
                         Progress& progress) const {
-  const int64_t rows = tile.tokens * sharing_;
+  const int64_t rows = tile.tokens * tile.sharing;
   progress.rows = tile.heads * simd_.padded_rows(rows);
   // The extra panel keeps the rows of a tile in different sets of the processor's cache.
   progress.stride = round_up(value_width_, kValuePadding) + kPanel;
@@ -92,13 +117,10 @@ void Attention::reserve(const QueryTile& tile, int64_t partials, bool keeps_logi
   }
 }
 
-void Attention::run(const std::vector<QueryTile>& tiles, const Observer& observe) const {
-  const auto keys = [&](const QueryTile& tile) {
-    const Task task = whole(tile);
-    return task.key_end - task.key_begin;
-  };
+void Attention::run(std::vector<QueryTile> tiles, const Observer& observe) const {
+  halve(tiles, /*keeps_sharing=*/bool(observe));
   const auto work = [&](const QueryTile& tile) {
-    return double(keys(tile)) * tile.tokens * tile.heads;
+    return double(whole(tile).keys()) * tile.tokens * tile.heads * tile.sharing;
   };
   const int64_t threads = pool_.threads();
   double total = 0;
@@ -114,9 +136,12 @@ void Attention::run(const std::vector<QueryTile>& tiles, const Observer& observe
   std::deque<Progress> of_split_tiles;
   std::vector<Progress*> shared;  // for each task; null unless its tile is split
   for (const QueryTile& tile : tiles) {
-    const int64_t shares = std::ceil(work(tile) * kTasksPerThread * threads / std::max(total, 1.0));
-    const int64_t each = std::max<int64_t>(keys(tile) / kKeysPerSpareSplit / threads, 1);
-    const int64_t partials = split(tile, threads > 1 ? std::min(shares, each * threads) : 1, tasks);
+    const double load = work(tile) * threads / std::max(total, 1.0);
+    const int64_t needed = std::max<int64_t>(std::ceil(load), 1);
+    const int64_t spare_keys = kKeysPerSpareSplit * (sharing_ >= kManyHeads ? kManyHeadsCost : 1);
+    const int64_t each = std::max<int64_t>(whole(tile).keys() / spare_keys / needed, 1);
+    const int64_t wanted = std::min<int64_t>(std::ceil(load * kTasksPerThread), each * needed);
+    const int64_t partials = split(tile, threads > 1 ? wanted : 1, tasks);
     Progress* progress = partials > 1 ? &of_split_tiles.emplace_back() : nullptr;
     if (progress) {
       reserve(tile, partials, bool(observe), *progress);
@@ -150,9 +175,9 @@ void Attention::finish(const QueryTile& tile, const Progress& progress, const Ob
   for (int64_t index = 1; index < progress.partials; ++index) {
     simd_.merge_partials(progress.partial(index), value_width_, merged);
   }
-  space.totals.resize(sharing_);
+  space.totals.resize(tile.sharing);
   for (int64_t head = 0; head < tile.heads; ++head) {
-    int64_t row = head * simd_.padded_rows(tile.tokens * sharing_);
+    int64_t row = head * simd_.padded_rows(tile.tokens * tile.sharing);
     for (int64_t token = 0; token < tile.tokens; ++token) {
       int64_t target = global_row(tile, head, token);
       const bool has_keys = mask_.end(tile, token) > mask_.begin(tile, token);
@@ -177,12 +202,12 @@ void Attention::finish(const QueryTile& tile, const Progress& progress, const Ob
 const float* Attention::key_weights(const QueryTile& tile, int64_t head, int64_t token,
                                     float* logits, Workspace& space) const {
   const int64_t keys = mask_.end(tile, token), padded = round_up(keys, kPanel);
-  const int64_t step = tile.heads * tile.tokens * sharing_ * block_keys_;
+  const int64_t step = tile.heads * tile.tokens * tile.sharing * block_keys_;
   float* weights = space.weights.resize(padded);
   std::fill_n(weights, padded, 0.0f);
-  for (int64_t first = 0, offset = (head * tile.tokens + token) * sharing_ * block_keys_;
+  for (int64_t first = 0, offset = (head * tile.tokens + token) * tile.sharing * block_keys_;
        first < keys; first += block_keys_, offset += step) {
-    simd_.sum_probabilities({logits + offset, sharing_, block_keys_}, step, space.totals.data(),
+    simd_.sum_probabilities({logits + offset, tile.sharing, block_keys_}, step, space.totals.data(),
                             std::min(block_keys_, keys - first), weights + first);
   }
   return weights;

@@ -31,7 +31,7 @@ class Attention : public KeyScorer {
 
   // The tiles cover the first tokens; the rest are padding. `observe` is called from any thread,
   // and needs a mask without a window.
-  void run(const std::vector<QueryTile>& tiles, const Observer& observe = nullptr) const;
+  void run(std::vector<QueryTile> tiles, const Observer& observe = nullptr) const;
 
  private:
   Attention(Call& call, Mask mask, const Array& out, const Array& values);
@@ -40,12 +40,14 @@ class Attention : public KeyScorer {
     const QueryTile* tile;
     int64_t key_begin, key_end;  // `key_begin` starts a block
     int64_t first_partial;       // 0 for a tile's first task, which merges its stretches as it goes
+    int64_t keys() const { return key_end - key_begin; }
   };
   struct Progress;
   struct Workspace;
 
   int64_t end_of_stretch(int64_t key) const;
   Task whole(const QueryTile& tile) const;
+  void halve(std::vector<QueryTile>& tiles, bool keeps_sharing) const;
   int64_t split(const QueryTile& tile, int64_t wanted, std::vector<Task>& tasks) const;
   void reserve(const QueryTile& tile, int64_t partials, bool keeps_logits,
                Progress& progress) const;

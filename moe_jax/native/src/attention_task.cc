@@ -15,7 +15,7 @@ void clear(const Partial& partial) {
 void Attention::attend_block(const Task& task, int64_t first, const Partial& partial, float* logits,
                              Workspace& space) const {
   const QueryTile& tile = *task.tile;
-  const int64_t rows = tile.tokens * sharing_, padded = simd_.padded_rows(rows);
+  const int64_t rows = tile.tokens * tile.sharing, padded = simd_.padded_rows(rows);
   const int64_t count = std::min(block_keys_, task.key_end - first);
   const int64_t next_count = std::min(block_keys_, task.key_end - first - count);
   float* panel = rows < simd_.many_rows ? nullptr : space.panel.resize(block_keys_ * kValuePadding);

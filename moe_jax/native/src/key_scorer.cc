@@ -30,7 +30,7 @@ KeyScorer::KeyScorer(Call& call, Mask mask, const Array& rows, const Array& cach
       kv_heads_(call.integer("kv_heads")),
       tile_rows_(call.integer("rows")),
       // In decode a block of every head, and the next, must fit in L2.
-      block_keys_(kv_heads_ > 1 ? kKeyTile : 2 * kKeyTile) {
+      block_keys_(kv_heads_ > 1 ? kKeyTile : kMostBlockKeys) {
   require(pages_ > 0 && page_size_ > 0 && kv_heads_ > 0 && query_heads_ > 0 &&
               query_heads_ % kv_heads_ == 0,
           "the cache or the heads have impossible sizes");
@@ -68,7 +68,7 @@ std::vector<QueryTile> KeyScorer::tile_sequences(Call& call) const {
     for (int64_t head = 0; head < kv_heads_; head += heads) {
       for (int64_t first = 0; first < present; first += step) {
         tiles.push_back({table + sequence * width, used + first, std::min(step, present - first),
-                         head, heads, length, length - q_len + first});
+                         head, heads, length, length - q_len + first, sharing_});
       }
     }
     used += present;
@@ -78,7 +78,8 @@ std::vector<QueryTile> KeyScorer::tile_sequences(Call& call) const {
 
 // Where the first query head of one of a tile's heads and tokens is in the queries and the results.
 int64_t KeyScorer::global_row(const QueryTile& tile, int64_t head, int64_t token) const {
-  return (tile.first_token + token) * query_heads_ + (tile.first_head + head) * sharing_;
+  return (tile.first_token + token) * query_heads_ + (tile.first_head + head) * sharing_ +
+         tile.first_sharer;
 }
 
 // The slots of keys [first, first + count). Those past the tile's last key repeat it.
@@ -133,17 +134,17 @@ Upcoming KeyScorer::open_block(const QueryTile& tile, int64_t first, int64_t end
 }
 
 int64_t KeyScorer::packed_floats(const QueryTile& tile) const {
-  return tile.heads * simd_.padded_rows(tile.tokens * sharing_) * key_width_;
+  return tile.heads * simd_.padded_rows(tile.tokens * tile.sharing) * key_width_;
 }
 
 // By head and then part.
 void KeyScorer::pack_queries(const QueryTile& tile, float scale, float* packed,
                              BlockSpace& space) const {
-  const int64_t rows = tile.tokens * sharing_, padded = simd_.padded_rows(rows);
+  const int64_t rows = tile.tokens * tile.sharing, padded = simd_.padded_rows(rows);
   int64_t* indices = space.slots.resize(rows + kPanel);
   for (int64_t head = 0; head < tile.heads; ++head) {
     for (int64_t token = 0; token < tile.tokens; ++token) {
-      std::iota(indices + token * sharing_, indices + (token + 1) * sharing_,
+      std::iota(indices + token * tile.sharing, indices + (token + 1) * tile.sharing,
                 global_row(tile, head, token));
     }
     std::fill_n(indices + rows, kPanel, indices[rows - 1]);
@@ -159,12 +160,12 @@ void KeyScorer::pack_queries(const QueryTile& tile, float scale, float* packed,
 // Room for the scores of keys [first, first + count), with the range that each row sees.
 Scores KeyScorer::mask_block(const QueryTile& tile, int64_t first, int64_t count,
                              BlockSpace& space) const {
-  const int64_t rows = tile.tokens * sharing_, padded = simd_.padded_rows(rows);
+  const int64_t rows = tile.tokens * tile.sharing, padded = simd_.padded_rows(rows);
   int32_t *begins = space.bounds.resize(2 * padded), *ends = begins + padded;
   const bool is_all_seen =
       mask_.begin(tile, tile.tokens - 1) <= first && mask_.end(tile, 0) >= first + count;
   for (int64_t token = 0, row = 0; row < padded; ++token) {
-    const int64_t next = is_all_seen || token == tile.tokens - 1 ? padded : row + sharing_;
+    const int64_t next = is_all_seen || token == tile.tokens - 1 ? padded : row + tile.sharing;
     std::fill(begins + row, begins + next,
               std::clamp<int64_t>(mask_.begin(tile, token) - first, 0, count));
     std::fill(ends + row, ends + next,

@@ -14,7 +14,8 @@ struct QueryTile {
   const int32_t* pages;
   int64_t first_token, tokens;
   int64_t first_head, heads;
-  int64_t length, first_position;  // of the sequence, and of the first query in it
+  int64_t length, first_position;     // of the sequence, and of the first query in it
+  int64_t sharing, first_sharer = 0;  // its share of each key/value head's query heads
 };
 
 // Query `token` of a tile sees keys [begin, end), which may be empty.
@@ -54,6 +55,7 @@ class KeyScorer {
  public:
   int64_t tokens() const { return tokens_; }
   int64_t kv_heads() const { return kv_heads_; }
+  int64_t sharing() const { return sharing_; }
   int64_t page_size() const { return page_size_; }
   int64_t tile_tokens() const { return std::max<int64_t>(tile_rows_ / sharing_, 1); }
 

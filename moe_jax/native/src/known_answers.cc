@@ -59,8 +59,9 @@ bool multiplies_bfloats(const Kernels& kernels, const Kernels& trusted) {
   return trial.agrees(grouped_matmul);
 }
 
+template <int32_t kWidth>
 bool attends_in_bfloat16(const Kernels& kernels, const Kernels& trusted) {
-  constexpr int32_t kTokens = 3, kHeads = 16, kWidth = 40, kKeys = 110;
+  constexpr int32_t kTokens = 3, kHeads = 16, kKeys = 110;
   Trial trial(kernels, trusted);
   for (const char* name : {"key_parts", "kv_heads", "causal"}) trial.set_integer(name, 1);
   trial.set_integer("window", 0);
@@ -87,7 +88,8 @@ constexpr Check kChecks[] = {
     {"int8 products", multiplies_integers<8>},
     {"int4 products", multiplies_integers<4>},
     {"bfloat16 products", multiplies_bfloats},
-    {"bfloat16 attention results", attends_in_bfloat16},
+    {"bfloat16 attention results", attends_in_bfloat16<40>},  // whose keys are copied
+    {"bfloat16 attention results", attends_in_bfloat16<64>},
 };
 
 }  // namespace

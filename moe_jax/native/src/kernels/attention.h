@@ -9,7 +9,7 @@ namespace moe {
 constexpr int64_t kKeyPadding = 2 * kPanel;
 constexpr int64_t kValuePadding = 4 * kPanel;
 // A block has room for a multiple of this many keys, which is whole tiles in every instruction set.
-constexpr int64_t kKeyTile = 3 * kPanel;
+constexpr int64_t kKeyTile = 3 * kPanel, kMostBlockKeys = 2 * kKeyTile;
 
 constexpr int64_t padded_rows(int64_t rows, int64_t many_rows) {
   return rows < many_rows ? rows : round_up(rows, kPanel);

@@ -82,11 +82,11 @@ void selected_attention(Call& call) {
           std::equal(own, own + ceil_div(last->length, attention.page_size()), last->pages)) {
         last->pages = own, ++last->tokens, ++last->length;
       } else {
-        tiles.push_back({own, token, 1, head, 1, length, length - 1});
+        tiles.push_back({own, token, 1, head, 1, length, length - 1, attention.sharing()});
       }
     }
   }
-  attention.run(tiles);
+  attention.run(std::move(tiles));
 }
 
 }  // namespace moe

@@ -2,6 +2,8 @@
 
 class AmxPairTiles {
  public:
+  static constexpr bool kFlexible = false;
+
   MOE_INLINE explicit AmxPairTiles(int64_t rows) : scope_(shapes(rows)) {}
   MOE_INLINE ~AmxPairTiles() {}  // GCC would not give an implicit one this file's target.
   static constexpr int64_t padded(int64_t rows) {
