@@ -16,6 +16,8 @@ from pallas_kernels.mode import interpreting
 
 ROW_NUMBERS = ThreadMap((WARPS,), (16,))  # of 64 rows: one register, and two lanes for each row
 LINE = 128  # bytes
+# From jax 0.12, inline code counts as writing to its references unless it says otherwise.
+_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 # Operands: the target, the source, this thread's row number, and how many rows count.
 _THREAD = """
@@ -70,7 +72,7 @@ def gather_rows(
     if len(target.shape) == 2:
         code = _swizzled_rows(target.shape[1] * target.dtype.itemsize, tile_bytes)
         transforms = operand_transforms(target.dtype, tile_bytes)
-    types = (plgpu.RefType(transforms), plgpu.RefType(), ROW_NUMBERS.layout, SCALAR)
+    types = (plgpu.RefType(transforms), _READ_ONLY, ROW_NUMBERS.layout, SCALAR)
 
     @plgpu.inline_mgpu(arg_types=types)
     def start(_: Any, target: Any, source: Any, *values: Any) -> None:

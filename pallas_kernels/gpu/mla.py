@@ -338,8 +338,9 @@ def mla_selected_attention(
         lambda x: lax.collapse(x, 0, 2), (latent_cache, latent_scales, rope_cache)
     )
     table = jnp.pad(slots, ((0, 0), (0, -slots.shape[1] % BLOCK))).reshape(len(slots), -1, BLOCK)
+    cache = Cache._make((*by_slot, table))
     options: dict[str, Any] = {"scale": scale, "causal": False, "tiling": tiling}
-    return _attention(SlotLoader, q_latent, q_rope, Cache(*by_slot, table), lens, None, **options)
+    return _attention(SlotLoader, q_latent, q_rope, cache, lens, None, **options)
 
 
 def _attention(

@@ -94,7 +94,7 @@ class SlotLoader(Loader):
         return gather.ROW_NUMBERS.load(self.table.at[self._entry(sequence, block)])
 
     def fetch(self, part: Part, piece: Piece, place: Array, block: Array, stage: Scalar) -> None:
-        sources, buffers, _ = self.rings[part]
+        sources, buffers = self.rings[part][:2]
         are_codes = buffers[0].dtype == jnp.int8
 
         @pl.when(block < piece.end_block)
@@ -112,9 +112,9 @@ class SlotLoader(Loader):
             self._signal("rope", piece, block - (2 if are_codes else 1))
 
     def _signal(self, part: Part, piece: Piece, block: Array) -> None:
-        _, buffers, loaded = self.rings[part]
+        ring = self.rings[part]
 
         @pl.when((block >= piece.first_block) & (block < piece.end_block))
         def _() -> None:
-            stage = lax.rem(block - piece.first_block, buffers[0].shape[0])
-            plgpu.barrier_arrive(loaded.at[stage])
+            stage = lax.rem(block - piece.first_block, ring.buffers[0].shape[0])
+            plgpu.barrier_arrive(ring.loaded.at[stage])

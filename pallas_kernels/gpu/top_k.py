@@ -74,7 +74,7 @@ def _threshold(scores: Int32[Array, "warps n"], k: int) -> Int32[Array, ""]:
     def reaching(bound: Any) -> Array:
         return jnp.where(scores >= bound, 1, 0).sum(axis=1).sum(axis=0)
 
-    def try_bit(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def try_bit(state: Any) -> Any:
         bound, count, bit = state
         higher = bound + (1 << bit)  # The sign bit wraps round to zero.
         higher_count = reaching(higher)
@@ -111,7 +111,7 @@ def _keep_best(
         scores = _THREADS.load(scores_in.at[:, pl.ds(left, width)])
         return bar(scores, (positions < start) | (positions >= end)), positions
 
-    held, _ = read(0, cut.per_warp)
+    held = read(0, cut.per_warp)[0]
     threshold = _threshold(held, k)
 
     def marks(scores: Array) -> Array:

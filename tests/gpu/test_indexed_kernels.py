@@ -75,7 +75,7 @@ INSTRUCTIONS = {
 
 
 def copies_of(code, *operands):
-    """Runs the PTX of a gather in a second warpgroup. Returns each byte's source, or -1 for zero."""
+    """Runs the PTX of a gather in a second warpgroup. Gives each byte's source; -1 is zero."""
     values, sources = {f"${i}": x for i, x in enumerate(operands)} | {"%tid.x": 128 + THREAD}, {}
 
     def value(text):
