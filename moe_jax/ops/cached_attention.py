@@ -95,8 +95,8 @@ def mla_attention(
 
     Args:
         indices: the only positions in its sequence that each query reads, as `choose_tokens` gives
-            them. Any order will do, and ascending is fastest. One that is negative, repeated or not
-            among those that the query sees is skipped.
+            them. Any order will do, and ascending is fastest. A repeated one counts once. One that
+            is negative, or that the query would not see otherwise, is skipped.
     """
     q_latent, q_rope = checks.floats("q_latent", q_latent), checks.floats("q_rope", q_rope)
     rope_cache = checks.floats("rope_cache", rope_cache)

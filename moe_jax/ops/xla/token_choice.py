@@ -52,12 +52,7 @@ def choose_tokens(
         queries, shares = take_rows(q, tiles.tokens), take_rows(weights, tiles.tokens)
 
         def score(chunk: Chunk, scores: Array) -> Array:
-            dots = contract("xqjd,xcd->xqjc", queries, schedule.read(cache, chunk)[:, :, 0], target)
-            dots = jnp.where(dots < 0, 0, dots)  # A CPU's fused maximum may drop NaN.
-            if target.platform == "cpu":
-                new = contract("xqj,xqjc->xqc", shares, dots, target)
-            else:  # In one pass with the relu, and never rounded.
-                new = (shares[..., None] * dots).sum(2)
+            new = _scores(queries, shares, schedule.read(cache, chunk)[:, :, 0], target)
             return lax.dynamic_update_slice_in_dim(scores, new, chunk.offset, 2)
 
         shape = (*tiles.tokens.shape, sizes.chunks * sizes.spans * sizes.span)
@@ -86,6 +81,20 @@ def choose_tokens(
         return chosen.at[tiles.tokens].set(new, mode="drop")
 
     return schedule.fold_batches(choose, jnp.full((len(q), top_k), -1, jnp.int32))
+
+
+def _scores(
+    q: Float[Array, "x q j d"],
+    weights: Float[Array, "x q j"],
+    keys: Float[Array, "x c d"],
+    target: Target,
+) -> Float[Array, "x q c"]:
+    if target.platform != "cpu":  # The sum is in one pass with the relu, and is never rounded.
+        dots = contract("xqjd,xcd->xqjc", q, keys, target)
+        return (weights[..., None] * jnp.where(dots < 0, 0, dots)).sum(2)
+    # As the second operand, keys would be gathered value by value. A maximum may drop NaN.
+    dots = contract("xcd,xqjd->xcqj", keys, q, target)
+    return contract("xcqj,xqj->xqc", jnp.where(dots < 0, 0, dots), weights, target)
 
 
 def _best_between(
