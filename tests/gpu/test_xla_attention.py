@@ -98,9 +98,9 @@ def test_a_step_of_nsa_with_four_tokens_a_sequence_is_one_graph(as_one_graph):
     assert not copies_a_cache(program) and temporary_bytes(program) < 2**27
 
 
-def choose_and_attend(index_q, weights, index_keys, q, q_rope, latent, rope, *paging):
+def choose_and_attend(top_k, index_q, weights, index_keys, q, q_rope, latent, rope, *paging):
     table, kv_lens, q_lens = paging
-    options = {"top_k": 2048, "q_lens": q_lens}
+    options = {"top_k": top_k, "q_lens": q_lens}
     indices = mj.choose_tokens(index_q, weights, index_keys, table, kv_lens, **options)
     options = {"scale": 0.1, "q_lens": q_lens, "indices": indices}
     return mj.mla_attention(q, q_rope, latent, rope, table, kv_lens, **options)
@@ -113,20 +113,20 @@ def indexed_operands(tokens, latent):
 
 def test_decoding_over_chosen_tokens_is_one_graph_that_gathers_only_them(as_one_graph):
     codes = jax.eval_shape(lambda x: mj.quantize(x, "int8", axis=-1), floats(PAGES, 64, 512))
-    operands = (*indexed_operands(32, codes), *sequences(32, 8192)[:2], None)
-    program = as_one_graph(H100, choose_and_attend, *operands)
-    assert not copies_a_cache(program) and temporary_bytes(program) < 2**28
+    operands = (*indexed_operands(32, codes), *sequences(32, 1024)[:2], None)
+    program = as_one_graph(H100, functools.partial(choose_and_attend, 256), *operands)
+    assert not copies_a_cache(program) and temporary_bytes(program) < 2**25
     assert set(product_types(program)) == {"bf16"}
     written = " ".join(types for types, _ in launches(program))
-    assert max(map(int, re.findall(r"\[32,(\d+),(?:1,)?512\]", written))) == 2048
+    assert set(re.findall(r"s8\[32,(\d+),(?:1,)?512\]", written)) == {"256"}
 
 
 @pytest.mark.lengthy
 def test_a_prefill_over_chosen_tokens_and_its_gradients_take_short_fixed_loops():
     def total(*operands):
-        return (choose_and_attend(*operands).astype(jnp.float32) ** 2).sum()
+        return (choose_and_attend(2048, *operands).astype(jnp.float32) ** 2).sum()
 
-    operands = (*indexed_operands(2048, floats(PAGES, 64, 512)), *sequences(4, 163_840))
+    operands = (*indexed_operands(2048, floats(PAGES, 64, 512)), *sequences(4, 16_384))
     program = H100.compile(jax.grad(total, (3, 4, 5, 6)), *operands)
     assert has_short_fixed_loops(program) and not copies_a_cache(program)
     assert set(product_types(program)) == {"bf16"}

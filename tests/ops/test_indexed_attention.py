@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, seed
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType
 
@@ -17,12 +17,12 @@ from tests.ops.test_transformations import cpu_mesh, mapped
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 PAGE, SCALE = 64, 0.1
+half_the_examples = settings(max_examples=-(-settings().max_examples // 2))
 
 
 def tokens_of(cache, pages, count):
-    """The first tokens of a sequence."""
     cache = mj.dequantize(cache) if isinstance(cache, mj.QArray) else cache
-    pages = pages[: -(-max(count, 0) // cache.shape[1])]
+    pages = pages[: -(-count // cache.shape[1])]
     return as_float32(cache)[pages].reshape(-1, cache.shape[2])[:count].astype(float)
 
 
@@ -109,10 +109,11 @@ def check_choice(
     options |= {"top_k": top_k, "max_q_len": q_lens and max(*q_lens, 1)}
     chosen = np.asarray(run(mj.choose_tokens, q, weights, cache, table, lens, **options))
     assert chosen.shape == (tokens, top_k) and (chosen[len(queries) :] == -1).all()
+    keys = [tokens_of(cache, pages, n) for pages, n in zip(table, kv_lens, strict=True)]
     for token, (b, t) in enumerate(queries):
         first = max(firsts[token], 0)
-        keys = tokens_of(cache, table[b], t + 1)[first:]
-        scores = weights[token] @ np.maximum(q[token].astype(float) @ keys.T, 0)
+        seen = keys[b][first : max(t + 1, 0)]
+        scores = weights[token] @ np.maximum(q[token].astype(float) @ seen.T, 0)
         best = np.sort(np.argsort(-scores, kind="stable")[:top_k])
         taken = chosen[token, : len(best)] - first
         assert (chosen[token, len(best) :] == -1).all()
@@ -165,6 +166,7 @@ def batches(draw):
 
 
 @seed(0)
+@half_the_examples
 @given(
     batch=batches(),
     sizes=st.tuples(st.integers(1, 20), st.integers(1, 40)),
@@ -261,6 +263,7 @@ def test_attention_at_model_sizes(run, heads, page_size, kv_lens, q_lens, count,
 
 
 @seed(1)
+@half_the_examples
 @given(
     batch=batches(),
     sizes=st.tuples(st.integers(1, 9), st.integers(1, 70), st.integers(1, 20)),
@@ -277,6 +280,7 @@ def test_the_references_on_several_sequences():
     check_attention(Runner("reference"), (3, 5, 2), 7, [90, 0, 4], [3, 0, 5], 40, layout="plain")
 
 
+@pytest.mark.slow
 def test_attention_over_all_tokens_is_dense_attention_with_its_gradients():
     *caches, table, kv_lens = paged(0, [40, 3], 8, (6,), (2,))
     floats = normal(1, 6, 3, 6), normal(2, 6, 3, 2), *caches

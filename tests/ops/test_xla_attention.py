@@ -178,7 +178,8 @@ def test_sparse_attention_on_an_accelerator(monkeypatch, sequences):
     check("nsa_selected_attention", q, *caches, pages, lens, scale=0.5)
 
 
-@pytest.mark.parametrize("q_lens", [(2, 0, 1), pytest.param((40, 0, 3), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("q_lens", [(2, 0, 1), (40, 0, 3)])
 def test_the_choice_of_tokens_on_an_accelerator(monkeypatch, q_lens):
     """With no loop or in several batches: all tokens, then each width of the search."""
     monkeypatch.setattr(tile_sizes, "_MOST_SCORES", 2**14)

@@ -61,6 +61,7 @@ class Sizes:
     spans: int  # In a chunk.
     chunks: int  # At most, for a tile.
     loops: Literal["dynamic", "fixed", "none"]
+    least_keys: int = 0  # That a batch is known to need.
 
     @classmethod
     def for_cpu(cls, extent: Extent, keys: int = 256) -> "Sizes":
@@ -114,10 +115,10 @@ class Sizes:
         spans = min(keys // span, reach)
         return cls(queries, tiles, 1, span, spans, -(-reach // spans), "fixed")
 
-    def keeping_scores(self, extent: Extent) -> "Sizes":
+    def keeping_scores(self, extent: Extent, least_keys: int) -> "Sizes":
         """For queries that keep a score for each key: fewer at a time, in longer chunks."""
         if self.loops == "none":  # Its logits are bounded, and outnumber the scores.
-            return self
+            return dataclasses.replace(self, least_keys=least_keys)
         most = max(_MOST_SCORES // extent.capacity, 1)
         queries = min(self.queries, most)
         tiles, batch = _in_even_batches(extent.tiles(queries), min(self.batch, most // queries))
@@ -128,7 +129,8 @@ class Sizes:
     def short_chunks(self) -> list[int]:
         """Doubling numbers of spans, for when less than a chunk is needed."""
         shortest = -(-_SHORTEST_CHUNK // self.span)
-        return [n for i in range(self.spans.bit_length()) if (n := shortest << i) < self.spans]
+        doubling = (shortest << i for i in range(self.spans.bit_length()))
+        return [n for n in doubling if n < self.spans and n * self.span >= self.least_keys]
 
 
 def _in_even_batches(tiles: int, most: int) -> tuple[int, int]:

@@ -38,9 +38,9 @@ def choose_tokens(
     target: Target,
 ) -> Int[Array, "T K"]:
     def choose_sizes(extent: Extent) -> Sizes:
-        if target.platform == "cpu":
-            return Sizes.for_cpu(extent, keys=1024).keeping_scores(extent)
-        return Sizes.for_accelerator(extent).keeping_scores(extent)
+        is_cpu = target.platform == "cpu"
+        usual = Sizes.for_cpu(extent, keys=1024) if is_cpu else Sizes.for_accelerator(extent)
+        return usual.keeping_scores(extent, least_keys=top_k + 1)
 
     how: dict[str, Any] = {"max_q_len": max_q_len, "causal": True, "window": None, "target": target}
     schedule = Schedule.of(
