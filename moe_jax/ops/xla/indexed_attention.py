@@ -19,5 +19,5 @@ def mla_selected_attention_backward(
 
 def _selected(operands: Any, options: dict[str, Any]) -> Attention:
     """Each query is a sequence of its own."""
-    masking = {"lists_slots": True, "max_q_len": 1, "causal": False, "window": None}
-    return Attention(operands[:2], operands[2:4], 0, (*operands[4:], None), **masking, **options)
+    options = options | {"lists_slots": True, "max_q_len": 1, "causal": False, "window": None}
+    return Attention(operands[:2], operands[2:4], 0, (*operands[4:], None), **options)
