@@ -34,5 +34,7 @@ def step_choices(model: Decoder, phase: str, quantize_cache: Any) -> list[mj.Cho
         return model.step(tokens, cache, table, lens, q_lens=None if phase == "decode" else lens)
 
     count = 1 if phase == "decode" else _PREFILL_TOKENS
-    shapes = (count,), (1, _PREFILL_TOKENS // _PAGE_SIZE), (1,)
+    indexer = model.config.layers[0].indexer  # It chooses only among more tokens than it keeps.
+    context = _PREFILL_TOKENS + (indexer.top_k if indexer else 0)
+    shapes = (count,), (1, context // _PAGE_SIZE), (1,)
     return mj.explain(step, model, *(jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes))
