@@ -155,7 +155,11 @@ def check_that_only_the_experts_codes_change_and_for_the_better(folder):
 
 @pytest.mark.parametrize(
     "name",
-    [n if n == "granitemoe" else pytest.param(n, marks=pytest.mark.slow) for n in SAVED_TYPES],
+    [
+        name if name == "granitemoe" else pytest.param(name, marks=pytest.mark.slow)
+        for name in SAVED_TYPES
+        if name not in ("deepseek_v32", "glm4_moe_lite", "kimi_k25")  # Others have their layers.
+    ],
 )
 def test_each_model_type_errs_less_on_other_text(name, tmp_path):
     check_that_only_the_experts_codes_change_and_for_the_better(with_tokenizer(name, tmp_path))

@@ -34,6 +34,7 @@ TYPES = [
     "qwen2_moe",
     "qwen3_moe",
 ]
+WITH_OWN_LAYERS = [name for name in TYPES if name != "kimi_k25"]  # Its layers are DeepSeek-V3's.
 
 
 def test_every_type_has_a_checkpoint():
@@ -61,7 +62,7 @@ def test_the_engine_draws_from_transformers_logits(name, monkeypatch):
     assert drawn == logits[7:].argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", WITH_OWN_LAYERS)
 @pytest.mark.slow
 def test_on_a_mesh_that_divides_nothing(name, tmp_path):
     mesh = jax.make_mesh((2,), ("expert",), devices=jax.devices()[:2])
@@ -75,7 +76,7 @@ def test_on_a_mesh_that_divides_nothing(name, tmp_path):
     assert_same_weights(mj.load(tmp_path), loaded(name))
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", WITH_OWN_LAYERS)
 @pytest.mark.slow
 def test_quantized_with_adapters_on_the_native_kernels(name, tmp_path):
     model, (tokens, logits) = nnx.clone(loaded(name, quantize="int8", group_size=8)), expected(name)
