@@ -72,7 +72,7 @@ def calibrated(
             value = None if is_later else conversion.on_one_device(weight, source, recipe)
             assign(weight, jax.block_until_ready(value), None)
 
-    stages = [*model.blocks, *filter(None, [model.mtp])]
+    stages: list[Any] = [*model.blocks, *filter(None, [model.mtp])]
     ends, *layers = _by_stage(stages, weights)
     total = sum(moe.num_experts for moe in model.config.moes)
     title = f"calibrating on {samples.count:,} tokens"

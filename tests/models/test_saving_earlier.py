@@ -67,9 +67,9 @@ def test_another_model_of_the_same_shapes(tmp_path):
 
 
 def test_tensors_that_were_added_to_a_save(tmp_path):
-    mtp = {"model.layers.2.eh_proj.weight": np.ones(1, np.float32)}
+    mtp = {"model.layers.2.enorm.weight": np.ones(1, np.float32)}
     edit_tensors(saved(loaded(V2), tmp_path), lambda tensors: tensors.update(mtp))
-    assert_needs_overwrite(loaded(V2), tmp_path, r"eh_proj\.weight in model\.safetensors would be")
+    assert_needs_overwrite(loaded(V2), tmp_path, r"enorm\.weight in model\.safetensors would be")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

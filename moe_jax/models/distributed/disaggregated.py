@@ -308,7 +308,8 @@ _embed_shapes = jax.jit(lambda flat, *arrays: _embed(flat.module, *arrays)).eval
 
 def _indices(block: Block, any_cache: PyTree, x: Array, plan: StepPlan) -> Array | None:
     """Only their shape is used."""
-    return block.attend_cached(block.init_cache(*any_cache.pages, None), x, plan)[2].indices
+    num_pages, page_size = any_cache.pages
+    return block.attend_cached(block.init_cache(num_pages, page_size, None), x, plan)[2].indices
 
 
 _indices_shape = jax.jit(lambda flat, *arrays: _indices(flat.module, *arrays)).eval_shape
