@@ -85,7 +85,7 @@ def calibrated(
             shapes, experts = [weight.variable for weight in own], _experts_among(own)
             stacks = [weight.variable.get_value() for weight in experts]
             convert(own)
-            if is_mtp := stage is model.mtp:
+            if is_mtp := index == len(model.blocks):
                 stream.enter(stage)
             stream.attend(block := stage.block if is_mtp else stage)
             if experts:
