@@ -9,8 +9,11 @@ namespace {
 
 // A split packs the queries again and starts with nothing prefetched. Short ones are worth that
 // to occupy every thread, but only long ones to even out the threads' loads.
-constexpr int64_t kKeysPerSpareSplit = 256, kManyHeadsCost = 8;
-constexpr int64_t kMostKeysToHalve = 4096;
+constexpr int64_t kKeysPerSpareSplit = 2048;
+// The same where the threads cannot get equally many tiles.
+constexpr int64_t kKeysPerOddSplit = 256;
+// The longest tiles that are cut by key/value heads, which then read with gaps, or by query heads.
+constexpr int64_t kMostKeysByHeads = 1024, kMostKeysBySharers = 4096;
 // More tasks than this are handed out in runs, each of which allocates once.
 constexpr int64_t kRunsPerThread = 64;
 // Stretches double in length with the position, so that a long sequence has few to keep and merge.
@@ -73,7 +76,7 @@ void Attention::halve(std::vector<QueryTile>& tiles, bool keeps_sharing) const {
     before = tiles.size();
     for (size_t i = 0; i < before; ++i) {
       QueryTile &tile = tiles[i], rest = tile;
-      if (whole(tile).keys() > kMostKeysToHalve) continue;
+      if (whole(tile).keys() > (tile.heads > 1 ? kMostKeysByHeads : kMostKeysBySharers)) continue;
       if (tile.heads > 1) {
         tile.heads /= 2;
         rest.first_head += tile.heads, rest.heads -= tile.heads;
@@ -130,22 +133,24 @@ void Attention::run(std::vector<QueryTile> tiles, const Observer& observe) const
     used_tokens = std::max(used_tokens, tile.first_token + tile.tokens);
   }
 
-  // Any tile that is too large a share of the work is split along the keys. Whichever thread ends
-  // the last of its tasks finishes it.
+  // Any tile that is too large a share of the work is split along the keys.
+  const bool is_odd = int64_t(tiles.size()) > threads && tiles.size() % threads != 0;
+  const int64_t spare_keys = is_odd ? kKeysPerOddSplit : kKeysPerSpareSplit;
   std::vector<Task> tasks;
   std::deque<Progress> of_split_tiles;
   std::vector<Progress*> shared;  // for each task; null unless its tile is split
+  std::vector<std::pair<int64_t, int64_t>> split_heads;  // a task of the tile, and the head
   for (const QueryTile& tile : tiles) {
     const double load = work(tile) * threads / std::max(total, 1.0);
     const int64_t needed = std::max<int64_t>(std::ceil(load), 1);
-    const int64_t spare_keys = kKeysPerSpareSplit * (sharing_ >= kManyHeads ? kManyHeadsCost : 1);
     const int64_t each = std::max<int64_t>(whole(tile).keys() / spare_keys / needed, 1);
     const int64_t wanted = std::min<int64_t>(std::ceil(load * kTasksPerThread), each * needed);
     const int64_t partials = split(tile, threads > 1 ? wanted : 1, tasks);
     Progress* progress = partials > 1 ? &of_split_tiles.emplace_back() : nullptr;
     if (progress) {
       reserve(tile, partials, bool(observe), *progress);
-      progress->unfinished_tasks = tasks.size() - shared.size();
+      for (int64_t head = 0; head < tile.heads; ++head)
+        split_heads.emplace_back(shared.size(), head);
     }
     shared.resize(tasks.size(), progress);
   }
@@ -156,45 +161,47 @@ void Attention::run(std::vector<QueryTile> tiles, const Observer& observe) const
     Progress own;
     for (int64_t index = count * run / runs; index < count * (run + 1) / runs; ++index) {
       const Task& task = tasks[index];
-      Progress& progress = shared[index] ? *shared[index] : own;
       if (!shared[index]) reserve(*task.tile, 1, bool(observe), own);
-      attend(task, progress, space);
-      if (shared[index] && --progress.unfinished_tasks > 0) continue;
-      finish(*task.tile, progress, observe, space);
+      attend(task, shared[index] ? *shared[index] : own, space);
+      for (int64_t head = 0; !shared[index] && head < task.tile->heads; ++head) {
+        finish(*task.tile, head, own, observe, space);
+      }
     }
+  });
+  pool_.for_each(split_heads.size(), [&](int64_t index) {
+    const auto [task, head] = split_heads[index];
+    Workspace space;
+    finish(*tasks[task].tile, head, *shared[task], observe, space);
   });
   const int64_t used = used_tokens * query_heads_;
   std::fill(out_.at(used * value_width_), out_.at(out_.size()), byte{0});
   std::fill(lse_ + used, lse_ + tokens_ * query_heads_, -kInfinity);
 }
 
-// Merges a tile's partials, and writes its results.
-void Attention::finish(const QueryTile& tile, const Progress& progress, const Observer& observe,
-                       Workspace& space) const {
-  const Partial merged = progress.partial(0);
+// Merges the partials of one of a tile's heads, and writes its results.
+void Attention::finish(const QueryTile& tile, int64_t head, const Progress& progress,
+                       const Observer& observe, Workspace& space) const {
+  const int64_t padded = progress.rows / tile.heads;
+  const Partial merged = progress.partial(0, head * padded, padded);
   for (int64_t index = 1; index < progress.partials; ++index) {
-    simd_.merge_partials(progress.partial(index), value_width_, merged);
+    simd_.merge_partials(progress.partial(index, head * padded, padded), value_width_, merged);
   }
   space.totals.resize(tile.sharing);
-  for (int64_t head = 0; head < tile.heads; ++head) {
-    int64_t row = head * simd_.padded_rows(tile.tokens * tile.sharing);
-    for (int64_t token = 0; token < tile.tokens; ++token) {
-      int64_t target = global_row(tile, head, token);
-      const bool has_keys = mask_.end(tile, token) > mask_.begin(tile, token);
-      for (Softmax& total : space.totals) {
-        total = {merged.softmax.max[row], merged.softmax.sum[row]};
-        // A sum of zero is right only without keys. Otherwise every logit was -inf.
-        if (has_keys && total.sum == 0) total.sum = std::numeric_limits<float>::quiet_NaN();
-        simd_.write_sums(merged.sums[row], has_keys ? 1 / total.sum : 0, values_.dtype,
-                         value_width_, out_.dtype, out_.at(target * value_width_));
-        lse_[target] = total.max + std::log(total.sum);
-        ++row, ++target;
-      }
-      if (!observe) continue;
-      observe({tile.first_token + token, tile.first_head + head, tile.first_position + token,
-               key_weights(tile, head, token, progress.logits.get(), space),
-               mask_.end(tile, token)});
+  for (int64_t token = 0, row = 0; token < tile.tokens; ++token) {
+    int64_t target = global_row(tile, head, token);
+    const bool has_keys = mask_.end(tile, token) > mask_.begin(tile, token);
+    for (Softmax& total : space.totals) {
+      total = {merged.softmax.max[row], merged.softmax.sum[row]};
+      // A sum of zero is right only without keys. Otherwise every logit was -inf.
+      if (has_keys && total.sum == 0) total.sum = std::numeric_limits<float>::quiet_NaN();
+      simd_.write_sums(merged.sums[row], has_keys ? 1 / total.sum : 0, values_.dtype, value_width_,
+                       out_.dtype, out_.at(target * value_width_));
+      lse_[target] = total.max + std::log(total.sum);
+      ++row, ++target;
     }
+    if (!observe) continue;
+    observe({tile.first_token + token, tile.first_head + head, tile.first_position + token,
+             key_weights(tile, head, token, progress.logits.get(), space), mask_.end(tile, token)});
   }
 }
 

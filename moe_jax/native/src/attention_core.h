@@ -54,8 +54,8 @@ class Attention : public KeyScorer {
   void attend_block(const Task& task, int64_t first, const Partial& partial, float* logits,
                     Workspace& space) const;
   void attend(const Task& task, const Progress& progress, Workspace& space) const;
-  void finish(const QueryTile& tile, const Progress& progress, const Observer& observe,
-              Workspace& space) const;
+  void finish(const QueryTile& tile, int64_t head, const Progress& progress,
+              const Observer& observe, Workspace& space) const;
   const float* key_weights(const QueryTile& tile, int64_t head, int64_t token, float* logits,
                            Workspace& space) const;
 

@@ -1,8 +1,6 @@
 // The memory that attention's tasks work in.
 #pragma once
 
-#include <atomic>
-
 #include "attention_core.h"
 
 namespace moe {
@@ -15,7 +13,6 @@ struct Attention::Progress {
   // For an observer, [block][row][key], so that the keys are multiplied only once. Probabilities
   // would save an exponential, but each block's have their own scale, which breaks ties.
   Reused<float> logits;
-  std::atomic<int64_t> unfinished_tasks;
 
   int64_t partial_floats() const { return round_up(rows * (stride + 3), kPanel); }
   Partial partial_at(float* sums) const {
@@ -25,6 +22,12 @@ struct Attention::Progress {
   }
   Partial partial(int64_t index) const {
     return partial_at(memory.get() + index * partial_floats());
+  }
+  // Some of its rows.
+  Partial partial(int64_t index, int64_t first, int64_t count) const {
+    const auto [softmax, sums] = partial(index);
+    return {{softmax.max + first, softmax.sum + first, softmax.decay + first},
+            {sums[first], count, stride}};
   }
 };
 
