@@ -229,6 +229,8 @@ def nsa_compressed_attention(
 def nsa_selected_attention(
     q: Array, k_cache: Array, v_cache: Array, pages: Array, lens: Array, **options: Any
 ) -> tuple[Array, Array]:
+    if k_cache.shape[2] == 1:  # With that axis, XLA would copy a cache that was cut into spans.
+        k_cache, v_cache = k_cache.squeeze(2), v_cache.squeeze(2)
     return _attention("selected_attention", [(q, k_cache)], [v_cache], (pages, lens), **options)
 
 

@@ -233,6 +233,18 @@ def test_mla_attention_over_wild_indices(heads, dtype):
     assert_attends_like_reference(mj.mla_attention, arrays, sequences, indices=indices)
 
 
+def test_attention_over_a_selection_copies_no_cache():
+    q, cache = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(1, 2, 8), (999, 32, 1, 8)])
+    latent, paging = cache.update(shape=(999, 32, 8)), (np.int32([[0]]), np.int32([9]))
+    nsa = harness.native(mj.nsa_selected_attention, scale=1, select_block=16)
+    dsa = harness.native(mj.mla_attention, scale=1)
+    for program in (
+        nsa.lower(q, cache, cache, *paging, np.int32([[[0]]])),
+        dsa.lower(q, q, latent, latent, *paging, indices=np.int32([[0]])),
+    ):
+        assert program.compile().memory_analysis().temp_size_in_bytes < cache.size
+
+
 def test_write_cache_is_in_place_and_skips_wild_slots():
     rng = np.random.default_rng(0)
     cache, rows = normal(rng, (3, 4, 2, 5), jnp.bfloat16), normal(rng, (9, 2, 5), jnp.bfloat16)

@@ -12,8 +12,45 @@ MOE_INLINE void add_scaled_block(const FloatBlock& block, Rows sums, Rows out) {
   }
 }
 
+// It has all the inputs, so it reads the rows where they lie and writes the result itself.
+struct WholeBlock : PairBlock {
+  const byte* const* pointers;
+
+  MOE_INLINE const byte* row_at(int64_t row) const { return pointers[row]; }
+  MOE_INLINE Floats start(int64_t, int64_t) const { return Floats{}; }
+  MOE_INLINE void finish(int64_t row, int64_t panel, Floats sum) const {
+    store(sums_at(row, panel), adds ? sum + PairBlock::start(row, panel) : sum);
+  }
+};
+
+// With as few inputs as attention has, copies of the rows and sums would take a tenth of the time.
+template <class Tiles>
+void multiply_short_bfloats(const FloatPanels& weights, const byte* const* rows, Rows out) {
+  const BlockShape shape = shape_for_many_rows(weights);
+  const LineSource source(weights, shape, shape.inputs / 2);
+  for_blocks(weights, shape, [&](const FloatBlock& block) {
+    const FloatLines lines = source.expanded<BFloat16, 2>(block);
+    const PairBlock plain{{},
+                          {lines.data, lines.panel_bytes},
+                          out.count,
+                          block.panels,
+                          round_up(block.end, kPairRun),
+                          out.data + block.panel * kPanel,
+                          out.stride,
+                          kPanel,
+                          weights.adds};
+    Tiles(out.count).multiply(WholeBlock{plain, rows}, /*step=*/[] {});
+  });
+}
+
 template <class Tiles>
 void multiply_bfloats(const FloatPanels& weights, const byte* const* rows, Rows out) {
+  if constexpr (Tiles::kFlexible) {
+    if (!weights.scales && out.count >= kManyRows && weights.inputs > 0 &&
+        weights.inputs <= std::min<int64_t>(weights.group, FloatBlock::kMostInputs)) {
+      return multiply_short_bfloats<Tiles>(weights, rows, out);
+    }
+  }
   const int64_t count = Tiles::padded(out.count), panels = ceil_div(weights.columns, kPanel);
   const int64_t bytes = round_up(weights.inputs, kPairRun) * BFloat16::kBytes;
   const Scratch<byte> row_memory(count * (bytes | kCacheLine));
