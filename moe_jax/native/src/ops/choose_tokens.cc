@@ -87,7 +87,8 @@ class TokenChoice : public KeyScorer {
     parts_.push_back({queries, caches_.back()});
     choose_kernels();
     weights_ = call.operand().as<float>(tokens_ * query_heads_);
-    starts_ = call.operand().as<int32_t>(tokens_);
+    const int32_t* starts = call.operand().as<int32_t>(tokens_);
+    starts_.assign(starts, starts + tokens_);
     const Array result = call.result();
     top_k_ = result.dim(1);
     chosen_ = result.as<int32_t>(tokens_ * top_k_);
@@ -209,7 +210,7 @@ class TokenChoice : public KeyScorer {
   }
 
   const float* weights_;
-  const int32_t* starts_;
+  std::vector<int32_t> starts_;  // a copy, since every reading must agree
   int32_t* chosen_;
   int64_t top_k_;
 };
