@@ -66,7 +66,6 @@ def test_the_retrieval_example_finds_what_the_window_cannot(tmp_path, retrieval_
 
 
 @pytest.mark.slow
-@pytest.mark.optimized
 def test_a_trained_indexer_keeps_the_dense_layers_accuracy(retrieval_task):
     main = runpy.run_path(ROOT / "examples/dsa_retrieval.py")["main"]
     dense, untrained, warmed_up, sparse = main(sparse_steps=8)

@@ -177,6 +177,8 @@ class Attention(PagedLayer[KeyValueCache]):
     ) -> Float[Array, "B T H"]:
         """Attends over whole sequences, with no cache. Tokens see only their own segment."""
         check_input(x, self.hidden, ("B", "T"))
+        if x.size == 0:
+            return x.astype(self.dtype)
         q, k, v = self._project(x, per_token("positions", positions, jnp.arange(x.shape[1]), x))
         attended = causal_attention(
             q, k, v, segment_ids, self.scale, self.window, self.implementation

@@ -28,7 +28,7 @@ from moe_jax.nn.basic import (
 from moe_jax.nn.causal import causal_attention, checked_segments, per_token, tokens_at
 from moe_jax.nn.indexer import Indexer, IndexFeatures, IndexProjections
 from moe_jax.nn.indexer_loss import HeadSplit, indexer_loss
-from moe_jax.nn.own_rows import on_own_rows
+from moe_jax.nn.own_rows import is_split, on_own_rows
 from moe_jax.nn.paging import Attended, PagedLayer, StepPlan, rows_as_sequences, widened
 from moe_jax.nn.rotary import Rotary, Yarn
 from moe_jax.ops import Implementation, checks
@@ -202,6 +202,9 @@ class MLA(PagedLayer[LatentCache]):
         chooses = not dense and self.indexer is not None and self.indexer.must_choose(x.shape[1])
         indices = None if dense or self.indexer is not None else indices
         with_loss = with_loss and self.indexer is not None
+        if x.size == 0:
+            no_loss = jnp.zeros(x.shape[:2], jnp.float32) if with_loss else None
+            return Attended(x.astype(self.dtype), None, no_loss)
         attend = functools.partial(MLA._attend, chooses=chooses, with_loss=with_loss)
         if chooses or with_loss or indices is not None:
             return on_own_rows(attend, self, positions, x, segment_ids, indices)
@@ -401,7 +404,7 @@ def _per_head_product(
         y = ops.grouped_matmul(rows, w, jnp.full(heads, tokens), implementation=how)
         return y.reshape(heads, tokens, -1).swapaxes(0, 1)
 
-    if any(jax.typeof(w).sharding.spec[1:]):
+    if is_split(x) or is_split(w):  # A split axis cannot join another.
         return _split_product(x, w)
     return lax.platform_dependent(x, w, cpu=as_groups, default=_batched_product)
 

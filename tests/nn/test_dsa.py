@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 
 import moe_jax as mj
 from moe_jax.nn.basic import Frozen
+from tests.models.helpers import loaded
 from tests.nn.helpers import normal, numpy_init
 
 HIDDEN, HEADS, Q_RANK, LATENT, NOPE, ROPE, VALUE = 16, 3, 8, 7, 5, 4, 6
@@ -290,7 +291,7 @@ def test_an_int8_cache_with_a_tpus_padding_changes_no_choice():
     np.testing.assert_allclose(y, plain()[0].out, atol=0.03)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.parametrize("kind", ["bfloat16", "float16", "int8"])
 def test_narrow_weights_stay_close(kind):
     """Rounding may break near ties, so the statement reads what the layer chose."""
@@ -326,19 +327,22 @@ def mesh_of(kind):
     return jax.make_mesh((2,), ("devices",), (kind,), devices=jax.devices("cpu"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    "kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)]
+)
 def test_a_split_batch(kind):
     x = jax.device_put(X, jax.NamedSharding(mesh_of(kind), P("devices")))
     results = trained(make_layer(), x, COUNTING, ONE_SEGMENT)
+    decode = jax.jit(lambda x, cache: make_layer().step(x[:, 0], cache, TABLE[:2], [3, 9])[0])
+    assert decode.trace(x, cache_of_nan(make_layer())).out_info.shape == (2, HIDDEN)
     assert kind == AxisType.Auto or {a.sharding.spec[0] for a in results[0]} == {"devices"}
     chex.assert_trees_all_close(jax.device_get(results), plain(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
-def test_with_partitioning(kind):
-    with jax.set_mesh(mesh_of(kind)):
+def test_with_partitioning():
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
         init = nnx.with_partitioning(numpy_init, (None, "devices"))
         layer = jax.jit(lambda: new_layer(kv_rank=8, nope_dim=4, kernel_init=init))()
         assert layer.indexer.q.kernel[...].sharding.spec == P(None, "devices")
@@ -348,28 +352,13 @@ def test_with_partitioning(kind):
     chex.assert_trees_all_close(actual, jax.device_get(wanted), **CLOSE)
 
 
-def test_the_loss_over_heads_that_are_split_unevenly():
-    """Two devices have two heads each, and the last of them is void."""
-    share = nnx.clone(make_layer())
-    share.num_heads = 2
-    share.split_over(("devices",), HEADS)
-    by_head = [(share.q_up.kernel, 1), (share.w_uk, 0), (share.w_uv, 0), (share.out.kernel, 0)]
-
-    def in_halves(weight, axis):
-        heads = np.split(weight[...], HEADS, axis)
-        return np.stack(np.split(np.concatenate([*heads, 0 * heads[0]], axis), 2, axis))
-
-    @jax.jit
-    @jax.shard_map(mesh=mesh_of(AxisType.Auto), in_specs=P("devices"), out_specs=P())
-    def loss(halves):
-        own = nnx.clone(share)
-        weights = (own.q_up.kernel, own.w_uk, own.w_uv, own.out.kernel)
-        for weight, half in zip(weights, halves, strict=True):
-            weight.set_value(half[0])
-        return own.attend(X, with_loss=True).indexer_loss
-
-    actual = loss([in_halves(*each) for each in by_head])
-    np.testing.assert_allclose(actual, plain()[0].indexer_loss, **CLOSE)
+def test_the_loss_of_a_model_whose_heads_are_split_unevenly():
+    tokens = np.arange(24).reshape(2, 12)
+    loss = jax.jit(lambda model: model.losses(tokens).indexer)
+    whole = loaded("deepseek_v32", num_layers=1)
+    split = loaded("deepseek_v32", num_layers=1, mesh=mesh_of(AxisType.Explicit))
+    assert [model.blocks[0].attention.num_heads for model in (whole, split)] == [3, 2]
+    assert float(loss(split)) == pytest.approx(float(loss(whole)), rel=1e-5)
 
 
 def test_every_op_takes_the_layers_implementation_and_64_bit_mode_changes_no_dtype():

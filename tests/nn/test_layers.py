@@ -160,9 +160,11 @@ def test_mistakes_are_named(make, message):
 
 
 @pytest.mark.parametrize("kind", ["Attention", "MLA"])
-def test_a_step_may_have_no_tokens(kind):
+def test_a_call_or_a_step_may_have_no_tokens(kind):
     layer, lens = attention_layer(kind), np.zeros(1, np.int32)
     cache = layer.init_cache(2, 4)
     y, after = layer.step(normal(0, HIDDEN), cache, lens[:, None], lens, q_lens=lens)
     assert y.shape == (0, HIDDEN)
     chex.assert_trees_all_equal(after, cache)
+    for shape in [(0, 3, HIDDEN), (2, 0, HIDDEN)]:
+        assert layer(normal(*shape)).shape == shape
