@@ -35,25 +35,25 @@ def new_attention(rngs: nnx.Rngs) -> mj.nn.MLA:
 
 
 @functools.partial(jax.jit, static_argnames="dense")
-def predict(model: Model, tokens: jax.Array, *, dense: bool) -> tuple[jax.Array, jax.Array]:
-    """Each question's logits, and the indexer's loss."""
+def predict(model: Model, tokens: jax.Array, *, dense: bool) -> jax.Array:
     x = model.embed(tokens)
-    attended = model.attention.attend(x, dense=dense, with_loss=True)
-    return model.logits(x + attended.out), attended.indexer_loss.mean()
+    return model.logits(x + model.attention.attend(x, dense=dense).out)
 
 
 def dense_loss(model: Model, tokens: jax.Array, answers: jax.Array) -> jax.Array:
-    return cross_entropy(predict(model, tokens, dense=True)[0], answers)
+    return cross_entropy(predict(model, tokens, dense=True), answers)
 
 
 def warm_up_loss(model: Model, tokens: jax.Array, answers: jax.Array) -> jax.Array:
-    return predict(model, tokens, dense=True)[1]
+    attended = model.attention.attend(model.embed(tokens), dense=True, with_loss=True)
+    return attended.indexer_loss.mean()
 
 
 def sparse_loss(model: Model, tokens: jax.Array, answers: jax.Array) -> jax.Array:
     """Each term reaches only its own weights."""
-    logits, indexer_loss = predict(model, tokens, dense=False)
-    return cross_entropy(logits, answers) + indexer_loss
+    x = model.embed(tokens)
+    y, _, indexer_loss = model.attention.attend(x, with_loss=True)
+    return cross_entropy(model.logits(x + y), answers) + indexer_loss.mean()
 
 
 def main(seed: int = 0, sparse_steps: int = 100) -> list[float]:
@@ -62,7 +62,7 @@ def main(seed: int = 0, sparse_steps: int = 100) -> list[float]:
     tokens, answers, _ = held_out(seed)
 
     def accuracy(dense: bool = False) -> float:
-        return np.mean(np.argmax(predict(model, tokens, dense=dense)[0], axis=-1) == answers)
+        return np.mean(np.argmax(predict(model, tokens, dense=dense), axis=-1) == answers)
 
     train("dense", model, dense_loss, 300, rng)
     right = {"dense": accuracy(dense=True), "untrained indexer": accuracy()}

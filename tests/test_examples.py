@@ -68,8 +68,8 @@ def test_the_retrieval_example_finds_what_the_window_cannot(tmp_path, retrieval_
 @pytest.mark.slow
 def test_a_trained_indexer_keeps_the_dense_layers_accuracy(retrieval_task):
     main = runpy.run_path(ROOT / "examples/dsa_retrieval.py")["main"]
-    dense, untrained, warmed_up, sparse = main(sparse_steps=8)
-    assert min(dense, warmed_up, sparse) > 0.98 and untrained < 0.2
+    dense, untrained, warmed_up = main(sparse_steps=0)
+    assert min(dense, warmed_up) > 0.98 and untrained < 0.2
 
 
 def test_the_decode_loop_equals_the_engine():

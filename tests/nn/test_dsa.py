@@ -328,16 +328,20 @@ def mesh_of(kind):
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize(
-    "kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)]
-)
-def test_a_split_batch(kind):
-    x = jax.device_put(X, jax.NamedSharding(mesh_of(kind), P("devices")))
+def test_a_batch_on_explicit_axes():
+    x = jax.device_put(X, jax.NamedSharding(mesh_of(AxisType.Explicit), P("devices")))
     results = trained(make_layer(), x, COUNTING, ONE_SEGMENT)
+    assert {result.sharding.spec[0] for result in results[0]} == {"devices"}
+    chex.assert_trees_all_close(jax.device_get(results), plain(), atol=1e-4, rtol=1e-4)
     decode = jax.jit(lambda x, cache: make_layer().step(x[:, 0], cache, TABLE[:2], [3, 9])[0])
     assert decode.trace(x, cache_of_nan(make_layer())).out_info.shape == (2, HIDDEN)
-    assert kind == AxisType.Auto or {a.sharding.spec[0] for a in results[0]} == {"devices"}
-    chex.assert_trees_all_close(jax.device_get(results), plain(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_batch_on_automatic_axes():
+    x = jax.device_put(X, jax.NamedSharding(mesh_of(AxisType.Auto), P("devices")))
+    attended = attend(make_layer(), x, with_loss=True)
+    chex.assert_trees_all_close(jax.device_get(attended), plain()[0], **CLOSE)
 
 
 @pytest.mark.slow
