@@ -29,9 +29,18 @@ INDEXER_WEIGHTS = nnx.All(nnx.Param, nnx.PathContains("indexer"))
 
 
 def new_attention(rngs: nnx.Rngs) -> mj.nn.MLA:
-    sizes = {"q_rank": 32, "kv_rank": 48, "nope_dim": 32, "rope_dim": 4, "v_dim": 16}
-    indexer = mj.nn.Indexer(top_k=TOP_K, num_heads=2, head_dim=32)
-    return mj.nn.MLA(HIDDEN, 2, **sizes, rope_theta=ROPE_THETA, indexer=indexer, rngs=rngs)
+    return mj.nn.MLA(
+        HIDDEN,
+        2,
+        q_rank=32,
+        kv_rank=48,
+        nope_dim=32,
+        rope_dim=4,
+        v_dim=16,
+        rope_theta=ROPE_THETA,
+        indexer=mj.nn.Indexer(top_k=TOP_K, num_heads=2, head_dim=32),
+        rngs=rngs,
+    )
 
 
 @functools.partial(jax.jit, static_argnames="dense")
@@ -66,7 +75,7 @@ def main(seed: int = 0, sparse_steps: int = 100) -> list[float]:
 
     train("dense", model, dense_loss, 300, rng)
     right = {"dense": accuracy(dense=True), "untrained indexer": accuracy()}
-    train("warm-up", model, warm_up_loss, 200, rng, 1e-2, INDEXER_WEIGHTS)
+    train("warm-up", model, warm_up_loss, 100, rng, 1e-2, INDEXER_WEIGHTS)
     right["after the warm-up"] = accuracy()
     if sparse_steps:
         train("sparse", model, sparse_loss, sparse_steps, rng, 3e-4)

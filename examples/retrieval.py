@@ -6,6 +6,7 @@ answer is that value.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,7 @@ def held_out(seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 class Model(nnx.Module):
-    def __init__(self, new_attention: Callable[..., nnx.Module], rngs: nnx.Rngs):
+    def __init__(self, new_attention: Callable[..., Any], rngs: nnx.Rngs):
         words, init = 2 * (RECORDS + FIELDS) + VALUES + 1, nnx.initializers.normal(3**-0.5)
         self.embedding = nnx.Embed(words, HIDDEN, embedding_init=init, rngs=rngs)
         self.attention = new_attention(rngs=rngs)
@@ -71,7 +72,7 @@ def train(
     optimizer = nnx.Optimizer(model, optax.adam(schedule, b2=0.99), wrt=trained)
 
     @nnx.jit
-    def train_step(model: Model, optimizer: nnx.Optimizer, *batch: jax.Array) -> jax.Array:
+    def train_step(model: Model, optimizer: nnx.Optimizer, *batch: Any) -> jax.Array:
         value, grads = nnx.value_and_grad(loss, argnums=nnx.DiffState(0, trained))(model, *batch)
         optimizer.update(model, grads)
         return value

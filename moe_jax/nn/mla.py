@@ -65,12 +65,12 @@ class _Projected(NamedTuple):
     q_rope: Float[Array, "*T N R"]
     latent: Float[Array, "*T L"]
     k_rope: Float[Array, "*T 1 R"]
-    index: IndexFeatures | None
+    features: IndexFeatures | None  # The indexer's.
 
-    def spoiled_by_bad_index(self) -> "_Projected":
+    def spoiled_by_bad_features(self) -> "_Projected":
         """Nothing else would show a choice that was made from NaN."""
-        assert self.index is not None
-        is_finite = self.index.is_finite[..., None, None]
+        assert self.features is not None
+        is_finite = self.features.is_finite[..., None, None]
         return self._replace(q_rope=jnp.where(is_finite, self.q_rope, jnp.nan))
 
 
@@ -222,9 +222,9 @@ class MLA(PagedLayer[LatentCache]):
     ) -> Attended:
         heads, loss = self._project(x, positions), None
         if chooses:
-            assert self.indexer is not None and heads.index is not None
-            indices = self.indexer.choose_in_rows(heads.index, segment_ids)
-            heads = heads.spoiled_by_bad_index()
+            assert self.indexer is not None and heads.features is not None
+            indices = self.indexer.choose_in_rows(heads.features, segment_ids)
+            heads = heads.spoiled_by_bad_features()
         elif indices is not None and segment_ids is not None:
             is_own = tokens_at(segment_ids, indices) == segment_ids[..., None]
             indices = jnp.where(is_own, indices, -1)
@@ -234,7 +234,7 @@ class MLA(PagedLayer[LatentCache]):
             values, q, k = self._attend_to_chosen(heads, indices)
         if with_loss:
             how = {"scale": self.scale, "split": self.head_split}
-            loss = indexer_loss(heads.index, q, k, indices, segment_ids, **how)
+            loss = indexer_loss(heads.features, q, k, indices, segment_ids, **how)
         return Attended(self.out(values).astype(self.dtype), indices, loss)
 
     def _attend_to_all(
@@ -311,11 +311,11 @@ class MLA(PagedLayer[LatentCache]):
         heads, how = self._project(x, plan.positions), self.implementation
         cache = self._written(cache, heads, plan.slots)
         if self.indexer is not None:
-            assert heads.index is not None and cache.index_keys is not None
+            assert heads.features is not None and cache.index_keys is not None
             indices = None
             if self.indexer.must_choose(plan.block_table.shape[1] * cache.pages[1]):
-                indices = self.indexer.choose_in_cache(heads.index, cache.index_keys, plan)
-                heads = heads.spoiled_by_bad_index()
+                indices = self.indexer.choose_in_cache(heads.features, cache.index_keys, plan)
+                heads = heads.spoiled_by_bad_features()
             plan = dataclasses.replace(plan, indices=indices)
         q_nope, q_rope = heads.q_nope, widened(heads.q_rope, cache.rope.shape[-1])
         w_uk, w_uv = (operand(w, q_nope.dtype) for w in (self.w_uk, self.w_uv))
@@ -339,8 +339,8 @@ class MLA(PagedLayer[LatentCache]):
     def _written(
         self, cache: LatentCache, heads: _Projected, slots: Int[Array, " T"]
     ) -> LatentCache:
-        if (cache.index_keys is None) != (heads.index is None):
-            has, made_for = ("no", "with") if heads.index is None else ("an", "without")
+        if (cache.index_keys is None) != (heads.features is None):
+            has, made_for = ("no", "with") if heads.features is None else ("an", "without")
             raise ValueError(
                 f"this layer has {has} indexer, but the cache was made for a layer {made_for} one"
             )
@@ -349,7 +349,7 @@ class MLA(PagedLayer[LatentCache]):
             how = unless_pallas(self.implementation)
             return ops.write_cache(pages, widened(rows, pages.shape[-1]), slots, implementation=how)
 
-        index_keys = None if heads.index is None else write(cache.index_keys, heads.index.k)
+        index_keys = None if heads.features is None else write(cache.index_keys, heads.features.k)
         return LatentCache(
             write(cache.latent, heads.latent), write(cache.rope, heads.k_rope[:, 0]), index_keys
         )
@@ -378,10 +378,10 @@ class MLA(PagedLayer[LatentCache]):
         projected = self.q_kv(x)
         rope_start = projected.shape[-1] - self.rotary.width
         q, latent, k_rope = jnp.split(projected, [rope_start - self.kv_rank, rope_start], axis=-1)
-        index = None
+        features = None
         if self.q_norm is not None and self.q_up is not None:
             compressed = self.q_norm(q)
-            index = self.indexer(x, compressed, positions) if self.indexer else None
+            features = self.indexer(x, compressed, positions) if self.indexer else None
             q = self.q_up(compressed)
         elif self.q is not None:
             q = self.q(x)
@@ -391,7 +391,7 @@ class MLA(PagedLayer[LatentCache]):
             self.rotary, positions=positions, implementation=self.implementation
         )
         k_rope = rotate(k_rope[..., None, :])
-        return _Projected(q_nope, rotate(q_rope), self.kv_norm(latent), k_rope, index)
+        return _Projected(q_nope, rotate(q_rope), self.kv_norm(latent), k_rope, features)
 
 
 def _per_head_product(

@@ -309,8 +309,8 @@ def test_narrow_weights_stay_close(kind):
     assert (errors.max(axis=-1) < 0.05).mean() > 0.95
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dense", [True, False])
+@pytest.mark.lengthy
+@pytest.mark.parametrize("dense", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_memory_is_linear_in_the_length(dense):
     """Under 16 KB a token, where one score for each query and key would take 64 KB."""
 
