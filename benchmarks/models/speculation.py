@@ -6,6 +6,7 @@ import inspect
 import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 import moe_jax as mj
 
@@ -27,13 +28,13 @@ def tasks() -> dict[str, str]:
 
 
 def race(
-    engines: list[mj.Engine], prompt: list[int], max_tokens: int
+    engines: list[mj.Engine], prompt: list[int], **options: Any
 ) -> tuple[list[list[int]], list[float]]:
     """Each engine's tokens, and its seconds after the first. Whichever is behind steps next."""
     tokens: list[list[int]] = [[] for _ in engines]
     seconds = [0.0 for _ in engines]
     for engine in engines:
-        engine.add(prompt, max_tokens=max_tokens)
+        engine.add(prompt, **options)
     while busy := [index for index, engine in enumerate(engines) if engine.unfinished]:
         index = min(busy, key=lambda index: len(tokens[index]))
         started = time.perf_counter()
@@ -58,7 +59,7 @@ def main() -> None:
         prompt, before = engines[0].encode_chat(question), engines[1].stats()
         rates = []
         for _ in range(args.rounds):
-            (plain, drafted), seconds = race(engines, prompt, args.tokens)
+            (plain, drafted), seconds = race(engines, prompt, max_tokens=args.tokens)
             if plain != drafted:
                 raise SystemExit(f"{name}: the tokens differ")
             rates.append([(len(plain) - 1) / each for each in seconds])

@@ -78,9 +78,9 @@ class Decoder(nnx.Module):
 
     @property
     def moe_layers(self) -> list[MoE]:
-        pairs = [*zip(self.blocks, self.config.layers, strict=True)]
-        pairs += [(self.mtp.block, self.config.mtp)] if self.mtp else []
-        return [block.ffn for block, spec in pairs if spec and spec.moe]
+        blocks = [*self.blocks, self.mtp and self.mtp.block]
+        pairs = zip(blocks, (*self.config.layers, self.config.mtp), strict=True)
+        return [block.ffn for block, spec in pairs if block and spec and spec.moe]
 
     @overload
     def __call__(

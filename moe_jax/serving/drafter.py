@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array
 
+from moe_jax.serving.draft_costs import Experts
 from moe_jax.serving.inputs import Shape
 from moe_jax.serving.request import Request
 from moe_jax.serving.scheduler import Chunk, Scheduler
@@ -23,10 +24,12 @@ class Drafter(abc.ABC):
     """One that works on the host needs only `guess`.
 
     Attributes:
+        experts: what it costs to verify its guesses.
         overhead: what its latest guesses cost, as a share of a step without drafts.
         is_eager: whether drafts start at once, even if their steps have yet to be compiled.
     """
 
+    experts: Experts
     overhead = 0.0
     is_eager = False
 
@@ -35,7 +38,7 @@ class Drafter(abc.ABC):
         """At most this many tokens for each. Before every step, it gets all that are decoding."""
 
     def prepare(self, lanes: Sequence[Scheduler], work: Work, room: int) -> None:  # noqa: B027
-        """Before a step is packed, so it may borrow pages. A step has `room` for so many outputs."""
+        """Before a step, which has `room` for so many outputs, is packed. It may borrow pages."""
 
     def launch(self, shape: Shape, work: Work) -> list[Array]:
         """Queues its own programs behind the step."""

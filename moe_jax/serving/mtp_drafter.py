@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Array
 
-from moe_jax.serving.draft_costs import draft_lengths, experts_share, guess_cost
+from moe_jax.serving.draft_costs import Experts, draft_lengths, guess_cost
 from moe_jax.serving.drafter import Drafter, Guess, Work
 from moe_jax.serving.inputs import Shape
 from moe_jax.serving.mtp_runner import MTPRunner
@@ -62,7 +62,7 @@ class MTPDrafter(Drafter):
 
     def __init__(self, runner: MTPRunner):
         self._runner = runner
-        self._share = experts_share(runner.model.config)
+        self.experts = Experts.weighed(runner.model)
         self._guess_cost = guess_cost(runner.model)
         self._guessed: dict[Request, _Guessed] = {}
         self._record = _Record()  # Of all requests. It is the prior of each one's own.
@@ -123,7 +123,7 @@ class MTPDrafter(Drafter):
             total, overhead = 0.0, depth * self._guess_cost
             for lane in chances:
                 cut = [each[:depth] for each in lane]
-                total += len(cut) * draft_lengths(cut, room - len(cut), self._share, overhead)[1]
+                total += len(cut) * draft_lengths(cut, room - len(cut), self.experts, overhead)[1]
             return total
 
         self._steps += 1

@@ -92,7 +92,8 @@ class MTPRunner(WholeModelRunner):
         return super()._new_cache(), own
 
     def _compile(self, shape: Shape) -> Any:
-        (tree, table, weights), padding = self._signature, [[]] * self.lanes
+        tree, table, weights = self._signature
+        padding: Work = [[]] * self.lanes
         pages, own = jax.tree.map(abstract, self.cache)
         step = self._compile_step(shape, pages, return_hidden=True)
         tokens, _, _, hidden = step.out_info

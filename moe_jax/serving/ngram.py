@@ -5,8 +5,10 @@ import operator
 import sys
 from collections.abc import Sequence
 
+from moe_jax.serving.draft_costs import Experts
 from moe_jax.serving.drafter import Drafter, Guess
 from moe_jax.serving.request import Request
+from moe_jax.serving.runner import Runner
 
 # How often the token after a match was right in Granite's answers, by the match's length in bits:
 # 1 token, 2 or 3, 4 to 7, and so on.
@@ -17,7 +19,8 @@ _LONGEST_MATCH = 1 << len(_PRIOR_CHANCES) - 1
 
 
 class NgramDrafter(Drafter):
-    def __init__(self) -> None:
+    def __init__(self, runner: Runner):
+        self.experts = Experts.of(runner.model.config)  # Their weights may be on other devices.
         self._histories: dict[Request, History] = {}
 
     def guess(self, requests: Sequence[Request], most: int) -> list[Guess]:

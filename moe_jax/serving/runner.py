@@ -224,7 +224,7 @@ class WholeModelRunner(Runner):
         padding = self._pack(shape, [[]] * self.lanes)
         return self._compiled(step.lower(weights, pages, padding, shape))
 
-    def _compiled(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    def _compiled(self, lowered: Any) -> jax.stages.Compiled:
         return lowered.compile(compiler_options(self._split.mesh) if self._split else None)
 
 

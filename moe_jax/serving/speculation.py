@@ -7,7 +7,7 @@ key alone.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from moe_jax.serving.draft_costs import draft_lengths, experts_share
+from moe_jax.serving.draft_costs import draft_lengths
 from moe_jax.serving.drafter import Drafter
 from moe_jax.serving.mtp_drafter import MTPDrafter
 from moe_jax.serving.ngram import NgramDrafter
@@ -18,16 +18,12 @@ from moe_jax.serving.scheduler import Scheduler
 _COMPILING_COST = 16
 
 # Each is made from the engine's runner.
-DRAFTERS: dict[str, Callable[[Any], Drafter]] = {
-    "ngram": lambda _: NgramDrafter(),
-    "mtp": MTPDrafter,
-}
+DRAFTERS: dict[str, Callable[[Any], Drafter]] = {"ngram": NgramDrafter, "mtp": MTPDrafter}
 
 
 class Speculator:
     def __init__(self, name: str, runner: Runner):
         self.drafter = DRAFTERS[name](runner)
-        self._share = experts_share(runner.model.config)
         self._missed = 0.0  # The steps that drafts would have saved so far.
 
     def set_drafts(self, lanes: Sequence[Scheduler], most_outputs: int, is_warm: bool) -> None:
@@ -43,7 +39,7 @@ class Speculator:
                 request.draft = []
             chances = [guesses[r].chances[: r.max_slots - len(r.tokens)] for r in own]
             room = most_outputs - len(lane)
-            lengths, speedup = draft_lengths(chances, room, self._share, drafter.overhead)
+            lengths, speedup = draft_lengths(chances, room, drafter.experts, drafter.overhead)
             if not (is_warm or drafter.is_eager) and self._missed < _COMPILING_COST:
                 self._missed += 1 - 1 / speedup
                 continue

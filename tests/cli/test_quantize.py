@@ -2,7 +2,7 @@ import pytest
 
 from moe_jax.checkpoints.saving import writer
 from moe_jax.cli import main
-from tests.models.helpers import CHECKPOINTS, copy_of, loaded
+from tests.models.helpers import CHECKPOINTS, add_tokenizer, copy_of, loaded
 from tests.models.test_quantized_checkpoints import QUANTIZED
 from tests.models.test_quantized_checkpoints import loaded as loaded_quantized
 from tests.models.test_saving import INT4, files_of, saved, tensors_of
@@ -44,3 +44,13 @@ def test_a_revision_is_passed_on(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(writer, "LoadPlan", reading)
     assert quantize("owner/model", tmp_path, "--revision=v2") == 1
     assert "asked for owner/model at v2" in capsys.readouterr().err
+
+
+def test_the_multi_token_prediction_layer_is_kept_and_loaded_on_request(tmp_path, capsys):
+    source = CHECKPOINTS / "version_2_mtp"
+    assert quantize(source, tmp_path / "with", "--mtp") == quantize(source, tmp_path / "plain") == 0
+    kept, plain = (tensors_of(tmp_path / name).keys() for name in ("with", "plain"))
+    assert "model.layers.1.eh_proj.weight" in kept - plain
+    line = add_tokenizer(tmp_path / "plain"), "--speculate=mtp", "--raw", "hi"
+    assert main(["generate", "--model", *map(str, line)]) == 1
+    assert "no multi-token-prediction layer" in capsys.readouterr().err

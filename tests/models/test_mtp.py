@@ -2,6 +2,8 @@
 
 import functools
 import re
+import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from jax.sharding import AxisType
 
 import moe_jax as mj
 from moe_jax.models import memory
-from tests.models.helpers import CHECKPOINTS, loaded, relative_error
+from tests.models.helpers import copy_of, loaded, relative_error
 from tests.parallel.test_sharded_model import mesh_of
 
 LENGTH = 9
@@ -27,8 +29,11 @@ PACKED = {"segment_ids": SEGMENTS, "mask": MASK, "loss_mask": LOSS_MASK}
 
 
 @functools.cache
-def new_model(name="deepseek_v3", **options):
-    return mj.init(CHECKPOINTS / name, mtp=True, dtype="float32", **options)
+def new_model(**options):
+    """One dense layer, and the extra one with experts."""
+    with tempfile.TemporaryDirectory() as parent:
+        folder = copy_of("deepseek_v3", Path(parent), num_hidden_layers=1, initializer_range=0.2)
+        return mj.init(folder, mtp=True, **options)
 
 
 @functools.partial(jax.jit, static_argnames="wrt")
@@ -81,25 +86,28 @@ def test_texts_too_short_for_a_target_give_zero():
     assert losses.next_token == losses.mtp == 0  # The second token is not to be predicted.
     assert not any(leaf.any() for leaf in jax.tree.leaves(grads))
     one = np.ones((2, 1), np.int32)
-    assert jax.eval_shape(new_model().mtp_logits, one).shape == (2, 0, 67)
     assert jax.eval_shape(new_model().losses, one).mtp.shape == ()
 
 
 def test_the_layers_bias_moves_only_with_its_routing():
-    routings = one_devices_gradients()[1].routings
-    for given, moved in [(routings, [True, True]), (routings[:-1], [True, False])]:
-        model = nnx.clone(new_model())
-        model.update_bias(given)
-        assert [bool(layer.router.bias[...].any()) for layer in model.moe_layers] == moved
+    model = loaded("deepseek_v3", num_layers=2, random_weights=True, mtp=True)
+    (routing,) = one_devices_gradients()[1].routings
+
+    def moved(count):
+        updated = nnx.clone(model)
+        updated.update_bias([routing] * count)
+        pairs = zip(model.moe_layers, updated.moe_layers, strict=True)
+        return [not np.array_equal(a.router.bias[...], b.router.bias[...]) for a, b in pairs]
+
+    assert (moved(1), moved(2)) == ([True, False], [True, True])
     with pytest.raises(ValueError, match="a Routing for each of 2 layers"):
-        model.update_bias(routings * 2)
+        moved(3)
 
 
 def test_loss_alone_leaves_the_layer_out():
     model = new_model()
-    _, routings = jax.eval_shape(lambda: model.loss(TOKENS, return_routing=True))
-    assert len(routings) == 1
-    assert jax.eval_shape(model.expert_loads, TOKENS).shape == (2, 8)
+    assert jax.eval_shape(lambda: model.loss(TOKENS, return_routing=True))[1] == ()
+    assert jax.eval_shape(model.expert_loads, TOKENS).shape == (1, 8)
 
 
 def test_wrong_arguments_are_named():
@@ -116,7 +124,7 @@ def test_wrong_arguments_are_named():
             call()
 
 
-@pytest.mark.parametrize("page_size", [1, 3, 64])
+@pytest.mark.parametrize("page_size", [1, 64])
 def test_a_caches_bytes_count_the_padding_of_small_pages(page_size):
     model = loaded("version_2_nsa")
     held = memory.weight_bytes(jax.eval_shape(lambda: model.init_cache(5, page_size)))

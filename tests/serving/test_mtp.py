@@ -4,7 +4,9 @@ A wrong cache would change no token, so every guess is compared with the pass th
 """
 
 import collections
-import json
+import contextlib
+import importlib
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -34,19 +36,10 @@ STEM = [5, 6, 7, 8, 9, 10, 11, 12]
 PROMPTS = [[*STEM, 13, 14], [*STEM, 3, 14], [*STEM, 13, 3], [*STEM[:7], 3], STEM]
 
 
-def new_folder(parent, name="deepseek_v3", **changes):
-    changes |= {"initializer_range": 0.15, "num_hidden_layers": 1}
-    folder = add_tokenizer(copy_of(name, parent, **changes))
-    config = json.loads((folder / "config.json").read_text())
-    for key in {"layer_types", "mlp_layer_types", "indexer_types"} & config.keys():
-        config[key] = config[key] and config[key][:1]
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return new_folder(tmp_path_factory.mktemp("model"))
+    changes = {"initializer_range": 0.15, "num_hidden_layers": 1}
+    return add_tokenizer(copy_of("deepseek_v3", tmp_path_factory.mktemp("model"), **changes))
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +186,7 @@ def test_guessing_goes_on_only_while_it_pays(model, monkeypatch):
     monkeypatch.setattr(mtp_drafter, "guess_cost", lambda _: 0.1)
     wrong, right = engine_of(model), engine_of(model)
     steps, guesses = steps_and_guesses(wrong, stop_at_eos=False)
-    assert guesses < steps / 3 and wrong.stats().drafted_tokens < 16
+    assert guesses < steps / 3 and wrong.stats().drafted_tokens < steps / 2
     assert steps_and_guesses(right, **HOT | {"temperature": 1e4})[0] < 0.7 * steps
     assert right.stats().accepted_tokens == right.stats().drafted_tokens
     # Keeping the layer's cache takes neither its attention, nor its experts, nor the head.
@@ -226,16 +219,17 @@ def test_what_cannot_draft_is_refused():
 
 
 @pytest.mark.slow
-def test_requests_that_come_together_share_pages_in_a_growing_cache(
-    model, always_drafting, monkeypatch
+def test_sparse_attention_and_pages_shared_within_a_step_in_a_growing_cache(
+    always_drafting, monkeypatch
 ):
+    model = loaded("version_2_mtp", mtp=True)
     monkeypatch.setattr(sizing, "SMALLEST_CACHE_TOKENS", 16)
     engine = engine_of(model, step_tokens=16, num_pages=None)
     audit = Audit(engine, monkeypatch)
     made = engine.generate(PROMPTS[:2], max_tokens=12, seed=0, **HOT)
     assert [completion.cached_tokens for completion in made] == [0, 4]
     assert engine.stats().pages > 8
-    audit.check(model, 8)
+    audit.check(model, 4)
 
 
 @pytest.mark.slow
@@ -245,10 +239,8 @@ def test_a_step_may_be_interrupted_anywhere(model, always_drafting):
         engine.add(STEM[:3], max_tokens=6, seed=2, logprobs=0, **HOT)
         with watching(strike) as lines:
             while engine._open:
-                try:
+                with contextlib.suppress(KeyboardInterrupt):
                     updates += engine.step()
-                except KeyboardInterrupt:
-                    continue
         assert_every_page_is_back(engine)
         return updates, lines
 
@@ -283,6 +275,27 @@ def test_on_a_mesh(axis, kind, folder, model, always_drafting, monkeypatch):
     audit = Audit(engine, monkeypatch)
     engine.warm_up()
     with compiling_nothing():
-        tokens = [token for token, *_ in answers(engine)]
-    assert tokens == [token for token, *_ in answers(engine_of(model, None))]
+        tokens, _, scores, _ = zip(*answers(engine), strict=True)
+    wanted, _, wanted_scores, _ = zip(*answers(engine_of(model, None)), strict=True)
+    assert tokens == wanted
+    logprobs = ([score.logprob for score in each if score] for each in (scores, wanted_scores))
+    np.testing.assert_allclose(*logprobs, atol=1e-4)
+    assert engine.stats().accepted_tokens > 0
     audit.check(model)
+
+
+@pytest.mark.slow
+def test_a_trained_layer_is_accepted_and_a_miswired_one_is_not(tmp_path, monkeypatch):
+    """The benchmark's path, with a task and a model that take seconds."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks/models")
+    benchmark = importlib.import_module("mtp")
+    monkeypatch.setattr(benchmark, "LAGS", (1, 1, 1))
+    monkeypatch.setattr(mtp_drafter, "guess_cost", lambda _: 0.1)
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "moe_intermediate_size": 16}
+    sizes |= {"num_hidden_layers": 1, "first_k_dense_replace": 1, "kv_lora_rank": 8}
+    benchmark.train(benchmark.CONFIG | sizes, tmp_path, steps=60, batch=4, rate=2e-2)
+    model = mj.load(tmp_path, mtp=True)
+    right = benchmark.acceptance(model, "mtp", requests=4)
+    wrong = benchmark.acceptance(benchmark.miswired(model)["inputs swapped"], "mtp", requests=4)
+    assert right.accepted_tokens >= 0.8 * right.drafted_tokens > right.generated_tokens / 4
+    assert wrong.accepted_tokens < 0.4 * wrong.drafted_tokens

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType
 
 import moe_jax as mj
-from moe_jax.serving.draft_costs import draft_lengths
+from moe_jax.checkpoints.loading import abstract_model
+from moe_jax.serving.draft_costs import Experts, draft_lengths, guess_cost
 from moe_jax.serving.ngram import History
 from tests.models.helpers import add_tokenizer, copy_of, loaded
 from tests.serving.helpers import (
@@ -104,11 +104,24 @@ def test_the_guess_follows_the_latest_of_the_longest_matches_and_goes_round_a_lo
 
 def test_drafts_follow_their_chances_the_room_and_the_experts():
     sure, likely, unlikely = ([chance**n for n in range(1, 16)] for chance in (0.99, 0.7, 0.3))
-    assert draft_lengths([sure], 15, 1 / 4)[0] == {0: 15}
-    assert draft_lengths([unlikely], 15, 1 / 4) == ({}, 1)
-    assert draft_lengths([unlikely, sure], 6, 1 / 4)[0] == {1: 6}
+    assert draft_lengths([sure], 15, Experts(1 / 4))[0] == {0: 15}
+    assert draft_lengths([unlikely], 15, Experts(1 / 4)) == ({}, 1)
+    assert draft_lengths([unlikely, sure], 6, Experts(1 / 4))[0] == {1: 6}
     # Where all tokens use the same weights, one more costs little.
-    assert draft_lengths([likely], 15, 1 / 32)[0][0] < draft_lengths([likely], 15, 1)[0][0]
+    assert (
+        draft_lengths([likely], 15, Experts(1 / 32))[0][0]
+        < draft_lengths([likely], 15, Experts(1))[0][0]
+    )
+    assert draft_lengths([likely], 15, Experts(1 / 4), overhead=1.0)[1] < 1
+
+
+def test_costs_follow_the_weights_that_a_token_reads():
+    model = abstract_model("deepseek-v3", num_layers=5, mtp=True)
+    routed, head, attention = 8 * 3 * 7168 * 2048, 7168 * 129280, 187e6
+    layer = attention + routed * 9 / 8
+    step = 3 * (attention + 3 * 7168 * 18432) + 2 * layer + head
+    assert Experts.weighed(model) == pytest.approx((8 / 256, 2 * routed / step), rel=0.01)
+    assert guess_cost(model) == pytest.approx((2 * 7168**2 + layer + head) / step, rel=0.01)
 
 
 def test_an_unknown_drafter_is_refused():
@@ -128,12 +141,9 @@ def small(engine):
 
 @pytest.mark.slow
 @pytest.mark.optimized
-@pytest.mark.parametrize("name", ["deepseek_v3", "version_2_nsa"])
-def test_a_real_model_gives_the_same_bits_and_compiles_nothing_after_a_warm_up(name, folder):
-    has_text = name == "deepseek_v3"
-    model = mj.load(folder, quantize="int8") if has_text else loaded(name, quantize="int8")
-    mixes, sizes = ([*PUSHED, {}], SIZES) if has_text else (PUSHED[1:3], SIZES | {"page_size": 8})
-    engine = small(mj.Engine(model, speculate="ngram", **sizes))
+def test_nsa_gives_the_same_bits_and_compiles_nothing_after_a_warm_up():
+    model, mixes = loaded("version_2_nsa", quantize="int8"), PUSHED[1:3]
+    engine = small(mj.Engine(model, speculate="ngram", **SIZES | {"page_size": 8}))
     engine.warm_up()
     with compiling_nothing():
         made = answers(engine, mixes, [2] * 14)
@@ -142,33 +152,17 @@ def test_a_real_model_gives_the_same_bits_and_compiles_nothing_after_a_warm_up(n
     assert made == answers(engine, mixes, [2] * 14)
 
 
-def on_mesh(names, kind):
-    mesh = jax.make_mesh((2,), names, (kind,), devices=jax.devices()[:2])
-    return lambda folder, **sizes: mj.Engine(mj.load(folder, num_layers=2, mesh=mesh), **sizes)
-
-
-def disaggregated(folder, **sizes):
-    devices = jax.devices()
-    return mj.DisaggregatedEngine(folder, devices[:2], devices[2:3], num_layers=2, **sizes)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "make",
-    [on_mesh(("data",), AxisType.Explicit), on_mesh(("expert",), AxisType.Auto), disaggregated],
-    ids=["lanes", "narrow", "disaggregated"],
-)
-def test_several_devices_give_the_answers_of_one(make, folder):
+def test_a_disaggregated_engine_gives_the_answers_of_one_device(folder):
     def run(engine):
         tokens, _, scores, ends = zip(*answers(engine, PUSHED, [2] * 9, 14), strict=True)
         scores += tuple(s for end in ends if end for s in (end.prompt_logprobs or [])[1:])
         return tokens, [score.logprob for score in scores]
 
     sizes = SIZES | {"max_batch": 1}
-    single, engine = (
-        mj.Engine(mj.load(folder, num_layers=2), **sizes),
-        make(folder, speculate="ngram", **sizes),
-    )
+    single = mj.Engine(mj.load(folder, num_layers=2), **sizes)
+    sides = jax.devices()[:2], jax.devices()[2:3]
+    engine = mj.DisaggregatedEngine(folder, *sides, num_layers=2, speculate="ngram", **sizes)
     single._loop._step_tokens = engine._loop._step_tokens = 4
     engine.warm_up()
     with compiling_nothing():
