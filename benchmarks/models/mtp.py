@@ -2,8 +2,8 @@
 
 A token of the task has six bits. Three are random, and three repeat one each of those from 1, 2 and
 3 tokens before. So the text does not repeat itself, and a guess needs the token just drawn as well
-as earlier ones. Answers are sampled, and a guess at random bits is right only if it has the real
-draw's noise.
+as earlier ones, which may reach it through the model's state or its own attention. Answers are
+sampled, and a guess at random bits is right only if it has the real draw's noise.
 """
 
 import argparse

@@ -224,6 +224,33 @@ class Decoder(nnx.Module):
 
         return empty() if self.sharding is None else self.sharding.new_cache(empty)
 
+    @overload
+    def step(
+        self,
+        tokens: Array,
+        cache: Cache,
+        block_table: Array,
+        kv_lens: Array,
+        *,
+        q_lens: Array | None = None,
+        max_q_len: int | None = None,
+        logits_at: Array | None = None,
+    ) -> tuple[Array, Cache]: ...
+
+    @overload
+    def step(
+        self,
+        tokens: Array,
+        cache: Cache,
+        block_table: Array,
+        kv_lens: Array,
+        *,
+        q_lens: Array | None = None,
+        max_q_len: int | None = None,
+        logits_at: Array | None = None,
+        return_hidden: bool,
+    ) -> tuple[Any, ...]: ...
+
     def step(
         self,
         tokens: Int[Array, " T"],
@@ -235,7 +262,7 @@ class Decoder(nnx.Module):
         max_q_len: int | None = None,
         logits_at: Int[Array, " N"] | None = None,
         return_hidden: bool = False,
-    ) -> Any:
+    ) -> tuple[Any, ...]:
         """Appends packed tokens to their sequences; returns the logits after each one's last.
 
         `logits_at` asks for those after other tokens, by their indices in `tokens`; -1 is padding.

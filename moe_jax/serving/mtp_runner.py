@@ -47,7 +47,7 @@ class _Ends(NamedTuple):
 
 
 class MTPRunner(WholeModelRunner):
-    """Its cache is a pair: the model's arrays and the layer's."""
+    """Its cache is a pair, the model's arrays and the layer's. A shape has three programs."""
 
     has_mtp = True
 
