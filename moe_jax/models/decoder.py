@@ -78,7 +78,7 @@ class Decoder(nnx.Module):
 
     @property
     def moe_layers(self) -> list[MoE]:
-        blocks = [*self.blocks, self.mtp and self.mtp.block]
+        blocks = [*self.blocks, self.mtp.block if self.mtp else None]
         pairs = zip(blocks, (*self.config.layers, self.config.mtp), strict=True)
         return [block.ffn for block, spec in pairs if block and spec and spec.moe]
 
