@@ -88,7 +88,9 @@ class IndexProjections(nnx.Module):
         heads, width = self.settings.num_heads, self.settings.head_dim
         q = self.rotary(self.q(q_latent).reshape(*x.shape[:-1], heads, width), positions, how)
         k = self._layer_norm(self.k(x, jnp.float32)[..., None, :]).astype(x.dtype)
-        weights = self.head_weights(x.astype(jnp.float32)) * (heads * width) ** -0.5
+        in_float32 = x.astype(jnp.float32), self.head_weights.kernel.get_value()
+        weights = ops.matmul(*in_float32, implementation=unless_pallas(how))  # Hopper would refuse.
+        weights *= (heads * width) ** -0.5
         return IndexFeatures(q, weights, self.rotary(k, positions, how)[..., 0, :])
 
     def must_choose(self, max_length: int) -> bool:

@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 
 import moe_jax as mj
 from moe_jax.nn.basic import Frozen
+from moe_jax.ops.core.choice import interpreting
 from tests.models.helpers import loaded
 from tests.nn.helpers import normal, numpy_init
 
@@ -378,6 +379,18 @@ def test_every_op_takes_the_layers_implementation_and_64_bit_mode_changes_no_dty
     assert {choice.implementation for choice in choices} == {"xla"}
     assert {"choose_tokens", "mla_selected_attention"} < {choice.op for choice in choices}
     assert {leaf.dtype.name for leaf in jax.tree.leaves(results)} == {"float32", "int32"}
+
+
+@pytest.mark.pallas
+def test_hoppers_kernels_are_not_asked_for_the_float32_products():
+    options = {"q_rank": 128, "param_dtype": "bfloat16", "implementation": "pallas"}
+    layer = jax.eval_shape(
+        lambda: mj.nn.MLA(128, 1, indexer=mj.nn.Indexer(4, 2), rngs=nnx.Rngs(0), **options)
+    )
+    x = np.zeros((8, 128), layer.dtype)
+    with interpreting("hopper"):
+        choices = mj.explain(lambda indexer: indexer(x, x, np.arange(8)), layer.indexer)
+    assert "pallas" in {choice.implementation for choice in choices}
 
 
 def test_the_indexer_gets_no_adapters():
