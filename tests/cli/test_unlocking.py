@@ -24,6 +24,7 @@ CHIPS = [pytest.param("NVIDIA H20", id="hopper"), pytest.param("TPU v6 lite", id
 MODELS = [
     ("deepseek-v3", None),
     ("deepseek-v3", "int4"),
+    ("deepseek-v3.2", None),
     ("deepseek-v2", "int8"),
     ("deepseek-v2-lite", None),
     ("kimi-k2", "int8"),
