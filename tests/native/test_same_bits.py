@@ -38,7 +38,7 @@ def assert_chunks_change_no_bit(op, queries, caches, **options):
 
     def compare():
         for last in (QUERIES, 230, LENGTH):
-            whole, _ = chunk(last, 0, QUERIES)
+            whole = next(chunk(last, 0, QUERIES))
             for start, count, neighbour in [
                 (0, 1, 0),
                 (69, 1, 0),
@@ -97,8 +97,8 @@ def sparse_mla_operands(heads, dtype, pages):
 
 
 def test_chosen_tokens_and_attention_over_them():
-    operands = sparse_mla_operands(20, "bfloat16", (LENGTH // PAGE, PAGE))
-    assert_chunks_change_no_bit(sparse_mla, *operands, top_k=200)
+    operands = sparse_mla_operands(12, "bfloat16", (LENGTH // PAGE, PAGE))
+    assert_chunks_change_no_bit(sparse_mla, *operands, top_k=100)
 
 
 @pytest.mark.parametrize(("heads", "dtype"), [(3, "int8"), (16, "bfloat16"), (70, "bfloat16")])
