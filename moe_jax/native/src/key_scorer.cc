@@ -102,7 +102,7 @@ CacheRows KeyScorer::cache_rows(const Cache& cache, int64_t head, const int64_t*
           kv_heads_ * cache.width * array.item_bytes, slots};
 }
 
-// Everything that a tile reads of some slots, in the order that it lies in.
+// Everything that a tile is about to read of some slots, in the order that it lies in.
 Upcoming KeyScorer::find_spans(const QueryTile& tile, const int64_t* slots, int64_t count,
                                BlockSpace& space) const {
   Span *const spans = space.spans.resize(caches_.size() * count + 1), *span = spans;
@@ -114,6 +114,9 @@ Upcoming KeyScorer::find_spans(const QueryTile& tile, const int64_t* slots, int6
       const uintptr_t begin = uintptr_t(rows[i++]) / kCacheLine * kCacheLine;
       while (bytes == rows.stride && i < count && slots[i] == slots[i - 1] + 1) ++i;
       *span = Span::of(begin, uintptr_t(rows[i - 1]) + bytes - begin);
+      // Scattered rows miss the TLB. Here the misses overlap; among the arithmetic each would
+      // stall.
+      __builtin_prefetch(reinterpret_cast<const void*>(begin), /*write=*/0, /*locality=*/2);
       pieces += span++->pieces();
     }
   }
