@@ -16,9 +16,11 @@ constexpr int64_t kFewestKeysPerSplit = 512;
 // Holds the best `wanted` of the keys that it was offered, and some others, by ascending position.
 class Shortlist {
  public:
-  // An offer has at most `batch` keys.
-  Shortlist(int64_t wanted, int64_t batch)
-      : wanted_(wanted), ranks_(2 * wanted + batch + kPanel), positions_(2 * wanted + batch) {}
+  // An offer has at most a block of keys, or `wanted`.
+  explicit Shortlist(int64_t wanted)
+      : wanted_(wanted),
+        ranks_(3 * wanted + kMostBlockKeys + kPanel),
+        positions_(3 * wanted + kMostBlockKeys) {}
 
   // Keys come by ascending position, so one that only equals the bar has lost the tie.
   template <class Position>
@@ -37,7 +39,6 @@ class Shortlist {
 
   // `later` must be trimmed.
   void merge(const Shortlist& later) {
-    trim();
     offer(later.ranks_.get(), later.size_, [&](int64_t i) { return later.positions_[i]; });
   }
 
@@ -168,7 +169,7 @@ class TokenChoice : public KeyScorer {
     for (int64_t token = 0; token < tile.tokens; ++token) {
       pack_queries(alone(tile, token), /*scale=*/1, queries + token * floats, space);
       std::copy_n(weights_ + global_row(tile, 0, token), query_heads_, &weights[token * padded]);
-      task.best.emplace_back(top_k_, block_keys_);
+      task.best.emplace_back(top_k_);
     }
     const Scratch<int32_t> ranks(block_keys_);
     for (int64_t first = task.keys.begin; first < task.keys.end; first += block_keys_) {
