@@ -1,4 +1,4 @@
-"""DeepSeek Sparse Attention with its indexer against dense MLA, at V3.2's sizes. Prints Markdown."""
+"""DeepSeek Sparse Attention and its indexer against dense MLA at V3.2's sizes. Prints Markdown."""
 
 import argparse
 import itertools
