@@ -18,7 +18,7 @@ GRANITE, LITE, PAGES = "granite-3.1-1b-a400m", "deepseek-v2-lite", 4
 def step_of(card, name, quantize, shape):
     model = abstract_model(name, quantize=quantize, num_layers=2, device_kind=CARDS[card].kind)
     cache = jax.eval_shape(lambda: model.init_cache(32 * PAGES, 64))
-    return CARDS[card], functools.partial(_step_lane, shape), model, cache, shape.pack([])
+    return CARDS[card], functools.partial(_step_lane, shape, False), model, cache, shape.pack([])
 
 
 @pytest.mark.parametrize(
