@@ -17,8 +17,8 @@ from moe_jax.checkpoints.schemes import MATRICES_KEY, Scheme, Schemes
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format, ScaleDType
 
-_FLOATS = ("BF16", "F16", "F32")
-_SCALES = (*_FLOATS, "F8_E8M0")
+FLOATS = ("BF16", "F16", "F32")
+_SCALES = (*FLOATS, "F8_E8M0")
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
 
 
@@ -115,7 +115,7 @@ class StoredTensors:
     def _storage(self, name: str, shape: tuple[int, ...]) -> Storage:
         codes_name = self._codes_name(name)
         entry, is_packed = self._checkpoint[codes_name], codes_name != name
-        if entry.dtype in _FLOATS and not is_packed:
+        if entry.dtype in FLOATS and not is_packed:
             self._require_shape(name, {shape})
             for scales in (f"{name}_scale", f"{name}_scale_inv"):
                 if scales in self._checkpoint:
@@ -130,7 +130,7 @@ class StoredTensors:
         if not schemes:
             raise ValueError(
                 f"tensor {codes_name} in {entry.path} has dtype {entry.dtype}, which is not "
-                f"{', '.join(_FLOATS)} or what config.json's quantization_config declares for it"
+                f"{', '.join(FLOATS)} or what config.json's quantization_config declares for it"
             )
         self._require_shape(codes_name, {s.codes_shape(shape) for s in schemes})
         self._refuse_companions(name)

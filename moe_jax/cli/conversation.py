@@ -13,7 +13,7 @@ from moe_jax.serving.options import COMMAND_OPTIONS, DEFAULT_MAX_TOKENS, checked
 if TYPE_CHECKING:
     from moe_jax.serving.engine import Engine
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Importing, tracing and parsing a body make very many.
 RECORD_OPTIONS = ("n", "logprobs", "prompt_logprobs")  # Plain text cannot show their results.
 
 
@@ -83,8 +83,7 @@ class Prompter:
     """Makes prompts as --system and --raw ask."""
 
     def __init__(self, args: argparse.Namespace):
-        # Importing and tracing make many lasting objects, which Python would scan over and over.
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
         from moe_jax.serving.defaults import CheckpointDefaults
 

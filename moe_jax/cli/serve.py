@@ -15,7 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moe_jax.cli.arguments import positive
-from moe_jax.cli.conversation import add_engine_arguments, engine_settings, report_lacking_settings
+from moe_jax.cli.conversation import (
+    OBJECTS_BETWEEN_COLLECTIONS,
+    add_engine_arguments,
+    engine_settings,
+    report_lacking_settings,
+)
 from moe_jax.cli.model_options import load_encoder, plan_model
 from moe_jax.server.listening import Address, url_of
 from moe_jax.server.settings import Settings
@@ -24,7 +29,6 @@ if TYPE_CHECKING:
     from starlette.applications import Starlette
 
 _KEY_VARIABLE = "MOE_JAX_API_KEY"
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Tracing, and parsing a large body, make very many.
 _EXTRA = ("starlette", "pydantic", "uvicorn", "prometheus_client")
 
 
@@ -123,7 +127,7 @@ def _load(args: argparse.Namespace, settings: Settings) -> "Starlette":
     from moe_jax.serving.compilation_cache import keep_compiled_programs
     from moe_jax.serving.engine import DEFAULT_PAGE_SIZE, Engine
 
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     encoder = load_encoder(args)
     report_lacking_settings(encoder.config.files)
     keep_compiled_programs()

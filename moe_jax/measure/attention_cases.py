@@ -10,10 +10,10 @@ from jaxtyping import Array
 from numpy.typing import ArrayLike
 
 import moe_jax as mj
-from moe_jax.measure.cases import Case, Operands, total_bytes
+from moe_jax.measure.cases import Case, Operands
 from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.core.target import Target
-from moe_jax.quant import to_layout
+from moe_jax.quant import to_layout, total_bytes
 from moe_jax.quant.layouts import round_up
 from moe_jax.quant.layouts.tpu import LANES
 

@@ -12,7 +12,7 @@ from jaxtyping import Array
 import moe_jax as mj
 from moe_jax.measure.values import RandomValues
 from moe_jax.ops.core.call import Implementation
-from moe_jax.quant import Weight
+from moe_jax.quant import Weight, total_bytes
 from moe_jax.quant.layouts import Kind
 
 Operands = tuple[Any, ...]
@@ -97,10 +97,6 @@ class Case(abc.ABC):
         if kind is None:
             return self.normal(key, *shape, deviation=shape[-2] ** -0.5)
         return self.values.quantized(key, shape, kind, group_size, device_kind)
-
-
-def total_bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 class _Chained(Case):

@@ -9,8 +9,9 @@ from jaxtyping import Array
 
 import moe_jax as mj
 from moe_jax.measure.attention_cases import MlaAttention, PagedCase
-from moe_jax.measure.cases import Operands, total_bytes
+from moe_jax.measure.cases import Operands
 from moe_jax.ops.core.call import Implementation
+from moe_jax.quant import total_bytes
 
 TOP_K = 2048
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from moe_jax.models.decoder import Decoder
 from moe_jax.native import limits
+from moe_jax.ops.core.target import default_device
 
 SMALLEST_CACHE_TOKENS = 2048  # What an engine starts with.
 _UNPADDED_PAGE = 1024
@@ -49,8 +50,7 @@ def devices_of(model: Decoder) -> Sequence[Any]:
     """This process's devices that hold the model, or will."""
     if model.sharding:
         return model.sharding.mesh.local_devices
-    chosen = jax.default_device.value
-    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[:1]
+    return [default_device()]
 
 
 def free_bytes(devices: Sequence[Any]) -> int | None:

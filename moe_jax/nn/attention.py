@@ -86,6 +86,26 @@ class _CacheRows:
         return np.eye(self.abreast, dtype=bool)[key_heads % self.abreast, :, None]
 
 
+def checked_heads(
+    hidden: int,
+    num_heads: int,
+    num_kv_heads: int | None,
+    head_dim: int | None,
+    rope_dim: int | None,
+) -> tuple[int, int, int]:
+    """The last three, with their defaults."""
+    check_sizes(hidden=hidden, num_heads=num_heads)
+    num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+    head_dim = hidden // num_heads if head_dim is None else head_dim
+    check_sizes(num_kv_heads=num_kv_heads, head_dim=head_dim)
+    if num_heads % num_kv_heads:
+        raise ValueError(f"num_kv_heads={num_kv_heads} must divide num_heads={num_heads}")
+    rope_dim = checks.optional_positive("rope_dim", rope_dim) or head_dim
+    if rope_dim > head_dim:
+        raise ValueError(f"rope_dim={rope_dim} must be at most head_dim={head_dim}")
+    return num_kv_heads, head_dim, rope_dim
+
+
 class Attention(PagedLayer[KeyValueCache]):
     """Causal grouped-query attention with rotary positions.
 
@@ -136,15 +156,9 @@ class Attention(PagedLayer[KeyValueCache]):
         kernel_init: Initializer = DEFAULT_INIT,
         implementation: Implementation = None,
     ):
-        check_sizes(hidden=hidden, num_heads=num_heads)
-        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
-        head_dim = hidden // num_heads if head_dim is None else head_dim
-        check_sizes(num_kv_heads=num_kv_heads, head_dim=head_dim)
-        if num_heads % num_kv_heads:
-            raise ValueError(f"num_kv_heads={num_kv_heads} must divide num_heads={num_heads}")
-        rope_dim = checks.optional_positive("rope_dim", rope_dim) or head_dim
-        if rope_dim > head_dim:
-            raise ValueError(f"rope_dim={rope_dim} must be at most head_dim={head_dim}")
+        num_kv_heads, head_dim, rope_dim = checked_heads(
+            hidden, num_heads, num_kv_heads, head_dim, rope_dim
+        )
         checks.one_of("qk_norm", qk_norm, ("head", "all_heads", None))
         if clip is not None and not clip > 0:
             raise ValueError(f"clip must be positive or None, got {clip!r}")

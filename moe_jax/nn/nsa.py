@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax import ops
-from moe_jax.nn.attention import KeyValueCache
+from moe_jax.nn.attention import KeyValueCache, checked_heads
 from moe_jax.nn.basic import (
     DEFAULT_INIT,
     Linear,
@@ -34,7 +34,6 @@ from moe_jax.nn.nsa_segments import (
 from moe_jax.nn.own_rows import on_own_rows
 from moe_jax.nn.paging import PagedLayer, StepPlan, plan_step, widened
 from moe_jax.nn.rotary import Rotary, Yarn
-from moe_jax.ops import checks
 from moe_jax.ops.core.call import Implementation
 from moe_jax.ops.core.target import Target
 from moe_jax.ops.float16 import activation_dtype
@@ -121,16 +120,11 @@ class NSA(PagedLayer[SparseCache]):
         kernel_init: Initializer = DEFAULT_INIT,
         implementation: Implementation = None,
     ):
-        check_sizes(hidden=hidden, num_heads=num_heads, window=window, max_segments=max_segments)
-        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
-        head_dim = hidden // num_heads if head_dim is None else head_dim
+        num_kv_heads, head_dim, rope_dim = checked_heads(
+            hidden, num_heads, num_kv_heads, head_dim, rope_dim
+        )
         v_dim = head_dim if v_dim is None else v_dim
-        check_sizes(num_kv_heads=num_kv_heads, head_dim=head_dim, v_dim=v_dim)
-        if num_heads % num_kv_heads:
-            raise ValueError(f"num_kv_heads={num_kv_heads} must divide num_heads={num_heads}")
-        rope_dim = checks.optional_positive("rope_dim", rope_dim) or head_dim
-        if rope_dim > head_dim:
-            raise ValueError(f"rope_dim={rope_dim} must be at most head_dim={head_dim}")
+        check_sizes(v_dim=v_dim, window=window, max_segments=max_segments)
         checked_blocks(block, stride, select_block, num_selected)
         if not branches or not set(branches) <= set(BRANCHES):
             raise ValueError(f"branches must hold one or more of {BRANCHES}, got {branches!r}")

@@ -88,7 +88,7 @@ class QArray:
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return total_bytes(self)
 
     @property
     def codes(self) -> Array:
@@ -128,6 +128,11 @@ def to_layout(q: QArray, layout: str) -> QArray:
 @functools.partial(jax.jit, static_argnums=1)
 def _reencode(q: QArray, layout: str) -> QArray:
     return encode(q.codes, q.scales, q.format, layout)
+
+
+def total_bytes(tree: Any) -> int:
+    """On all devices. The leaves may be shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def is_integer(w: Any) -> bool:

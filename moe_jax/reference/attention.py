@@ -47,11 +47,11 @@ def paged_attention(
             for cache in (k_cache, v_cache)
         )
         query = jnp.where(is_seen.any(), q[token], 0).reshape(kv_heads, -1, q.shape[-1])
-        logits = jnp.where(is_seen, scale * _einsum("gnd,cgd->gnc", query, k), -jnp.inf)
+        logits = jnp.where(is_seen, scale * float32_einsum("gnd,cgd->gnc", query, k), -jnp.inf)
         peak = lax.stop_gradient(jnp.where(is_seen.any(), logits.max(-1, keepdims=True), 0))
         weights = jnp.exp(logits - peak)
         total = jnp.where(is_seen.any(), weights.sum(-1, keepdims=True), 1)
-        out = _einsum("gnc,cgv->gnv", weights / total, v)
+        out = float32_einsum("gnc,cgv->gnv", weights / total, v)
         lse = jnp.where(is_seen.any(), peak + jnp.log(total), -jnp.inf)
         return lax.collapse(out, 0, 2).astype(q.dtype), lse.ravel()
 
@@ -76,5 +76,5 @@ def mla_attention(
     )
 
 
-def _einsum(spec: str, a: Array, b: Array) -> Array:
+def float32_einsum(spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")

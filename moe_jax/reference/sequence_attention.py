@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax.reference.attention import float32_einsum
+
 
 def is_seen(
     queries: Int[Array, " Q"],
@@ -38,8 +40,8 @@ def sequence_attention(
 ) -> tuple[Float[Array, "B T G R V"], Float[Array, "B T G R"]]:
     positions = jnp.arange(q.shape[1])
     seen = is_seen(positions, positions, segments, causal, window)[:, :, None, None]
-    logits = jnp.where(seen, scale * _einsum("btgrd,bsgd->btgrs", q, k), -jnp.inf)
-    out = _einsum("btgrs,bsgv->btgrv", jax.nn.softmax(logits), v)
+    logits = jnp.where(seen, scale * float32_einsum("btgrd,bsgd->btgrs", q, k), -jnp.inf)
+    out = float32_einsum("btgrs,bsgv->btgrv", jax.nn.softmax(logits), v)
     return out.astype(q.dtype), jax.nn.logsumexp(logits, axis=-1)
 
 
@@ -48,7 +50,3 @@ def sequence_attention_backward(
 ) -> tuple[Array, Array, Array]:
     attend = functools.partial(sequence_attention, segments=segments, **mask)
     return jax.vjp(lambda *xs: attend(*xs)[0], q, k, v)[1](d_out)
-
-
-def _einsum(spec: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")

@@ -6,14 +6,13 @@ It counts and never times, so all processes of a mesh decide alike.
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import jax
+from typing import NamedTuple
 
 from moe_jax.models import Decoder
 from moe_jax.models.block import Block
 from moe_jax.models.config import Config
 from moe_jax.models.specs import LayerSpec
+from moe_jax.quant import total_bytes
 from moe_jax.serving.inputs import FEWEST_TOKENS, next_power_of_two
 
 # In steps of one token. They are rough figures for a CPU, and err towards fewer drafts.
@@ -73,16 +72,17 @@ def guess_cost(model: Decoder) -> float:
     """Of one pass through the multi-token-prediction layer and the head, by the weights read."""
     mtp, spec = model.require_mtp(), model.config.mtp
     assert spec is not None
-    return (_bytes((mtp.joined, model.head)) + _bytes_read(mtp.block, spec)) / _step_bytes(model)
+    read = total_bytes((mtp.joined, model.head)) + _bytes_read(mtp.block, spec)
+    return read / _step_bytes(model)
 
 
 def _step_bytes(model: Decoder) -> float:
-    return sum(map(_bytes_read, model.blocks, model.config.layers)) + _bytes(model.head)
+    return sum(map(_bytes_read, model.blocks, model.config.layers)) + total_bytes(model.head)
 
 
 def _bytes_read(block: Block, spec: LayerSpec) -> float:
     """For one token."""
-    return _bytes(block) - _routed_bytes(block, spec) + _routed_bytes_read(block, spec)
+    return total_bytes(block) - _routed_bytes(block, spec) + _routed_bytes_read(block, spec)
 
 
 def _routed_bytes_read(block: Block, spec: LayerSpec) -> float:
@@ -90,9 +90,4 @@ def _routed_bytes_read(block: Block, spec: LayerSpec) -> float:
 
 
 def _routed_bytes(block: Block, spec: LayerSpec) -> int:
-    return _bytes((block.ffn.gate, block.ffn.up, block.ffn.down)) if spec.moe else 0
-
-
-def _bytes(weights: Any) -> int:
-    """On all devices. They may be shapes."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
+    return total_bytes((block.ffn.gate, block.ffn.up, block.ffn.down)) if spec.moe else 0

@@ -16,7 +16,7 @@ import moe_jax as mj
 from moe_jax.checkpoints.loading import abstract_model
 from moe_jax.cli import main
 from moe_jax.measure import runner, timing, workloads
-from moe_jax.measure.cases import Matmul, Precision, total_bytes
+from moe_jax.measure.cases import Matmul, Precision
 from moe_jax.measure.results import WHOLE, Result
 from moe_jax.measure.trial import OpTrial, row_errors
 from moe_jax.measure.winners import winners
@@ -24,6 +24,7 @@ from moe_jax.native.library import unavailable
 from moe_jax.nn.basic import activation_group
 from moe_jax.ops.backends import pallas_unavailable
 from moe_jax.ops.core.tuning import Entry
+from moe_jax.quant import total_bytes
 
 CPU = runner.Device("cpu", "cpu", jax.__version__, None)
 needs_native = pytest.mark.skipif(bool(unavailable()), reason="there is no kernel to try")

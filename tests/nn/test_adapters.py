@@ -18,8 +18,8 @@ VERSION_1 = Path(__file__).parents[1] / "data/adapters_v1.safetensors"
 ADAPTERS = nnx.DiffState(0, nnx.LoRAParam)
 
 
-def random_like(tree, seed=0):
-    rng = np.random.default_rng(seed)
+def random_like(tree):
+    rng = np.random.default_rng(0)
     return jax.tree.map(lambda x: (rng.normal(size=x.shape) / 4).astype(x.dtype), tree)
 
 

@@ -44,8 +44,8 @@ def last_logits(engine, tokens):
     return np.stack(engine._decoder.step(inputs, caches, keep_logits))
 
 
-def assert_logits_equal(engine, model, micro_batches=2):
-    shape = (micro_batches, len(engine._sides.attention), 5)
+def assert_logits_equal(engine, model):
+    shape = (2, len(engine._sides.attention), 5)
     tokens = np.random.default_rng(0).integers(0, model.config.vocab_size, shape, np.int32)
     wanted = np.asarray(forward(model, tokens.reshape(-1, 5)))[:, -1]
     assert relative_error(last_logits(engine, tokens).reshape(wanted.shape), wanted) < 1e-5

@@ -13,14 +13,9 @@ import moe_jax as mj
 from moe_jax.parallel import Placement, expert_parallel_ffn, ragged
 from moe_jax.parallel.expert_parallel import AllToAll
 from tests.parallel import stand_in
+from tests.parallel.test_sharded_model import mesh_of
 
 T, H, F, E, K = 40, 64, 32, 16, 3
-
-
-def mesh_of(shape=(8,), names=("expert",), kind=AxisType.Auto):
-    devices = jax.devices("cpu")[: np.prod(shape)]
-    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=devices)
-
 
 rng = np.random.default_rng(0)
 X = rng.standard_normal((T, H), np.float32)

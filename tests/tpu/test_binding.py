@@ -22,8 +22,8 @@ pytestmark = [
 BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
 
 
-def quantized(*shape, kind="int8", group=None):
-    quantize = functools.partial(mj.quantize, kind=kind, axis=-2, group_size=group)
+def quantized(*shape, group=None):
+    quantize = functools.partial(mj.quantize, kind="int8", axis=-2, group_size=group)
     return jax.eval_shape(quantize, Spec(shape, F32))
 
 

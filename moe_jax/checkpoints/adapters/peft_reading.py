@@ -17,13 +17,13 @@ from moe_jax.checkpoints.adapters.factors import Factors, side_by_side, stacked
 from moe_jax.checkpoints.adapters.peft_config import CONFIG, PICKLE, PREFIX, WEIGHTS, LoraConfig
 from moe_jax.checkpoints.adapters.peft_names import checked_decoder, names_of
 from moe_jax.checkpoints.checkpoint import renamed
+from moe_jax.checkpoints.sources import FLOATS
 from moe_jax.checkpoints.weights import Part, Role, StoredWeight
 from moe_jax.models.fields import is_present
 from moe_jax.nn.adapters import replace_adapters
 
 # Several parameters of one module are wrapped one inside the other.
 _FACTOR = re.compile(r"(?P<wrapper>(?P<module>.+?)(\.base_layer)*)\.lora_[AB]\.weight")
-_FLOATS = ("BF16", "F16", "F32")
 _NAMES_SHOWN = 6
 
 
@@ -87,8 +87,8 @@ def _read(folder: Path) -> dict[str, np.ndarray]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             for name in file.keys():  # noqa: SIM118
-                if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
-                    raise ValueError(f"tensor {name} in {path} is {dtype}, not one of {_FLOATS}")
+                if (dtype := file.get_slice(name).get_dtype()) not in FLOATS:
+                    raise ValueError(f"tensor {name} in {path} is {dtype}, not one of {FLOATS}")
                 if (short := name.removeprefix(PREFIX)) in tensors:
                     raise ValueError(f"{path} has {short} twice")
                 tensors[short] = file.get_tensor(name).astype(np.float32, copy=False)

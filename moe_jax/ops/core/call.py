@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 
+from moe_jax.ops import checks
 from moe_jax.ops.core.target import NO_HINTS, Hints
 from moe_jax.ops.core.tuning import Snapshot
 
@@ -15,8 +16,7 @@ _NAMES = ("reference", "xla", "native", "pallas", None)
 
 
 def check_implementation(implementation: Implementation) -> None:
-    if implementation not in _NAMES:
-        raise ValueError(f"implementation must be one of {_NAMES}, got {implementation!r}")
+    checks.one_of("implementation", implementation, _NAMES)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

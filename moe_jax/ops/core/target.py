@@ -60,7 +60,7 @@ class Target:
                     kinds.append(_kind_of(sharding.mesh.abstract_mesh))
                 elif getattr(array, "committed", True):
                     kinds.append(next(iter(sharding.device_set)).device_kind)
-        kind = next(filter(None, kinds), None) or _default_device().device_kind
+        kind = next(filter(None, kinds), None) or default_device().device_kind
         return dataclasses.replace(cls.of_kind(kind), is_sharded=is_sharded)
 
     @classmethod
@@ -102,6 +102,6 @@ def spans_devices(mesh: AbstractMesh) -> bool:
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes) > 1
 
 
-def _default_device() -> Any:
+def default_device() -> Any:
     chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
