@@ -4,8 +4,10 @@ The weights are random, so the numbers of guesses and of drafted tokens are forc
 """
 
 import argparse
+import contextlib
 import statistics
 import time
+from collections.abc import Iterator
 from unittest import mock
 
 import moe_jax as mj
@@ -17,15 +19,22 @@ from moe_jax.serving.mtp_drafter import MTPDrafter
 CASES = [(0, 0), (1, 0), (1, 1), (2, 2), (3, 3), (4, 4)]  # Guesses made, and verified.
 
 
-def step_seconds(engine: mj.Engine, guesses: int, drafts: int) -> list[float]:
-    """The first step still verifies what the case before it guessed."""
-    seconds = []
+@contextlib.contextmanager
+def forced(guesses: int, drafts: int) -> Iterator[None]:
+    """A lone request guesses and verifies so many tokens in each step, whether or not that pays."""
     with (
         mock.patch.object(MTPDrafter, "_best_depth", lambda *_: guesses),
         mock.patch.object(
             speculation, "draft_lengths", lambda c, *_: ({0: drafts} if c else {}, 1)
         ),
     ):
+        yield
+
+
+def step_seconds(engine: mj.Engine, guesses: int, drafts: int) -> list[float]:
+    """The first step still verifies what the case before it guessed."""
+    seconds = []
+    with forced(guesses, drafts):
         for _ in range(5):
             started = time.perf_counter()
             engine.step()

@@ -4,6 +4,9 @@ A token of the task has six bits. Three are random, and three repeat one each of
 3 tokens before. So the text does not repeat itself, and a guess needs the token just drawn as well
 as earlier ones, which may reach it through the model's state or its own attention. Answers are
 sampled, and a guess at random bits is right only if it has the real draw's noise.
+
+A layer that takes all it needs from the state does as well with "no attention". Its acceptance then
+says nothing about its cache, which tests/serving/test_mtp.py checks guess by guess.
 """
 
 import argparse
@@ -19,6 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from draft_costs import forced
 from flax import nnx
 from speculation import race
 
@@ -93,11 +97,13 @@ def train(config: Mapping[str, Any], folder: Path, steps: int, batch: int, rate:
     mj.save(model, folder)
 
 
-def acceptance(model: nnx.Module, speculate: str, requests: int = 16) -> mj.EngineStats:
-    engine = mj.Engine(model, max_batch=1, num_pages=2, speculate=speculate)
+def acceptance(model: nnx.Module, drafts: int = 1, requests: int = 16) -> mj.EngineStats:
+    """Every step has so many drafts. Left to itself, an engine drafts less where it fares badly."""
+    engine = mj.Engine(model, max_batch=1, num_pages=2, speculate="mtp")
     prompts = texts(np.random.default_rng(1), requests, PROMPT).tolist()
     options = {"temperature": 1.0, "stop_at_eos": False, "seed": 0}
-    engine.generate(prompts, max_tokens=LENGTH - PROMPT, **options)
+    with forced(drafts, drafts):
+        engine.generate(prompts, max_tokens=LENGTH - PROMPT, **options)
     return engine.stats()
 
 
@@ -126,12 +132,17 @@ def miswired(model: nnx.Module) -> dict[str, nnx.Module]:
     return copies
 
 
+def counts(stats: mj.EngineStats) -> str:
+    accepted, drafted = stats.accepted_tokens, stats.drafted_tokens
+    return f"{accepted} of {drafted} drafts accepted in {stats.generated_tokens} tokens"
+
+
 def report_acceptance(model: nnx.Module) -> None:
     for name, each in ({"as trained": model} | miswired(model)).items():
-        stats = acceptance(each, "mtp")
-        counts = f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted"
-        print(f"{name}: {counts} in {stats.generated_tokens} tokens; ", end="")
+        print(f"{name}, 1 draft a step: {counts(acceptance(each))}; ", end="")
         print(f"repeated bits right in {first_guesses_right(each):.1%} of first guesses")
+    for drafts in (2, 3):
+        print(f"as trained, {drafts} drafts a step: {counts(acceptance(model, drafts))}")
 
 
 def report_speed(model: nnx.Module, rounds: int) -> None:
@@ -146,9 +157,7 @@ def report_speed(model: nnx.Module, rounds: int) -> None:
         rates.append([(len(answers[0]) - 1) / each for each in seconds])
     # The first rounds compile.
     for kind, engine, own in zip(kinds, engines, zip(*rates[2:], strict=True), strict=True):
-        stats = engine.stats()
-        counts = f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted"
-        print(f"speculate={kind}: {statistics.median(own):.0f} tokens/s; {counts}")
+        print(f"speculate={kind}: {statistics.median(own):.0f} tokens/s; {counts(engine.stats())}")
 
 
 def main() -> None:

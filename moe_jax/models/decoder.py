@@ -193,7 +193,7 @@ class Decoder(nnx.Module):
         if not is_complete or not all(isinstance(routing, Routing) for routing in routings):
             raise ValueError(
                 f"routings must list a Routing for each of {len(routers)} layers with experts, "
-                "as a call with return_routing=True gives them"
+                "as `losses` or a call with return_routing=True gives them"
             )
         for router, routing in zip(routers, routings, strict=True):
             router.update_bias(routing, rate=rate, axis_name=axis_name)
@@ -301,10 +301,8 @@ class Decoder(nnx.Module):
         after that. The states that it returns with the logits can be fed back for a further guess.
         """
         self.require_mtp()
-        tokens, hidden = (
-            integers("next_tokens", next_tokens, ("T",)),
-            checks.floats("hidden", hidden),
-        )
+        tokens = integers("next_tokens", next_tokens, ("T",))
+        hidden = checks.floats("hidden", hidden)
         if hidden.shape != (wanted := (len(tokens), self.config.hidden)):
             raise ValueError(f"hidden must have shape {wanted}, got {hidden.shape}")
         sequences = (block_table, kv_lens, q_lens, max_q_len, logits_at)

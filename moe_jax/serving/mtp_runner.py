@@ -54,23 +54,20 @@ class MTPRunner(WholeModelRunner):
     def __init__(self, model: Decoder, page_size: int, quantize_cache: Literal["int8"] | None):
         model.require_mtp()
         super().__init__(model, page_size, quantize_cache)
-        self._left: Any = None  # By the last step: its inputs, states and final tokens.
+        self._left: Any = None  # By the last step: its inputs and states.
 
     def launch(self, shape: Shape, lanes: Work) -> Array:
         packed, (pages, own) = self._pack(shape, lanes), self.cache
         tokens, logits, pages, hidden = self._programs[shape][0](self._weights, pages, packed)
-        self.cache, self._drawn, self._left = (
-            (pages, own),
-            (logits, tokens),
-            (packed, hidden, tokens),
-        )
+        self.cache = pages, own
+        self._drawn, self._left = (logits, tokens), (packed, hidden)
         return tokens
 
     def guess(self, shape: Shape, lanes: Work, depth: int) -> list[Array]:
         """Must follow every step. Each result has a token for each row of each lane, or -1."""
         (_, keep, guess), (pages, own), guesses = self._programs[shape], self.cache, []
-        following = self._following(shape, lanes)
-        _, own, (sequences, ends) = keep(self._weights, own, *self._left, following)
+        drawn, following = self._drawn[1], self._following(shape, lanes)
+        _, own, (sequences, ends) = keep(self._weights, own, *self._left, drawn, following)
         for _ in range(depth):
             tokens, own, ends = guess(self._weights, own, sequences, ends)
             guesses.append(tokens)
@@ -79,7 +76,7 @@ class MTPRunner(WholeModelRunner):
 
     def _second_pass(self, shape: Shape, edits: Edits, counts: Any, scored: Any) -> Array:
         results = super()._second_pass(shape, edits, counts, scored)
-        self._left = (*self._left[:2], _first_column(results))
+        self._drawn = self._drawn[0], _first_column(results)
         return results
 
     def _following(self, shape: Shape, lanes: Work) -> Array | np.ndarray:
@@ -147,11 +144,8 @@ def _keep(
         index, ends = jnp.arange(shape.tokens), jnp.cumsum(q_lens)[:, None]
         is_wrong = (index >= ends - q_lens[:, None]) & (following != jnp.roll(tokens, -1))
         last = jnp.argmax(is_wrong | (index >= ends - 1), axis=1)
-        following, hidden, kv_lens = (
-            following[last],
-            hidden[last],
-            kv_lens - (ends[:, 0] - 1 - last),
-        )
+        following, hidden = following[last], hidden[last]
+        kv_lens -= ends[:, 0] - 1 - last
     sequences = _Sequences(block_table, rows[:, 0], rows[:, 1:])
     return None, (cache, (sequences, _Ends(following, hidden, kv_lens.astype(jnp.int32))))
 

@@ -290,12 +290,11 @@ def test_a_trained_layer_is_accepted_and_a_miswired_one_is_not(tmp_path, monkeyp
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks/models")
     benchmark = importlib.import_module("mtp")
     monkeypatch.setattr(benchmark, "LAGS", (1, 1, 1))
-    monkeypatch.setattr(mtp_drafter, "guess_cost", lambda _: 0.1)
     sizes = {"hidden_size": 32, "intermediate_size": 16, "moe_intermediate_size": 16}
     sizes |= {"num_hidden_layers": 1, "first_k_dense_replace": 1, "kv_lora_rank": 8}
     benchmark.train(benchmark.CONFIG | sizes, tmp_path, steps=60, batch=4, rate=2e-2)
     model = mj.load(tmp_path, mtp=True)
-    right = benchmark.acceptance(model, "mtp", requests=4)
-    wrong = benchmark.acceptance(benchmark.miswired(model)["inputs swapped"], "mtp", requests=4)
+    right = benchmark.acceptance(model, requests=4)
+    wrong = benchmark.acceptance(benchmark.miswired(model)["inputs swapped"], requests=4)
     assert right.accepted_tokens >= 0.8 * right.drafted_tokens > right.generated_tokens / 4
     assert wrong.accepted_tokens < 0.4 * wrong.drafted_tokens
