@@ -17,6 +17,7 @@ from moe_jax.checkpoints.weights import Part, Role, StoredWeight
 from moe_jax.native import host_memory, limits, packing
 from moe_jax.quant import QArray
 from moe_jax.quant.layouts import Format
+from moe_jax.quant.layouts.cpu import PANEL
 
 _BITS = {"int8": 8, "int4": 4, "fp8": 8}
 _PIECE_VALUES = 1 << 19
@@ -48,7 +49,7 @@ def packed(weight: StoredWeight, source: Source, wanted: Format, shapes: QArray)
         for other in others:
             other.result()
 
-    if spare := -outputs % packing.PANEL:
+    if spare := -outputs % PANEL:
         width, groups = row_widths(wanted, inputs)
         zeros = np.zeros((spare, width), codes.dtype), np.zeros((spare, groups), scales.dtype)
         for matrix in range(len(codes)):
@@ -77,7 +78,7 @@ def _pieces(weight: StoredWeight) -> Iterator[tuple[Part, int, int]]:
     for index, part in enumerate(weight.parts):
         matrix, column = (index, 0) if weight.role is Role.EXPERTS else (0, column)
         rows = part.rows or range(math.prod(part.shape[:-1]))
-        step = max(_PIECE_VALUES // part.shape[-1] // packing.PANEL, 1) * packing.PANEL
+        step = max(_PIECE_VALUES // part.shape[-1] // PANEL, 1) * PANEL
         for start in range(0, len(rows), step):
             yield dataclasses.replace(part, rows=rows[start : start + step]), matrix, column + start
         column += len(rows)

@@ -69,7 +69,8 @@ class LocatedTensors(StoredTensors):
             layer = config.settings.size("num_hidden_layers")
             raise ValueError(
                 f"{location.folder} has no multi-token-prediction layer, which would hold tensor "
-                f"model.layers.{layer}.eh_proj.weight; load it without mtp"
+                f"model.layers.{layer}.eh_proj.weight. Only `save` after `load(mtp=True)`, and "
+                "`quantize --mtp`, copy that layer. Leave out mtp=True, --mtp or --speculate mtp"
             )
 
     def with_stored_head(self, config: Config) -> Config:

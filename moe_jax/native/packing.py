@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.native import library
+from moe_jax.quant.layouts.cpu import PANEL
 
-PANEL = 16
 _DTYPES = [np.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16)]
 
 

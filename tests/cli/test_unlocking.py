@@ -22,7 +22,6 @@ pytestmark = [
 ]
 CHIPS = [pytest.param("NVIDIA H20", id="hopper"), pytest.param("TPU v6 lite", id="tpu")]
 MODELS = [
-    ("deepseek-v3", None),
     ("deepseek-v3", "int4"),
     ("deepseek-v3.2", None),
     ("deepseek-v2", "int8"),

@@ -136,6 +136,7 @@ def test_a_step_over_an_int8_cache(spills):
     assert memory.temp_size_in_bytes < 4 * cache.latent.stored_scales.size
 
 
+@pytest.mark.lengthy
 def test_deepseek_v3_decode_step(spills, tmp_path):
     with mj.tuning.override(EVERY_KERNEL):
         model = deepseek_v3_in_two_layers(tmp_path, quantize="int8", device_kind=H100.kind)

@@ -39,6 +39,7 @@ def test_deepseek_v3_fits_16_h100s_split_by_sequence():
     }
 
 
+@pytest.mark.lengthy
 def test_tokens_travel_by_the_ragged_collective(kernels):
     """On one host."""
     assert slices.ragged_exchanges(H100.mesh(hosts=1, chips=8)) == ["bf16", "s8"]

@@ -34,6 +34,7 @@ def test_each_of_eight_devices_needs_the_memory_of_its_own_tokens():
     assert temporary_bytes(layer, 8, eight) < 1.25 * temporary_bytes(layer, 1, one)
 
 
+@pytest.mark.lengthy
 def test_packed_attention_holds_no_square_of_the_length():
     def total(qkv, ids):
         return mj.attention(*qkv, scale=0.125, segment_ids=ids).astype(jnp.float32).sum()

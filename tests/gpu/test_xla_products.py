@@ -103,6 +103,7 @@ def test_prefill_has_deep_products_and_waits_only_for_overflow(card, kind):
         assert temporary_bytes(program) < 0.6 * 2 * EXPERTS * MATRIX
 
 
+@pytest.mark.lengthy
 def test_prefill_on_a_mesh_needs_memory_for_its_own_share_of_the_slots():
     tokens = 16_384
     program = compiled("H100", "int8", tokens, functools.partial(ffn, occupancy=1 / 16), 16)

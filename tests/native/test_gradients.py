@@ -10,8 +10,7 @@ import pytest
 import moe_jax as mj
 from moe_jax.quant import Adapted
 from tests.native.harness import WILD, assert_matches_reference, normal, weights
-
-TOLERANCE = {"float32": 1e-5, "bfloat16": 2.0**-6, "float16": 2.0**-9}
+from tests.ops.harness import TOLERANCE
 
 
 def with_gradients(op):
