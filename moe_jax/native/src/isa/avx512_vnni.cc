@@ -12,7 +12,13 @@ MOE_BEGIN_TARGET(MOE_AVX512)
 #include "../simd/all.h"
 
 void fill(Kernels& kernels) {
-  fill_integers<ByteDot<8, AddByteProducts>, ByteDot<4, AddByteProducts>>(kernels);
+  using Int8Dot = ByteDot<8, AddByteProducts>;
+  using Int4Dot = ByteDot<4, AddByteProducts>;
+  fill_integers<Int8Dot, Int4Dot>(kernels);
+  if (x86::is_zen5_or_later()) {  // It reads memory fastest in few streams.
+    kernels.int8.multiply = multiply_integers<Int8Dot, Source::kPaired>;
+    kernels.int4.multiply = multiply_integers<Int4Dot, Source::kPaired>;
+  }
 }
 
 MOE_END_TARGET

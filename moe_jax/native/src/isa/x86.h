@@ -103,6 +103,12 @@ inline bool has_avx512_bf16() {
   return has_avx512() && (kModels || has_bits(later_features().eax, {kBf16}));
 }
 
+inline bool is_zen5_or_later() {
+  constexpr unsigned kZen5Family = 0x1a;
+  const unsigned version = cpuid(1).eax, family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  return cpuid(0).ebx == signature_AMD_ebx && family >= kZen5Family;
+}
+
 inline bool has_amx() {
   constexpr int kConfigState = 17, kTileState = 18, kBf16 = 22, kTile = 24, kInt8 = 25;
   return has_avx512() &&

@@ -3,12 +3,13 @@
 // How a tile comes by its weights.
 enum class Source {
   kStreamed,  // as stored, and read this once: memory is the limit
+  kPaired,    // the same, in only two streams
   kStored,    // as stored, and shared by a few tiles
   kExpanded,  // after Dot::expand, and shared by many: [line][step][panel]
 };
 
 // How far ahead of its use a streamed line is asked for.
-constexpr int64_t kStreamLead = 8 * kCacheLine;
+constexpr int64_t kStreamLead = 8 * kCacheLine, kPairedLead = 32 * kCacheLine;
 
 // The weights that a tile prefetches for the pass after its own.
 struct Prefetch {
@@ -69,8 +70,9 @@ struct Tile {
     }
     // Expanded weights have enough tiles to share out the panels.
     MOE_UNROLL for (int i = 0; i < (kHasScales ? 0 : kIsExpanded ? 1 : kPanels); ++i) {
-      if (kSource == Source::kStreamed) {
-        prefetch(uintptr_t(panels[i]) + line + kStreamLead);
+      if (kSource == Source::kStreamed || kSource == Source::kPaired) {
+        prefetch(uintptr_t(panels[i]) + line +
+                 (kSource == Source::kPaired ? kPairedLead : kStreamLead));
       } else {
         prefetch_far(ahead.codes + i * ahead.panel_bytes);
       }
@@ -258,18 +260,19 @@ __attribute__((noinline)) void sum_segments(const IntegerPanels& weights, const 
 }
 
 // Memory is the limit. A few long streams side by side keep more of it in flight than one does.
-template <class Dot, int kRows, bool kRegular>
+template <class Dot, int kRows, Source kSource, bool kRegular>
 void stream_panels(const IntegerPanels& weights, const byte* const* rows, Rows out,
                    int32_t* unscaled) {
   constexpr int kFitting = kRegisters / 2 / kPanelVectors / kRows;
-  constexpr int kStreams = kFitting >= 16 ? 8 : std::clamp(kFitting, kTilePanels, 4);
+  constexpr int kMany = kFitting >= 16 ? 8 : std::clamp(kFitting, kTilePanels, 4);
+  constexpr int kStreams = kSource == Source::kPaired ? 2 : kMany;
   const int64_t length = ceil_div(weights.count, kStreams);
   for (int64_t panel = 0; panel < length; ++panel) {
     Pass<kStreams> pass{{panel, length, weights.count}, 0, 0, /*scales_ahead=*/4 * kCacheLine};
     for (; pass.begin < weights.segment_count; pass.begin = pass.end) {
       pass.end = weights.end_of_pass(pass.begin, kPassLines);
-      sum_segments<Dot, kRows, kStreams, Source::kStreamed, kRegular>(weights, pass, rows, out[0],
-                                                                      unscaled, out.stride);
+      sum_segments<Dot, kRows, kStreams, kSource, kRegular>(weights, pass, rows, out[0], unscaled,
+                                                            out.stride);
     }
   }
 }
@@ -351,7 +354,7 @@ void tile_panels(const IntegerPanels& weights, const byte* const* rows, Rows out
   }
 }
 
-template <class Dot, bool kRegular>
+template <class Dot, Source kStreaming, bool kRegular>
 void multiply_segments(const IntegerPanels& weights, const byte* const* rows, Rows out) {
   constexpr int64_t kRowsWorthExpanding = std::max(17, (kTilePanels - 1) * kTileRows + 1);
   // With 32 registers, four rows leave room for most totals. With 16, expanding needs some.
@@ -362,7 +365,7 @@ void multiply_segments(const IntegerPanels& weights, const byte* const* rows, Ro
   const Scratch<int32_t> unscaled(suspends ? out.count * out.stride : 0);
   if (out.count <= kStreamedRows) {
     for_tiles<kStreamedRows>(out.count, [&](int64_t, auto height) {
-      stream_panels<Dot, height, kRegular>(weights, rows, out, unscaled.get());
+      stream_panels<Dot, height, kStreaming, kRegular>(weights, rows, out, unscaled.get());
     });
   } else if (out.count < kRowsWorthExpanding) {
     tile_panels<Dot, Source::kStored, kStoredRows, kRegular>(weights, rows, out, unscaled.get());
@@ -372,10 +375,10 @@ void multiply_segments(const IntegerPanels& weights, const byte* const* rows, Ro
   }
 }
 
-template <class Dot>
+template <class Dot, Source kStreaming = Source::kStreamed>
 void multiply_integers(const IntegerPanels& weights, const byte* const* rows, Rows out) {
-  (weights.is_regular ? multiply_segments<Dot, true> : multiply_segments<Dot, false>)(weights, rows,
-                                                                                      out);
+  (weights.is_regular ? multiply_segments<Dot, kStreaming, true>
+                      : multiply_segments<Dot, Source::kStreamed, false>)(weights, rows, out);
 }
 
 // Returns the end of the remainders.
